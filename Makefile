@@ -1,0 +1,34 @@
+# Every target sets up what it needs from python3 and pip alone.
+UV := .tools/bin/uv
+BIN := .venv/bin
+# uv cannot see pyenv's interpreters unless they are active. The newest Python gets the newest JAX.
+PYENV := $(shell pyenv versions --bare 2>/dev/null | sort -rV | paste -sd: -)
+PYTHON ?= $(shell PYENV_VERSION=$(PYENV) $(UV) python find --system 3.13 2>/dev/null || command -v python3)
+
+.PHONY: setup demo test test-slow lint
+
+setup: .venv/.ready
+
+demo: setup
+	$(BIN)/python train.py
+
+test: setup
+	$(BIN)/pytest -n 2 -q
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(UV):
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv
+
+# --inexact keeps a jax[cuda13] or jax[tpu] that was installed beside the project.
+.venv/.ready: pyproject.toml uv.lock | $(UV)
+	PYENV_VERSION=$(PYENV) $(UV) sync --locked --inexact --compile-bytecode --python $(PYTHON)
+	touch $@

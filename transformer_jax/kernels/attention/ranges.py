@@ -1,0 +1,123 @@
+"""Masks as ranges: query i sees the keys [lo, hi), and key j is seen by the queries [lo, hi)."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+
+class Span(NamedTuple):
+    """Half-open intervals. An empty one is (0, 0)."""
+
+    lo: Int[Array, "batch length"]
+    hi: Int[Array, "batch length"]
+
+    def covers(self, index: Int[Array, " columns"]) -> Bool[Array, "batch length columns"]:
+        return (self.lo[..., None] <= index) & (index < self.hi[..., None])
+
+
+class Ranges(NamedTuple):
+    """One mask, both ways: the backward pass walks from keys to queries."""
+
+    keys: Span  # [batch, queries]
+    queries: Span  # [batch, keys]
+
+
+def key_ranges(
+    batch: int,
+    queries: int,
+    keys: int,
+    *,
+    causal: bool = False,
+    window: int | Array | None = None,
+    segment_ids: Int[ArrayLike, "batch queries"] | None = None,
+    kv_segment_ids: Int[ArrayLike, "batch keys"] | None = None,
+    prefix_lengths: Int[ArrayLike, "..."] | None = None,
+) -> Ranges:
+    """The ranges of a mask, to compute once and hand to every layer's `dot_product_attention`.
+
+    The keywords mean what they mean there.
+    """
+    if isinstance(window, int) and window < 1:
+        raise ValueError(f"window must be at least 1, not {window}")
+    if prefix_lengths is not None and not causal:
+        raise ValueError("prefix_lengths opens up a causal mask, so it needs causal=True")
+    if segment_ids is not None and kv_segment_ids is None:
+        if queries != keys:
+            raise ValueError(f"with {queries} queries and {keys} keys, segment_ids needs kv_segment_ids too")
+        kv_segment_ids = segment_ids
+    _check_ids("segment_ids", segment_ids, (batch, queries))
+    _check_ids("kv_segment_ids", kv_segment_ids, (batch, keys))
+    return _key_ranges(batch, queries, keys, causal, window, segment_ids, kv_segment_ids, prefix_lengths)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _key_ranges(
+    batch: int,
+    queries: int,
+    keys: int,
+    causal: bool,
+    window: Array | None,
+    q_ids: Array | None,
+    k_ids: Array | None,
+    prefix: Array | None,
+) -> Ranges:
+    if k_ids is None:
+        lo, hi, first, last = 0, keys, 0, queries
+    else:
+        q_ids = jnp.ones((batch, queries), k_ids.dtype) if q_ids is None else q_ids
+        (lo, hi), (first, last) = _find_runs(q_ids, k_ids), _find_runs(k_ids, q_ids)
+
+    # The last query stands level with the last key.
+    level_key, level_query = jnp.arange(queries) + keys - queries, jnp.arange(keys) + queries - keys
+    if causal:
+        reach, earliest = level_key + 1, level_query
+        if prefix is not None:
+            prefix = jnp.broadcast_to(prefix[:, None] if prefix.ndim == 1 else prefix, (batch, keys))
+            prefix_end = prefix + (0 if k_ids is None else _find_runs(k_ids, k_ids).lo)
+            reach = jnp.maximum(reach, jnp.take_along_axis(prefix_end, jnp.broadcast_to(lo, (batch, queries)), axis=1))
+            earliest = jnp.where(jnp.arange(keys) < prefix_end, 0, earliest)
+        hi, first = jnp.minimum(hi, reach), jnp.maximum(first, earliest)
+    if window is not None:
+        lo, hi = jnp.maximum(lo, level_key - window + 1), jnp.minimum(hi, level_key + window)
+        first, last = jnp.maximum(first, level_query - window + 1), jnp.minimum(last, level_query + window)
+    return Ranges(span(lo, hi, (batch, queries)), span(first, last, (batch, keys)))
+
+
+def span(lo: ArrayLike, hi: ArrayLike, shape: tuple[int, ...]) -> Span:
+    """A `Span` of that shape in which every empty interval is (0, 0)."""
+    return Span(*(jnp.broadcast_to(jnp.where(jnp.less(lo, hi), x, 0), shape).astype(jnp.int32) for x in (lo, hi)))
+
+
+@jax.vmap
+def _find_runs(ids: Array, among: Array) -> Span:
+    """Where the run of each id lies in `among`. Padding and absent ids get an empty interval."""
+    order = jnp.argsort(among, stable=True)
+    method = "compare_all" if len(among) <= 512 else "scan"
+    left, right = (jnp.searchsorted(among[order], ids, side=side, method=method) for side in ("left", "right"))
+    lo = order[jnp.minimum(left, len(among) - 1)]
+    return Span(lo, lo + jnp.where(ids == 0, 0, right - left))
+
+
+def _check_ids(name: str, ids: ArrayLike | None, shape: tuple[int, int]) -> None:
+    if ids is None:
+        return
+    if jnp.shape(ids) != shape:
+        raise ValueError(f"{name} has shape {jnp.shape(ids)}, not {shape}")
+    if isinstance(ids, jax.core.Tracer) or not getattr(ids, "is_fully_addressable", True):
+        return
+    values = np.asarray(ids)
+    run_ids = np.sort(np.where(np.diff(values, prepend=0) != 0, values, 0))
+    repeated = np.argwhere((np.diff(run_ids) == 0) & (run_ids[:, 1:] != 0))
+    if len(repeated):
+        row, column = repeated[0]
+        raise ValueError(f"{name}: segment {run_ids[row, column]} of row {row} is not one contiguous run")
+
+
+def block_bounds(bounds: Span, rows: int) -> Span:
+    """For each tile of `rows` rows, the smallest interval that holds all their non-empty ones: `[batch, tiles]`."""
+    lo, hi = (jnp.pad(x, ((0, 0), (0, -x.shape[1] % rows))).reshape(len(x), -1, rows) for x in bounds)
+    return span(jnp.where(lo < hi, lo, jnp.iinfo(jnp.int32).max).min(-1), hi.max(-1), lo.shape[:2])

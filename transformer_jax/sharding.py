@@ -1,0 +1,87 @@
+"""The device mesh, and how parameters and activations are split over it."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, PyTree
+
+from transformer_jax.errors import InputError
+
+AXES = ("data", "fsdp", "context", "tensor")  # the last ones talk most, so they get the nearest devices
+BATCH = ("data", "fsdp")
+
+TOKENS = P(BATCH, "context")  # [batch, length]
+RESIDUAL = P(BATCH, "context", None)  # [batch, length, width]
+WIDE = P(BATCH, "context", "tensor")  # [batch, length, feed-forward width or vocabulary]
+QUERIES = P(BATCH, "context", "tensor", None)  # [batch, length, heads, head_dim]
+KEYS = P(BATCH, None, "tensor", None)  # every query needs all the keys
+
+# Specs for the last axes of a parameter; the first match wins, and anything else is replicated.
+PARAMETERS = (
+    (r"(query|key|value|up|gate)/kernel$", ("fsdp", "tensor")),
+    (r"(query|key|value|up|gate)/bias$", ("tensor",)),
+    (r"(out|down)/kernel$", ("tensor", "fsdp")),
+    (r"(tokens|unembedding)$", ("tensor", "fsdp")),
+    (r"(kernel|positions)$", (None, "fsdp")),
+)
+
+
+def make_mesh(
+    data: int = -1, fsdp: int = 1, context: int = 1, tensor: int = 1, devices: Sequence[Any] | None = None
+) -> Mesh:
+    """A mesh over all devices. One axis may be -1, which takes the devices that the others leave."""
+    devices = jax.devices() if devices is None else devices
+    sizes = dict(zip(AXES, (data, fsdp, context, tensor), strict=True))
+    fixed = math.prod(size for size in sizes.values() if size != -1)
+    shape = [len(devices) // fixed if size == -1 else size for size in sizes.values()]
+    if math.prod(shape) != len(devices):
+        asked = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size != 1) or "a mesh of 1"
+        split = fsdp * context * tensor
+        fix = "mesh.data=-1" if split > 0 and len(devices) % split == 0 else "mesh.data=-1 with the other axes at 1"
+        raise InputError(f"{asked} does not fit {len(devices)} device(s): the axes must multiply to that. Try {fix}.")
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices > 1 and shape[0] % slices == 0:
+        grid = mesh_utils.create_hybrid_device_mesh([shape[0] // slices, *shape[1:]], [slices, 1, 1, 1], devices)
+    else:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def fit(spec: Sequence[Any], shape: Sequence[int], mesh: Any) -> P:
+    """`spec` for the last axes of `shape`, less the mesh axes that do not divide theirs."""
+
+    def divides(axes: str | tuple[str, ...] | None, size: int) -> bool:
+        return size % math.prod(mesh.shape[a] for a in ((axes,) if isinstance(axes, str) else axes or ())) == 0
+
+    spec = [None] * (len(shape) - len(spec)) + list(spec)
+    return P(*(axes if divides(axes, size) else None for axes, size in zip(spec, shape, strict=True)))
+
+
+def on_our_mesh() -> bool:
+    """Whether the code being traced runs on a mesh from `make_mesh` with more than one device."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return tuple(mesh.auto_axes) == AXES and mesh.size > 1
+
+
+def constrain(x: Array, spec: P) -> Array:
+    """Pins an activation's layout on our mesh. On anyone else's mesh, or on none, it does nothing."""
+    if not on_our_mesh():
+        return x
+    return jax.lax.with_sharding_constraint(x, fit(spec, x.shape, jax.sharding.get_abstract_mesh()))
+
+
+def state_shardings(state: PyTree, mesh: Mesh) -> PyTree:
+    """A sharding for each array of a tree of parameters, or of an optimizer state that mirrors one."""
+
+    def sharding(path: tuple[Any, ...], x: Any) -> NamedSharding:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        spec = next((spec for pattern, spec in PARAMETERS if re.search(pattern, name)), ())
+        return NamedSharding(mesh, fit(spec, x.shape, mesh))
+
+    return jax.tree.map_with_path(sharding, state)
