@@ -1,0 +1,84 @@
+"""Tries a kernel on this machine before training relies on it: we cannot test every chip that users have."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike
+
+from transformer_jax.kernels.attention.api import dot_product_attention
+from transformer_jax.kernels.attention.selection import LONGEST_CUDNN_MASK, Choice, Needs, choose, obstacle
+
+TRIAL_LENGTH = 640  # more than one block in every kernel
+TOLERANCE = 0.02  # rounding to bfloat16 accounts for under 0.01
+
+
+def verified_choice(
+    requested: str, *, dtype: DTypeLike, head_dim: int, length: int, dropout: bool | float, dense_bias: bool
+) -> Choice:
+    """`choose_implementation`, after comparing the chosen kernel with the XLA path on a small packed case.
+
+    If the outputs or gradients differ, or the kernel does not compile, the result is a path that is right, and its
+    reason says what happened. Call it outside `jit`.
+    """
+    needs = Needs(dtype, head_dim, head_dim, length, length, bool(dropout), bias=dense_bias)
+    choice = choose(requested, needs)
+    if choice.name == "xla":
+        return choice
+    fault = _fault(choice.name, needs)
+    if fault is None:
+        return Choice(choice.name, f"{choice.reason}; it matches the XLA path on a small case")
+    cudnn_is_next = choice.name == "pallas" and length <= LONGEST_CUDNN_MASK and not obstacle("cudnn", needs)
+    return Choice("cudnn" if cudnn_is_next and _fault("cudnn", needs) is None else "xla", fault)
+
+
+def output_and_gradients(
+    attend: Callable[..., Array], q: Array, k: Array, v: Array, cotangent: Array, **options: Any
+) -> tuple[Array, ...]:
+    """`attend(q, k, v, **options)` and its gradients for q, k and v."""
+    out, pull = jax.vjp(functools.partial(attend, **options), q, k, v)
+    return out, *pull(cotangent)
+
+
+def relative_error(got: Sequence[ArrayLike], expected: Sequence[ArrayLike]) -> float:
+    """The largest |got - expected| / |expected| among pairs of arrays. It is NaN if any value is."""
+    pairs = ((np.asarray(a, np.float32), np.asarray(b, np.float32)) for a, b in zip(got, expected, strict=True))
+    return float(np.max([np.linalg.norm(a - b) / max(float(np.linalg.norm(b)), 1e-30) for a, b in pairs]))
+
+
+def _fault(name: str, needs: Needs) -> str | None:
+    """What goes wrong when an implementation runs a small case on one device, or None."""
+    length = int(np.clip(needs.queries, 16, TRIAL_LENGTH))
+    rng = np.random.default_rng(0)
+    q, k, v, cotangent = (
+        rng.standard_normal((2, length, heads, needs.head_dim)).astype(needs.dtype) for heads in (2, 1, 1, 2)
+    )
+    # A row of three segments and padding, and a row that is one segment.
+    ends = [length // 7, length // 2, length - 3]
+    ids = np.stack([(np.digitize(np.arange(length), ends) + 1) % 4, np.ones(length)]).astype(np.int32)
+
+    def run(implementation: str, *arrays: Any) -> tuple[Array, ...]:
+        attend = functools.partial(
+            dot_product_attention,
+            causal=True,
+            segment_ids=ids,
+            dropout_rate=0.25 if needs.dropout else 0.0,
+            dropout_seeds=np.array([1, 2], np.uint32),
+            implementation=implementation,
+        )
+        return jax.block_until_ready(jax.jit(functools.partial(output_and_gradients, attend))(*arrays))
+
+    with jax.set_mesh(None):
+        with jax.default_matmul_precision("highest"):
+            expected = run("xla", *(x.astype(np.float32) for x in (q, k, v, cotangent)))
+        try:
+            got = run(name, q, k, v, cotangent)
+        except Exception as error:  # each compiler has exceptions of its own
+            return f"{name} attention failed on a small case ({type(error).__name__}: {str(error)[:300]})"
+    difference = relative_error(got, expected)
+    if difference < TOLERANCE:
+        return None
+    return f"{name} attention differs from the XLA path on a small case (relative error {difference:.2g})"
