@@ -1,0 +1,85 @@
+"""The forward kernel: a softmax that is rescaled block by block, so that the scores never leave the registers."""
+
+import functools
+
+import jax
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jaxtyping import Array, Float, UInt32
+
+from transformer_jax.kernels.attention.gpu import tiles
+from transformer_jax.kernels.attention.gpu.tiles import LOG2E, SLOTS, TILE, Ref, along_rows
+from transformer_jax.kernels.attention.ranges import Span
+
+# Finite stand-ins for -inf and 0, with which a query that sees no key gives zeros instead of NaN.
+LOWEST, TINY = -1e30, 1e-30
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def forward(
+    q: Float[Array, "batch queries heads dim"],
+    k: Float[Array, "batch keys kv_heads dim"],
+    v: Float[Array, "batch keys kv_heads dim"],
+    visible_keys: Span,
+    seeds: UInt32[Array, "batch heads"] | None,
+    options: tiles.Options,
+) -> tuple[Float[Array, "batch queries heads dim"], Float[Array, "batch heads padded_queries"]]:
+    """The output, and the base-2 logarithm of each softmax's denominator."""
+    dim, group = q.shape[3], q.shape[2] // k.shape[2]
+    scale, rate = options.scale * LOG2E, options.dropout_rate
+
+    def forward(
+        program: tiles.Program,
+        q_ref: Ref,
+        k_ref: Ref,
+        v_ref: Ref,
+        plan: tiles.Plan,
+        seeds_ref: Ref,
+        out_ref: Ref,
+        log_total_ref: Ref,
+        *,
+        q_tile: Ref,
+        k_slots: Ref,
+        v_slots: Ref,
+        log_total_tile: Ref,
+        loaded: Ref,
+        ring: Ref,
+    ) -> None:
+        plgpu.copy_gmem_to_smem(program.matrix(q_ref), q_tile, loaded)
+        seed = seeds_ref[program.batch, program.head] if rate else None
+
+        def begin() -> tuple[Array, Array, Array]:
+            plgpu.barrier_wait(loaded)
+            return tiles.filled((TILE, dim), 0), tiles.filled((TILE,), LOWEST), tiles.filled((TILE,), 0)
+
+        def step(block: tiles.Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            out, old_peak, total = carry
+            [scores] = tiles.row_products((q_tile, k_slots.at[block.slot]))
+            scores = block.mask(scores)
+            peak = jnp.maximum(old_peak, scores.max(axis=1) * scale)
+            decay, weights = jnp.exp2(old_peak - peak), jnp.exp2(scores * scale - along_rows(peak))
+            total = total * decay + weights.sum(axis=1)
+            if seed is not None:
+                weights = jnp.where(block.kept(seed, rate), weights, 0.0)
+            [out] = tiles.add_products((out * along_rows(decay, dim), weights, v_slots.at[block.slot]))
+            return out, peak, total
+
+        streams, kv_head = [(k_ref, k_slots), (v_ref, v_slots)], tiles.divide(program.head, group)[0]
+        out, peak, total = tiles.sweep(program, plan, streams, ring, begin, step, first_head=kv_head)
+        total = jnp.maximum(total, TINY)
+        tiles.store(
+            (out * along_rows(1 / (1 - rate) / total, dim), q_tile, program.matrix(out_ref)),
+            (peak + jnp.log(total) * LOG2E, log_total_tile, program.vector(log_total_ref)),
+        )
+
+    return tiles.launch(
+        forward,
+        q,
+        [q, tiles.per_query(q)],
+        q_tile=tiles.shared_matrix(q),
+        k_slots=tiles.shared_matrix(k, SLOTS),
+        v_slots=tiles.shared_matrix(v, SLOTS),
+        log_total_tile=tiles.shared_vector(),
+        loaded=plgpu.Barrier(),
+        ring=plgpu.Barrier(num_arrivals=2, num_barriers=SLOTS),
+    )(q, k, v, tiles.make_plan(visible_keys), seeds)

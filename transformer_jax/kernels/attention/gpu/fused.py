@@ -1,0 +1,49 @@
+"""The forward and backward kernels as one differentiable function that takes any shape."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from transformer_jax.kernels.attention.gpu.backward import key_value_gradients, query_gradients
+from transformer_jax.kernels.attention.gpu.forward import forward
+from transformer_jax.kernels.attention.gpu.tiles import ALIGNMENT, SWIZZLE_WIDTH, TILE, Options
+from transformer_jax.kernels.attention.ranges import Ranges
+
+
+def attend(q: Array, k: Array, v: Array, ranges: Ranges, seeds: Array | None, scale: float, rate: float) -> Array:
+    if not q.size or not k.size:
+        return jnp.zeros_like(q)
+    if scale <= 0:  # The kernels mask with -inf and take the maximum before they scale.
+        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+    out = _attend(_padded(q), _padded(k), _padded(v), ranges, seeds, Options(scale, rate))
+    return out[:, : q.shape[1], :, : q.shape[3]]
+
+
+def _padded(x: Array) -> Array:
+    """Usually `x` itself: a tile may overhang the array, as the copy engine reads zeros there and writes nothing."""
+    _, length, _, dim = x.shape
+    return jnp.pad(x, ((0, 0), (0, max(-length % ALIGNMENT, TILE - length)), (0, 0), (0, -dim % SWIZZLE_WIDTH)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _attend(q: Array, k: Array, v: Array, ranges: Ranges, seeds: Array | None, options: Options) -> Array:
+    return forward(q, k, v, ranges.keys, seeds, options)[0]
+
+
+def _attend_and_save(
+    q: Array, k: Array, v: Array, ranges: Ranges, seeds: Array | None, options: Options
+) -> tuple[Array, tuple]:
+    out, log_total = forward(q, k, v, ranges.keys, seeds, options)
+    return out, (q, k, v, ranges, seeds, out, log_total)
+
+
+def _gradients(options: Options, saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None, None]:
+    q, k, v, ranges, seeds, out, log_total = saved
+    dq, delta = query_gradients(q, k, v, out, d_out, log_total, ranges.keys, seeds, options)
+    dk, dv = key_value_gradients(q, k, v, d_out, log_total, delta, ranges.queries, seeds, options)
+    return dq, dk, dv, None, None
+
+
+_attend.defvjp(_attend_and_save, _gradients)

@@ -1,0 +1,247 @@
+"""What the three kernels share.
+
+A program is one warpgroup. It owns a tile of rows of one head, and sweeps over the blocks of columns that those rows
+see, which the copy engine (TMA) streams into a ring of shared-memory slots. Rows are queries and columns are keys,
+except in the kernel for the gradients of keys and values. Programs share nothing, so results repeat exactly, and
+several fit on a multiprocessor, so that one's softmax overlaps another's matrix products.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from transformer_jax.kernels.attention.ranges import Span, block_bounds
+from transformer_jax.kernels.dropout import kept
+
+Ref: TypeAlias = Any  # a reference to global or shared memory, or to a barrier
+Carry = TypeVar("Carry")
+
+TILE = 64  # rows of a tile and columns of a block: one tensor-core instruction (wgmma) has 64 rows
+SCORES = (TILE, TILE)
+SLOTS = 2
+ALIGNMENT, SWIZZLE_WIDTH = 8, 64  # matrices are copied and stored in pieces of 8 positions by 64 features
+SHORT_ROW = 512
+LOG2E = math.log2(math.e)  # the hardware's exponential has base 2
+
+# How values are spread over a warpgroup's registers.
+MATRIX, PER_ROW, PER_COLUMN = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+
+
+class Options(NamedTuple):
+    scale: float
+    dropout_rate: float
+
+
+class Plan(NamedTuple):
+    """The columns that each row sees, and the blocks that each tile visits."""
+
+    lo: Int[Array, "batch rows"]
+    hi: Int[Array, "batch rows"]
+    start: Int[Array, "batch tiles"]  # the first block's first column, which need not be a multiple of TILE
+    blocks: Int[Array, "batch tiles"]
+    shared_lo: Int[Array, "batch tiles"]  # every row of the tile sees [shared_lo, shared_hi)
+    shared_hi: Int[Array, "batch tiles"]
+
+
+def make_plan(visible: Span) -> Plan:
+    lo, hi = (jnp.pad(x, ((0, 0), (0, -x.shape[1] % TILE))) for x in visible)
+    first, last = block_bounds(visible, TILE)
+    start = first // ALIGNMENT * ALIGNMENT
+    by_tile = (len(lo), -1, TILE)
+    return Plan(lo, hi, start, -((start - last) // TILE), lo.reshape(by_tile).max(-1), hi.reshape(by_tile).min(-1))
+
+
+class Program(NamedTuple):
+    """Which tile the running program owns."""
+
+    batch: Array
+    head: Array
+    tile: Array
+
+    @property
+    def rows(self) -> pl.Slice:
+        return pl.ds(self.tile * TILE, TILE)
+
+    def matrix(self, ref: Ref) -> Ref:
+        """Its part of a `[batch, length, heads, dim]` array."""
+        return ref.at[self.batch, self.rows, self.head]
+
+    def vector(self, ref: Ref) -> Ref:
+        """Its part of a `[batch, heads, length]` array."""
+        return ref.at[self.batch, self.head, self.rows]
+
+
+def launch(kernel: Callable[..., None], owned: Array, outputs: Sequence, **scratch: Any) -> Callable[..., Any]:
+    """A function that runs `kernel(program, *inputs, *outputs, **scratch)` for each tile and head of `owned`."""
+    batch, length, heads, _ = owned.shape
+    sizes = {"batch": batch, "head": heads, "tile": pl.cdiv(length, TILE)}
+    # Programs that run together should read neighbouring memory in short rows, and the same columns in long ones.
+    fastest_first = ("head", "tile", "batch") if length <= SHORT_ROW else ("tile", "head", "batch")
+
+    def run(*refs: Ref, **scratch_refs: Ref) -> None:
+        index, position = lax.axis_index("program"), {}
+        for name in fastest_first:
+            index, position[name] = divide(index, sizes[name])
+        kernel(Program(**position), *refs, **scratch_refs)
+
+    return plgpu.kernel(
+        run,
+        out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
+        scratch_types=scratch,
+        grid=(math.prod(sizes.values()),),  # One axis, as CUDA's other two end at 65,535.
+        grid_names=("program",),
+        kernel_name=f"attention_{kernel.__name__}",
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+    )
+
+
+def divide(index: Array, size: int) -> tuple[Array, Array]:
+    """`divmod` without its corrections for negative numbers."""
+    return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
+
+
+def per_query(q: Array) -> jax.ShapeDtypeStruct:
+    """A number for each head and query. It holds whole tiles, as the copy of a vector is not clipped to its row."""
+    batch, length, heads, _ = q.shape
+    return jax.ShapeDtypeStruct((batch, heads, pl.cdiv(length, TILE) * TILE), jnp.float32)
+
+
+def shared_matrix(like: Array, *slots: int) -> Any:
+    """Shared memory for a tile of `like`, laid out as the tensor cores read it."""
+    layout = plgpu.TilingTransform((ALIGNMENT, SWIZZLE_WIDTH)), plgpu.SwizzleTransform(128)
+    return plgpu.SMEM((*slots, TILE, like.shape[-1]), like.dtype, transforms=layout)
+
+
+def shared_vector(*slots: int) -> Any:
+    return plgpu.SMEM((*slots, TILE), jnp.float32)
+
+
+class Block(NamedTuple):
+    """One step of a sweep."""
+
+    slot: Array  # where its columns lie in the ring
+    head: Array  # the head that they belong to
+    first_row: Array
+    first_column: Array
+    mask: Callable[[Array], Array]  # sets the scores that are not visible to -inf
+
+    def kept(self, seed: Array, rate: float, transposed: bool = False) -> Array:
+        """Which weights survive dropout. With `transposed`, rows are keys."""
+        rows, columns = self.first_row + _indices(0), self.first_column + _indices(1)
+        return kept(seed, columns, rows, rate) if transposed else kept(seed, rows, columns, rate)
+
+
+def sweep(
+    program: Program,
+    plan: Plan,
+    streams: Sequence[tuple[Ref, Ref]],
+    ring: Ref,
+    begin: Callable[[], Carry],
+    step: Callable[[Block, Carry], Carry],
+    *,
+    first_head: Array,
+    heads: int = 1,
+) -> Carry:
+    """Folds `step` over the blocks that the program's rows see, in each of `heads` heads.
+
+    `streams` pairs each array to be read with its slots. `begin()` gives the first carry, and runs while the first
+    blocks are on their way. `step` must be done with its slot when it returns, since the slot is then filled again.
+    """
+    start, blocks, shared_lo, shared_hi = (
+        ref[program.batch, program.tile] for ref in (plan.start, plan.blocks, plan.shared_lo, plan.shared_hi)
+    )
+    steps = blocks * heads
+
+    def locate(index: Array) -> tuple[Array, Array, Array]:
+        block, head = divide(index, heads)
+        return divide(index, SLOTS)[1], first_head + head, start + block * TILE
+
+    def fetch(index: Array) -> None:
+        @pl.when(index < steps)
+        def _() -> None:
+            slot, head, first = locate(index)
+            columns = pl.ds(pl.multiple_of(first, ALIGNMENT), TILE)
+            for source, slots in streams:
+                where = (columns, head) if len(source.shape) == 4 else (head, columns)
+                plgpu.copy_gmem_to_smem(source.at[program.batch, *where], slots.at[slot], ring.at[slot])
+
+    for index in range(SLOTS):
+        fetch(jnp.int32(index))
+    lo, hi = (load_per_row(ref.at[program.batch, program.rows]) for ref in (plan.lo, plan.hi))
+
+    def visit(index: Array, carry: Carry) -> Carry:
+        slot, head, first = locate(index)
+
+        def hide(scores: Array) -> Array:
+            visible = (_indices(1) >= along_rows(lo - first)) & (_indices(1) < along_rows(hi - first))
+            return jnp.where(visible, scores, -jnp.inf)
+
+        def mask(scores: Array) -> Array:
+            return lax.cond((first < shared_lo) | (first + TILE > shared_hi), hide, lambda x: x, scores)
+
+        plgpu.barrier_wait(ring.at[slot])
+        carry = step(Block(slot, head, program.tile * TILE, first, mask), carry)
+        fetch(index + SLOTS)
+        return carry
+
+    return lax.fori_loop(jnp.int32(0), steps, visit, begin())
+
+
+def row_products(*pairs: tuple[Ref, Ref]) -> list[Array]:
+    """a @ b.T for each pair of tiles. All are issued before any is awaited, so they run back to back."""
+
+    def run(*accumulators: Ref) -> list[Array]:
+        for accumulator, (a, b) in zip(accumulators, pairs, strict=True):
+            plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
+        return [accumulator[...] for accumulator in accumulators]
+
+    return pl.run_scoped(run, *(plgpu.ACC(SCORES, jnp.float32) for _ in pairs))
+
+
+def add_products(*triples: tuple[Array, Array, Ref]) -> list[Array]:
+    """total + weights @ tile for each triple, issued together likewise."""
+    operands = [(weights.astype(tile.dtype), tile) for _, weights, tile in triples]
+
+    def run(accumulators: list[Ref]) -> None:
+        for accumulator, (weights, tile) in zip(accumulators, operands, strict=True):
+            plgpu.wgmma(accumulator, weights, tile)
+
+    return pl.run_state(run)([plgpu.ACC.init(total) for total, _, _ in triples])
+
+
+def store(*triples: tuple[Array, Ref, Ref]) -> None:
+    """Writes each value to global memory by way of shared memory."""
+    for value, staging, _ in triples:
+        staging[...] = value.astype(staging.dtype)
+    plgpu.commit_smem()  # The copy engine sees ordinary writes only after this fence.
+    for _, staging, destination in triples:
+        plgpu.copy_smem_to_gmem(staging, destination)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def load_per_row(ref: Ref) -> Array:
+    return plgpu.load(ref, layout=PER_ROW, optimized=False)
+
+
+def filled(shape: tuple[int, ...], value: float) -> Array:
+    """A float32 matrix, or a vector with an entry per row."""
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), MATRIX if len(shape) == 2 else PER_ROW)
+
+
+def along_rows(per_row: Array, width: int = TILE) -> Array:
+    return lax.broadcast_in_dim(per_row, (TILE, width), [0])
+
+
+def along_columns(per_column: Array) -> Array:
+    return lax.broadcast_in_dim(per_column, SCORES, [1])
+
+
+def _indices(axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, SCORES, axis, layout=MATRIX)
