@@ -1,12 +1,15 @@
 """Masks as ranges: query i sees the keys [lo, hi), and key j is seen by the queries [lo, hi)."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Int
+
+from transformer_jax.kernels.attention.explicit import compiler_sharded
 
 
 class Span(NamedTuple):
@@ -41,20 +44,37 @@ def key_ranges(
 
     The keywords mean what they mean there.
     """
-    if isinstance(window, int) and window < 1:
-        raise ValueError(f"window must be at least 1, not {window}")
-    if prefix_lengths is not None and not causal:
-        raise ValueError("prefix_lengths opens up a causal mask, so it needs causal=True")
+    if window is not None and not isinstance(window, jax.core.Tracer):
+        if np.ndim(window) or not np.issubdtype(np.asarray(window).dtype, np.integer) or window < 1:
+            raise ValueError(f"window must be a whole number of at least 1, not {window}")
+        window = min(int(window), queries + keys)  # a wider one hides nothing more, and could overflow
+    segment_ids, kv_segment_ids, prefix_lengths = (
+        np.asarray(x) if isinstance(x, list | tuple) else x for x in (segment_ids, kv_segment_ids, prefix_lengths)
+    )
+    if prefix_lengths is not None:
+        if not causal:
+            raise ValueError("prefix_lengths opens up a causal mask, so it needs causal=True")
+        shape, dtype = jnp.shape(prefix_lengths), jnp.result_type(prefix_lengths)
+        if shape not in ((), (batch,), (batch, 1), (batch, keys)) or not jnp.issubdtype(dtype, jnp.integer):
+            raise ValueError(
+                f"prefix_lengths must be integers of shape (), {(batch,)} or {batch, keys}, not {dtype}{shape}"
+            )
     if segment_ids is not None and kv_segment_ids is None:
         if queries != keys:
             raise ValueError(f"with {queries} queries and {keys} keys, segment_ids needs kv_segment_ids too")
         kv_segment_ids = segment_ids
     _check_ids("segment_ids", segment_ids, (batch, queries))
-    _check_ids("kv_segment_ids", kv_segment_ids, (batch, keys))
-    return _key_ranges(batch, queries, keys, causal, window, segment_ids, kv_segment_ids, prefix_lengths)
+    _check_ids("kv_segment_ids", kv_segment_ids, (batch, keys), only_ones=segment_ids is None)
+    return _sharded_ranges((batch, queries, keys, bool(causal)), window, segment_ids, kv_segment_ids, prefix_lengths)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=0)
+def _sharded_ranges(static: tuple[int, int, int, bool], *arrays: Any) -> Ranges:
+    """On a mesh with Explicit axes, the rows of the result are split as those of the arguments are."""
+    rows = next((jax.typeof(x).sharding.spec[0] for x in arrays if x is not None and x.ndim), None)
+    return compiler_sharded(functools.partial(_key_ranges, *static), P(rows), *arrays)
+
+
 def _key_ranges(
     batch: int,
     queries: int,
@@ -68,7 +88,8 @@ def _key_ranges(
     if k_ids is None:
         lo, hi, first, last = 0, keys, 0, queries
     else:
-        q_ids = jnp.ones((batch, queries), k_ids.dtype) if q_ids is None else q_ids
+        k_ids = k_ids.astype(jnp.int32)
+        q_ids = jnp.ones_like(k_ids, shape=(batch, queries)) if q_ids is None else q_ids.astype(jnp.int32)
         (lo, hi), (first, last) = _find_runs(q_ids, k_ids), _find_runs(k_ids, q_ids)
 
     # The last query stands level with the last key.
@@ -102,14 +123,18 @@ def _find_runs(ids: Array, among: Array) -> Span:
     return Span(lo, lo + jnp.where(ids == 0, 0, right - left))
 
 
-def _check_ids(name: str, ids: ArrayLike | None, shape: tuple[int, int]) -> None:
+def _check_ids(name: str, ids: ArrayLike | None, shape: tuple[int, int], only_ones: bool = False) -> None:
     if ids is None:
         return
     if jnp.shape(ids) != shape:
         raise ValueError(f"{name} has shape {jnp.shape(ids)}, not {shape}")
+    if jnp.issubdtype(jnp.result_type(ids), jnp.inexact):
+        raise ValueError(f"{name} must be integers, not {jnp.result_type(ids)}")
     if isinstance(ids, jax.core.Tracer) or not getattr(ids, "is_fully_addressable", True):
         return
     values = np.asarray(ids)
+    if only_ones and not np.isin(values, (0, 1)).all():
+        raise ValueError(f"{name} without segment_ids is a padding mask, so it may hold only 0 and 1")
     run_ids = np.sort(np.where(np.diff(values, prepend=0) != 0, values, 0))
     repeated = np.argwhere((np.diff(run_ids) == 0) & (run_ids[:, 1:] != 0))
     if len(repeated):
