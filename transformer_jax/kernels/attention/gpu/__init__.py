@@ -61,11 +61,16 @@ def attend(
 
 @contextlib.contextmanager
 def interpreted() -> Iterator[None]:
-    """Runs the kernels traced inside on the CPU, and raises an error if their memory accesses race."""
+    """Runs the kernels traced inside on the CPU, and raises an error if their memory accesses race.
+
+    JAX's interpreter can run neither on several devices at once nor under the gradient of `jax.checkpoint`.
+    """
     if reason := uninterpretable():
         raise RuntimeError(reason)
     import jax.experimental.pallas.mosaic_gpu as plgpu
 
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, on_race="raise")):
-        yield
-        jax.effects_barrier()  # Dispatch is asynchronous: a race must surface before the block ends.
+        try:
+            yield
+        finally:
+            jax.effects_barrier()  # Dispatch is asynchronous: an error must surface here, not in later work.

@@ -49,7 +49,6 @@ def query_gradients(
         delta_ref: Ref,
         *,
         q_tile: Ref,
-        out_tile: Ref,
         d_out_tile: Ref,
         k_slots: Ref,
         v_slots: Ref,
@@ -57,6 +56,9 @@ def query_gradients(
         loaded: Ref,
         ring: Ref,
     ) -> None:
+        # `out` is read once, so it borrows a slot. With a tile of its own, heads of 128 would leave shared memory
+        # for one program per multiprocessor instead of two.
+        out_tile = v_slots.at[1]
         for ref, tile in (q_ref, q_tile), (out_ref, out_tile), (d_out_ref, d_out_tile):
             plgpu.copy_gmem_to_smem(program.matrix(ref), tile, loaded)
         log_total = tiles.load_per_row(program.vector(log_total_ref))
@@ -65,7 +67,9 @@ def query_gradients(
         def begin() -> tuple[Array, Array]:
             plgpu.barrier_wait(loaded)
             out, d_out = (plgpu.load(x, layout=tiles.MATRIX).astype(jnp.float32) for x in (out_tile, d_out_tile))
-            return tiles.filled((TILE, dim), 0), (out * d_out).sum(axis=1) * (1 - rate)
+            delta = (out * d_out).sum(axis=1) * (1 - rate)
+            plgpu.commit_smem()  # The read of `out` must end before the copy engine fills its slot.
+            return tiles.filled((TILE, dim), 0), delta
 
         def step(block: tiles.Block, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             dq, delta = carry
@@ -87,8 +91,8 @@ def query_gradients(
         backward_queries,
         q,
         [q, log_total],
+        last_first=True,
         q_tile=tiles.shared_matrix(q),
-        out_tile=tiles.shared_matrix(out),
         d_out_tile=tiles.shared_matrix(d_out),
         k_slots=tiles.shared_matrix(k, SLOTS),
         v_slots=tiles.shared_matrix(v, SLOTS),
@@ -177,6 +181,7 @@ def key_value_gradients(
         backward_keys,
         k,
         [k, v],
+        last_first=False,
         k_tile=tiles.shared_matrix(k),
         v_tile=tiles.shared_matrix(v),
         q_slots=tiles.shared_matrix(q, SLOTS),

@@ -76,6 +76,7 @@ def forward(
         forward,
         q,
         [q, tiles.per_query(q)],
+        last_first=True,
         q_tile=tiles.shared_matrix(q),
         k_slots=tiles.shared_matrix(k, SLOTS),
         v_slots=tiles.shared_matrix(v, SLOTS),

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from transformer_jax.kernels.attention.gpu.backward import key_value_gradients, query_gradients
 from transformer_jax.kernels.attention.gpu.forward import forward
-from transformer_jax.kernels.attention.gpu.tiles import ALIGNMENT, SWIZZLE_WIDTH, TILE, Options
+from transformer_jax.kernels.attention.gpu.tiles import ALIGNMENT, SWIZZLE_WIDTH, TILE, Options, vary_like
 from transformer_jax.kernels.attention.ranges import Ranges
 
 
@@ -17,14 +17,17 @@ def attend(q: Array, k: Array, v: Array, ranges: Ranges, seeds: Array | None, sc
         return jnp.zeros_like(q)
     if scale <= 0:  # The kernels mask with -inf and take the maximum before they scale.
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
-    out = _attend(_padded(q), _padded(k), _padded(v), ranges, seeds, Options(scale, rate))
+    inputs = _padded(q), _padded(k), _padded(v), ranges, seeds
+    # Marked alike, an input that devices share gets the sum of their gradients.
+    out = _attend(*vary_like(inputs, inputs), Options(scale, rate))
     return out[:, : q.shape[1], :, : q.shape[3]]
 
 
 def _padded(x: Array) -> Array:
     """Usually `x` itself: a tile may overhang the array, as the copy engine reads zeros there and writes nothing."""
     _, length, _, dim = x.shape
-    return jnp.pad(x, ((0, 0), (0, max(-length % ALIGNMENT, TILE - length)), (0, 0), (0, -dim % SWIZZLE_WIDTH)))
+    positions, features = max(-length % ALIGNMENT, TILE - length), -dim % SWIZZLE_WIDTH
+    return jnp.pad(x, ((0, 0), (0, positions), (0, 0), (0, features))) if positions or features else x
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5,))

@@ -78,8 +78,14 @@ class Program(NamedTuple):
         return ref.at[self.batch, self.head, self.rows]
 
 
-def launch(kernel: Callable[..., None], owned: Array, outputs: Sequence, **scratch: Any) -> Callable[..., Any]:
-    """A function that runs `kernel(program, *inputs, *outputs, **scratch)` for each tile and head of `owned`."""
+def launch(
+    kernel: Callable[..., None], owned: Array, outputs: Sequence, *, last_first: bool, **scratch: Any
+) -> Callable[..., Any]:
+    """A function that runs `kernel(program, *inputs, *outputs, **scratch)` for each tile and head of `owned`.
+
+    The longest sweeps should start first. Under a causal mask those of the last queries are longest, and those of
+    the first keys: `last_first` gives the order.
+    """
     batch, length, heads, _ = owned.shape
     sizes = {"batch": batch, "head": heads, "tile": pl.cdiv(length, TILE)}
     # Programs that run together should read neighbouring memory in short rows, and the same columns in long ones.
@@ -89,9 +95,11 @@ def launch(kernel: Callable[..., None], owned: Array, outputs: Sequence, **scrat
         index, position = lax.axis_index("program"), {}
         for name in fastest_first:
             index, position[name] = divide(index, sizes[name])
+        if last_first:
+            position["tile"] = sizes["tile"] - 1 - position["tile"]
         kernel(Program(**position), *refs, **scratch_refs)
 
-    return plgpu.kernel(
+    call = plgpu.kernel(
         run,
         out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
         scratch_types=scratch,
@@ -100,6 +108,17 @@ def launch(kernel: Callable[..., None], owned: Array, outputs: Sequence, **scrat
         kernel_name=f"attention_{kernel.__name__}",
         compiler_params=plgpu.CompilerParams(approx_math=True),
     )
+    return lambda *inputs: vary_like(owned, call(*inputs))
+
+
+def vary_like(models: Any, arrays: Any) -> Any:
+    """Under `shard_map`, marks `arrays` as differing along each mesh axis along which one of `models` does."""
+
+    def varying(x: Array) -> frozenset:
+        return jax.typeof(x).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(models)))
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(sorted(axes - varying(x))), to="varying"), arrays)
 
 
 def divide(index: Array, size: int) -> tuple[Array, Array]:
@@ -134,7 +153,11 @@ class Block(NamedTuple):
 
     def kept(self, seed: Array, rate: float, transposed: bool = False) -> Array:
         """Which weights survive dropout. With `transposed`, rows are keys."""
-        rows, columns = self.first_row + _indices(0), self.first_column + _indices(1)
+        thread_column, register_column = _column_parts()
+        rows = along_rows(self.first_row + plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW))
+        # The first column is a multiple of 8, so ^ adds. Unlike +, it keeps the compiler from lifting the start of
+        # every element's hash out of the loop, which takes so many registers that some spill.
+        columns = (self.first_column ^ thread_column) + register_column
         return kept(seed, columns, rows, rate) if transposed else kept(seed, rows, columns, rate)
 
 
@@ -152,7 +175,7 @@ def sweep(
     """Folds `step` over the blocks that the program's rows see, in each of `heads` heads.
 
     `streams` pairs each array to be read with its slots. `begin()` gives the first carry, and runs while the first
-    blocks are on their way. `step` must be done with its slot when it returns, since the slot is then filled again.
+    block is on its way to slot 0. Slot 1 is filled as soon as it returns, and a step's slot as soon as `step` does.
     """
     start, blocks, shared_lo, shared_hi = (
         ref[program.batch, program.tile] for ref in (plan.start, plan.blocks, plan.shared_lo, plan.shared_hi)
@@ -172,16 +195,18 @@ def sweep(
                 where = (columns, head) if len(source.shape) == 4 else (head, columns)
                 plgpu.copy_gmem_to_smem(source.at[program.batch, *where], slots.at[slot], ring.at[slot])
 
-    for index in range(SLOTS):
-        fetch(jnp.int32(index))
+    fetch(jnp.int32(0))
     lo, hi = (load_per_row(ref.at[program.batch, program.rows]) for ref in (plan.lo, plan.hi))
+    first_carry = begin()
+    fetch(jnp.int32(1))
 
     def visit(index: Array, carry: Carry) -> Carry:
         slot, head, first = locate(index)
 
         def hide(scores: Array) -> Array:
-            visible = (_indices(1) >= along_rows(lo - first)) & (_indices(1) < along_rows(hi - first))
-            return jnp.where(visible, scores, -jnp.inf)
+            thread_column, register_column = _column_parts()
+            left, right = (along_rows(x - first) - thread_column for x in (lo, hi))
+            return jnp.where((register_column >= left) & (register_column < right), scores, -jnp.inf)
 
         def mask(scores: Array) -> Array:
             return lax.cond((first < shared_lo) | (first + TILE > shared_hi), hide, lambda x: x, scores)
@@ -191,7 +216,7 @@ def sweep(
         fetch(index + SLOTS)
         return carry
 
-    return lax.fori_loop(jnp.int32(0), steps, visit, begin())
+    return lax.fori_loop(jnp.int32(0), steps, visit, first_carry)
 
 
 def row_products(*pairs: tuple[Ref, Ref]) -> list[Array]:
@@ -241,6 +266,15 @@ def along_rows(per_row: Array, width: int = TILE) -> Array:
 
 def along_columns(per_column: Array) -> Array:
     return lax.broadcast_in_dim(per_column, SCORES, [1])
+
+
+def _column_parts() -> tuple[Array, Array]:
+    """Two terms that sum to the column's index: one is the same in all of a thread's registers, the other constant.
+
+    Apart, they compile to one register and immediate operands. Their sum would occupy 16 registers for a whole sweep.
+    """
+    thread_bits = 0b110
+    return _indices(1) & thread_bits, _indices(1) & ~thread_bits
 
 
 def _indices(axis: int) -> Array:
