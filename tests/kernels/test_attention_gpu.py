@@ -179,7 +179,8 @@ NO_SHRINKING = (Phase.explicit, Phase.generate)
 @runs_kernel
 @settings(max_examples=4, phases=NO_SHRINKING)
 @given(cases(longest=150, most=1))
-@example(Case(208, 240, causal=True, dim=128, dtype=jnp.float16))  # overhanging tiles, unmasked blocks, reused slots
+# Overhanging tiles, reused slots, blocks that need no mask, and blocks that need one for a single element.
+@example(Case(178, 240, causal=True, dim=128, dtype=jnp.float16))
 @example(Case(80, 67, batch=2, kv_heads=2, group=2, dim=24, segments=2, rate=0.2))
 def test_matches_the_reference(case):
     check(case)

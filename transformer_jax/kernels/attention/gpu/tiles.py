@@ -134,7 +134,7 @@ def per_query(q: Array) -> jax.ShapeDtypeStruct:
 
 def shared_matrix(like: Array, *slots: int) -> Any:
     """Shared memory for a tile of `like`, laid out as the tensor cores read it."""
-    layout = plgpu.TilingTransform((ALIGNMENT, SWIZZLE_WIDTH)), plgpu.SwizzleTransform(128)
+    layout = plgpu.TilingTransform((ALIGNMENT, SWIZZLE_WIDTH)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM((*slots, TILE, like.shape[-1]), like.dtype, transforms=layout)
 
 
