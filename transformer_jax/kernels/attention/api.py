@@ -141,7 +141,7 @@ def _attend(x: Operands, name: str, layout: Layout | None, scale: float, dropout
     if x.seeds is not None:
         x = x._replace(seeds=fold(x.seeds[:, None], jnp.arange(x.q.shape[2])))
     if x.ranges is None and name in ("gpu", "tpu"):
-        x = x._replace(ranges=key_ranges(*x.q.shape[:2], x.k.shape[1]))
+        x = x._replace(ranges=key_ranges(len(x.q), x.q.shape[1], x.k.shape[1]))
 
     def local(x: Operands) -> Array:
         if name.startswith("cudnn"):

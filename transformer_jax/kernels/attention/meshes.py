@@ -53,7 +53,7 @@ def find_layout(q: Array, *others: Array) -> Layout | None:
     if not mesh.explicit_axes and (not mesh.auto_axes or mesh.size == 1):
         return None
     if sharding.on_our_mesh():
-        batch, queries, heads = (_axes(entry) for entry in sharding.fit(sharding.QUERIES, q.shape, mesh)[:3])
+        batch, queries, heads = (_axes(entry) for entry in sharding.fit(tuple(sharding.QUERIES), q.shape, mesh)[:3])
         return Layout(mesh, batch, queries, heads, guessed=False)
     split = [_axes(entry) for entry in jax.typeof(q).sharding.spec[:3]]
     # Types show Explicit axes only. Where an Auto axis lies is settled after tracing, so go by its name and size.

@@ -86,7 +86,7 @@ def _key_ranges(
     prefix: Array | None,
 ) -> Ranges:
     if k_ids is None:
-        lo, hi, first, last = 0, keys, 0, queries
+        lo, hi, first, last = map(jnp.asarray, (0, keys, 0, queries))
     else:
         k_ids = k_ids.astype(jnp.int32)
         q_ids = jnp.ones_like(k_ids, shape=(batch, queries)) if q_ids is None else q_ids.astype(jnp.int32)

@@ -110,14 +110,15 @@ def kernel_name() -> str | None:
 
 def kernel(name: str) -> ModuleType:
     """The module of a Pallas kernel. It loads on first use, because Pallas is slow to import."""
-    return importlib.import_module(f"{__package__}.{name}")
+    return importlib.import_module(f"{__package__}.{'hosted' if name == _interpreted.value == 'gpu' else name}")
 
 
 @contextlib.contextmanager
 def interpret(name: str, **options: Any) -> Iterator[None]:
     """Runs the "gpu" or the "tpu" kernel in its CPU interpreter wherever "pallas" or "auto" is asked for.
 
-    `interpret("tpu", detect_races=True)` takes the slower interpreter that simulates the chip's memories.
+    Both work on meshes and under `jax.checkpoint`. The GPU interpreter always looks for races.
+    `interpret("tpu", detect_races=True)` takes a slower interpreter that does too, but not under `jax.checkpoint`.
     """
     if name not in ("gpu", "tpu"):
         raise ValueError(f"the kernel to interpret is 'gpu' or 'tpu', not {name!r}")

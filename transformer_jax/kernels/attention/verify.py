@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
@@ -66,7 +67,7 @@ def _fault(name: str, needs: Needs) -> str | None:
             causal=True,
             segment_ids=ids,
             dropout_rate=0.25 if needs.dropout else 0.0,
-            dropout_seeds=np.array([1, 2], np.uint32),
+            dropout_seeds=jnp.array([1, 2], jnp.uint32),
             implementation=implementation,
         )
         return jax.block_until_ready(jax.jit(functools.partial(output_and_gradients, attend))(*arrays))

@@ -1,0 +1,67 @@
+"""The GPU kernel's interpreter as a host callback, for tests of whole models.
+
+JAX's interpreter runs neither on several devices at once nor under the gradient of `jax.checkpoint`. A callback
+does both, and hands each device's share to the interpreter in turn.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from transformer_jax.kernels.attention import gpu
+from transformer_jax.kernels.attention.ranges import Ranges
+
+_one_at_a_time = threading.Lock()  # the interpreter keeps its memory in globals
+
+unsupported = gpu.unsupported
+
+
+@contextlib.contextmanager
+def interpreted() -> Iterator[None]:
+    """Only checks that the interpreter is there: each callback switches it on for itself."""
+    if reason := gpu.uninterpretable():
+        raise RuntimeError(reason)
+    yield
+
+
+def attend(
+    q: Array, k: Array, v: Array, ranges: Ranges, seeds: Array | None, *, scale: float, dropout_rate: float
+) -> Array:
+    """`gpu.attend`, interpreted."""
+    return _attend((scale, dropout_rate), (q, k, v), ranges, seeds)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(options: tuple[float, float], qkv: tuple[Array, ...], ranges: Ranges, seeds: Array | None) -> Array:
+    return _on_host(options, qkv[0], qkv, ranges, seeds, None)
+
+
+_attend.defvjp(
+    lambda options, *inputs: (_attend(options, *inputs), inputs),
+    lambda options, inputs, d_out: (_on_host(options, inputs[0], *inputs, d_out), None, None),
+)
+
+
+def _on_host(options: tuple[float, float], like: Any, *arrays: Any) -> Any:
+    def callback(*arrays: Any) -> Any:
+        with _one_at_a_time, jax.set_mesh(None), gpu.interpreted():
+            return jax.device_get(_output_or_gradients(options, *jax.device_get(arrays)))
+
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
+    results = jax.pure_callback(callback, shapes, *arrays, vmap_method="sequential")
+    # The zeros tell a caller's shard_map over which devices the results differ.
+    return jax.tree.map(lambda result, x: result + jnp.zeros_like(x), results, like)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _output_or_gradients(options: tuple[float, float], qkv: Any, ranges: Ranges, seeds: Any, d_out: Any) -> Any:
+    def kernel(q: Array, k: Array, v: Array) -> Array:
+        return gpu.attend(q, k, v, ranges, seeds, scale=options[0], dropout_rate=options[1])
+
+    return kernel(*qkv) if d_out is None else jax.vjp(kernel, *qkv)[1](d_out)
