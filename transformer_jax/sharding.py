@@ -16,9 +16,10 @@ from transformer_jax.errors import InputError
 AXES = ("data", "fsdp", "context", "tensor")  # the last ones talk most, so they get the nearest devices
 BATCH = ("data", "fsdp")
 
-TOKENS = P(BATCH, "context")  # [batch, length]
+ROWS = P(BATCH)  # a batch, as it arrives
 RESIDUAL = P(BATCH, "context", None)  # [batch, length, width]
-WIDE = P(BATCH, "context", "tensor")  # [batch, length, feed-forward width or vocabulary]
+WIDE = P(BATCH, "context", "tensor")  # [batch, length, feed-forward width]
+LOGITS = P(BATCH, None, "context", "tensor")  # [batch, passes, length, vocabulary]
 QUERIES = P(BATCH, "context", "tensor", None)  # [batch, length, heads, head_dim]
 KEYS = P(BATCH, None, "tensor", None)  # every query needs all the keys
 
@@ -85,3 +86,9 @@ def state_shardings(state: PyTree, mesh: Mesh) -> PyTree:
         return NamedSharding(mesh, fit(spec, x.shape, mesh))
 
     return jax.tree.map_with_path(sharding, state)
+
+
+def like(x: Array, more_axes: int = 0) -> NamedSharding | None:
+    """On a mesh with Explicit axes, which will not guess where a result goes: `x`'s sharding, for `more_axes` more."""
+    own = jax.typeof(x).sharding
+    return own.update(spec=P(*own.spec, *[None] * more_axes)) if own.mesh.explicit_axes else None

@@ -1,0 +1,1 @@
+"""Flax Linen modules for the parts of a Transformer."""

@@ -1,0 +1,73 @@
+"""The settings of a layer and of a stack of layers."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from transformer_jax.layers.attention import head_size
+from transformer_jax.settings import Count, Positive, Rate, Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerConfig(Settings):
+    """Defaults are the paper's base model."""
+
+    width: Count = 512
+    heads: Count = 8
+    kv_heads: Count | None = None  # fewer than `heads`: grouped-query attention
+    head_dim: Count | None = None  # default: width / heads
+    attention_scale: Positive | None = None  # default: head_dim ** -0.5
+    window: Count | None = None  # self-attention hides keys this far away or more
+    window_pattern: str = "w"  # repeats over the layers: w is windowed, f is full
+
+    ff_width: Count = 2048
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
+    gated: bool = False
+    use_bias: bool = True
+    zero_outputs: bool = False  # residual branches start at zero
+
+    norm: Literal["layer", "rms"] = "layer"
+    norm_epsilon: Positive = 1e-5
+    pre_norm: bool = False
+
+    positions: Literal["sinusoidal", "learned", "rope", "relative"] = "sinusoidal"
+    rope_base: Positive = 10_000.0
+    relative_buckets: Count = 32
+    relative_max_distance: Count = 128
+
+    dropout: Rate = 0.1
+    attention_dropout: Rate = 0.0
+
+    # How the model is computed, not what it is: these may change between runs of one checkpoint.
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
+    remat: Literal["none", "products", "full"] = "none"  # "products" keeps matrix products and recomputes the rest
+    scan_layers: bool = False  # a loop compiles sooner and runs slower
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.head_size % 2 and self.positions == "rope":
+            raise ValueError(f"rotary positions need an even head size, not {self.head_size}")
+        if not self.window_pattern or set(self.window_pattern) - set("wf"):
+            raise ValueError(f"window_pattern must be letters w and f, not {self.window_pattern!r}")
+
+    @property
+    def head_size(self) -> int:
+        return head_size(self.width, self.heads, self.kv_heads, self.head_dim)
+
+    @property
+    def compute_dtype(self) -> jnp.dtype:
+        if self.dtype == "auto":
+            return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
+        return jnp.dtype(self.dtype)
+
+    def layer_windows(self, layers: int) -> list[int | None]:
+        return [
+            self.window if self.window_pattern[i % len(self.window_pattern)] == "w" else None for i in range(layers)
+        ]
+
+
+EXECUTION_FIELDS = ("dtype", "attention", "remat", "scan_layers")
+TRAINING_FIELDS = (*EXECUTION_FIELDS, "dropout", "attention_dropout")  # what fine-tuning may change

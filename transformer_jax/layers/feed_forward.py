@@ -1,0 +1,45 @@
+"""The position-wise feed-forward network."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from transformer_jax import sharding
+from transformer_jax.layers.dense import dense
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+}
+
+
+class FeedForward(nn.Module):
+    """Equation 2, max(0, x W1 + b1) W2 + b2: `[batch, length, width]` -> the same shape.
+
+    `gated=True` multiplies the activation by a second projection; with `activation="silu"` that is SwiGLU.
+    """
+
+    width: int = 512
+    ff_width: int = 2048
+    activation: str = "relu"
+    gated: bool = False
+    use_bias: bool = True
+    zero_output: bool = False
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        self.up = dense(self.ff_width, self.use_bias, self.dtype)
+        self.gate = dense(self.ff_width, self.use_bias, self.dtype) if self.gated else None
+        self.down = dense(self.width, self.use_bias, self.dtype, self.zero_output)
+
+    def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
+        activate = ACTIVATIONS[self.activation]
+        hidden = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
+        return self.down(sharding.constrain(hidden, sharding.WIDE))

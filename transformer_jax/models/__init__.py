@@ -1,0 +1,23 @@
+"""`ModelConfig` and the three models."""
+
+from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.transformer import (
+    DecoderOnly,
+    EncoderDecoder,
+    EncoderOnly,
+    Transformer,
+    build,
+    initial_params,
+    param_shapes,
+)
+
+__all__ = [
+    "DecoderOnly",
+    "EncoderDecoder",
+    "EncoderOnly",
+    "ModelConfig",
+    "Transformer",
+    "build",
+    "initial_params",
+    "param_shapes",
+]

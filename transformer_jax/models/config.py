@@ -1,0 +1,33 @@
+"""What a model is."""
+
+import dataclasses
+from typing import Literal
+
+from transformer_jax.layers.config import LayerConfig
+from transformer_jax.settings import Count, Natural
+
+ZERO_VECTOR = -1  # the token id whose embedding is zero
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig(LayerConfig):
+    """The shape of any of the three models, by keyword. Defaults are the paper's base model.
+
+    Its fields, with those of a layer (`width`, `heads`, `ff_width`, `norm`, `positions`, ...), are listed in
+    docs/configuration.md.
+    """
+
+    kind: Literal["encoder-decoder", "decoder", "encoder"] = "encoder-decoder"
+    vocab_size: Count = 37_000
+    max_length: Count = 1024  # the longest sequence that the model accepts
+    encoder_layers: Count = 6
+    decoder_layers: Count = 6
+
+    scale_embeddings: bool = True  # by sqrt(width)
+    embedding_norm: bool = False
+    token_types: Natural = 0
+    start_token: int = ZERO_VECTOR  # an encoder-decoder's first target input
+
+    tie_embeddings: bool = True
+    head: Literal["linear", "scaled", "transform"] = "linear"  # before the output table: nothing, T5's or BERT's
+    output_bias: bool = False
