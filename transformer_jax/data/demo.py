@@ -1,0 +1,100 @@
+"""`demo:train`, `demo:val` and `demo:test`: a generated English-to-German corpus.
+
+The grammar is small, but it cannot be copied word by word: articles and adjectives follow gender and case, verbs go
+last in subordinate clauses, and "it" becomes er, sie, es or ihn after the one thing that the sentence names.
+"""
+
+import random
+import zlib
+from collections.abc import Sequence
+
+from transformer_jax.data.tables import Rows, pick_columns
+from transformer_jax.errors import InputError
+
+SIZES = {"train": 20_000, "val": 200, "test": 500}
+
+
+def _words(text: str) -> list[list[str]]:
+    return [entry.split("/") for entry in text.split()]
+
+
+PEOPLE = _words(
+    "man/Mann/m teacher/Lehrer/m father/Vater/m doctor/Arzt/m cook/Koch/m brother/Bruder/m woman/Frau/f "
+    "mother/Mutter/f sister/Schwester/f aunt/Tante/f daughter/Tochter/f child/Kind/n girl/Mädchen/n"
+)
+THINGS = _words(
+    "table/Tisch/m chair/Stuhl/m key/Schlüssel/m ball/Ball/m coat/Mantel/m hat/Hut/m lamp/Lampe/f door/Tür/f "
+    "bag/Tasche/f bottle/Flasche/f clock/Uhr/f cup/Tasse/f book/Buch/n house/Haus/n car/Auto/n picture/Bild/n "
+    "bed/Bett/n knife/Messer/n"
+)
+TRAITS = _words("old/alt young/jung small/klein clever/klug friendly/freundlich happy/glücklich")
+QUALITIES = _words("old/alt new/neu small/klein big/groß red/rot green/grün beautiful/schön cheap/billig heavy/schwer")
+VERBS = _words("sees/sieht buys/kauft finds/findet needs/braucht sells/verkauft loves/liebt paints/malt has/hat")
+GIVING_VERBS = _words("gives/gibt shows/zeigt brings/bringt sends/schickt")
+
+# Masculine, feminine and neuter, by case.
+DEFINITE = {"nom": ("der", "die", "das"), "acc": ("den", "die", "das"), "dat": ("dem", "der", "dem")}
+INDEFINITE = {"nom": ("ein", "eine", "ein"), "acc": ("einen", "eine", "ein"), "dat": ("einem", "einer", "einem")}
+AFTER_DEFINITE = {"nom": ("e", "e", "e"), "acc": ("en", "e", "e"), "dat": ("en", "en", "en")}
+AFTER_INDEFINITE = {"nom": ("er", "e", "es"), "acc": ("en", "e", "es"), "dat": ("en", "en", "en")}
+PRONOUNS = {"nom": ("er", "sie", "es"), "acc": ("ihn", "sie", "es")}
+
+SENTENCES = (
+    ("{who} {does} {what}.", "{who} {does} {what}."),
+    ("{who} {does} {what} because it is {quality}.", "{who} {does} {what}, weil {it_nom} {quality} ist."),
+    ("{thing} is {quality}, but {who} {does} it.", "{thing} ist {quality}, aber {who} {does} {it_acc}."),
+    ("if {thing} is {quality}, {who} {does} it.", "wenn {thing} {quality} ist, {does} {who} {it_acc}."),
+    ("{who} {gives} {whom} {what}.", "{who} {gives} {whom} {what}."),
+    (
+        "{who} {gives} {whom} {what} although it is {quality}.",
+        "{who} {gives} {whom} {what}, obwohl {it_nom} {quality} ist.",
+    ),
+    ("{who} knows that {other} {does} {what}.", "{who} weiß, dass {other} {what} {does}."),
+    ("{who} helps {whom} because {other} {does} {what}.", "{who} hilft {whom}, weil {other} {what} {does}."),
+)
+
+
+def _phrase(rng: random.Random, noun: Sequence[str], case: str, adjectives: Sequence[Sequence[str]]) -> tuple[str, str]:
+    gender, definite = "mfn".index(noun[2]), rng.random() < 0.6
+    articles, endings = (DEFINITE, AFTER_DEFINITE) if definite else (INDEFINITE, AFTER_INDEFINITE)
+    english, german = noun[:2]
+    if rng.random() < 0.4:
+        adjective = rng.choice(adjectives)
+        english, german = f"{adjective[0]} {english}", f"{adjective[1]}{endings[case][gender]} {german}"
+    article = "the" if definite else "an" if english[0] in "aeiou" else "a"
+    return f"{article} {english}", f"{articles[case][gender]} {german}"
+
+
+def _sentence(rng: random.Random) -> list[str]:
+    (who, whom, other), thing = rng.sample(PEOPLE, 3), rng.choice(THINGS)
+    parts: dict[str, Sequence[str]] = {
+        "who": _phrase(rng, who, "nom", TRAITS),
+        "whom": _phrase(rng, whom, "dat", TRAITS),
+        "other": _phrase(rng, other, "nom", TRAITS),
+        "thing": _phrase(rng, thing, "nom", QUALITIES),
+        "what": _phrase(rng, thing, "acc", QUALITIES),
+        "quality": rng.choice(QUALITIES),
+        "does": rng.choice(VERBS),
+        "gives": rng.choice(GIVING_VERBS),
+        **{f"it_{case}": ("it", forms["mfn".index(thing[2])]) for case, forms in PRONOUNS.items()},
+    }
+    texts = (form.format(**{k: v[side] for k, v in parts.items()}) for side, form in enumerate(rng.choice(SENTENCES)))
+    return [text[0].upper() + text[1:] for text in texts]
+
+
+def pairs(split: str) -> list[list[str]]:
+    """A hash of the English sentence decides its split, so no sentence is in two."""
+    if split not in SIZES:
+        raise InputError(f"demo:{split}: the splits are {', '.join(SIZES)}")
+    rng = random.Random(split)
+    found: dict[str, list[str]] = {}
+    while len(found) < SIZES[split]:
+        pair = _sentence(rng)
+        if {0: "val", 1: "test"}.get(zlib.crc32(pair[0].encode()) % 10, "train") == split:
+            found[pair[0]] = pair
+    return list(found.values())
+
+
+def read(name: str, columns: Sequence[str], counts: Sequence[int]) -> Rows:
+    picked = pick_columns(("en", "de"), columns, counts, name)
+    return enumerate(([pair[i] for i in picked] for pair in pairs(name.removeprefix("demo:"))), 1)

@@ -1,0 +1,145 @@
+"""A corpus as token ids, in one flat array."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+import numpy as np
+from jaxtyping import Int
+
+from transformer_jax.data.corpus import Corpus, Example
+from transformer_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
+from transformer_jax.errors import InputError
+from transformer_jax.progress import progress_bar
+
+BLOCK_CHARACTERS = 2**22
+SAMPLE_CHARACTERS = 2**26  # at most this much of a corpus trains its tokenizer
+SAMPLE_LINE_CHARACTERS = 2000
+MAX_TOKEN_CHARACTERS = 64  # a text with more characters than this per allowed token is too long without tokenising it
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    paired: bool
+    text_bytes: int  # of the text that is scored
+    empty: int
+    too_long: int
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenStore:
+    """Each example is a context and then the tokens to predict.
+
+    translation        source END | target END
+    prompt and answer  START prompt | answer END
+    document           START | text END
+    """
+
+    tokens: Int[np.ndarray, " tokens"]
+    lengths: Int[np.ndarray, "examples 2"]
+    summary: Summary
+
+    @functools.cached_property
+    def offsets(self) -> Int[np.ndarray, " examples"]:
+        sizes = self.lengths.sum(axis=1, dtype=np.int64)
+        return sizes.cumsum() - sizes
+
+
+def token_dtype(tokenizer: Tokenizer) -> np.dtype:
+    return np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4")
+
+
+def train_tokenizer(corpus: Corpus, vocab_size: int, kind: str) -> Tokenizer:
+    """Trains on an even sample of the corpus, halving it whenever it outgrows its bound."""
+    sample: list[list[str]] = []
+    size, stride = 0, 1
+    with progress_bar("Reading", None) as update:
+        for index, lines in enumerate(_sample_units(corpus.read(), kind)):
+            if index % stride == 0:
+                sample.append(lines)
+                size += sum(map(len, lines))
+                if size > SAMPLE_CHARACTERS:
+                    sample, stride = sample[::2], stride * 2
+                    size = sum(len(line) for lines in sample for line in lines)
+            if index % 10_000 == 0:
+                update(index, "")
+    lines = [line for lines in sample for line in lines if line.strip()]
+    if not lines:
+        raise InputError(f"{corpus.name} holds no text")
+    return SentencePieceTokenizer.train(lines, vocab_size, sentences=kind == "encoder-decoder", mask=kind == "encoder")
+
+
+def _sample_units(examples: Iterable[Example], kind: str) -> Iterator[list[str]]:
+    """Both sides of a pair together, so that no stride favours one language; a document line by line."""
+    step = SAMPLE_LINE_CHARACTERS
+    for example in examples:
+        if kind == "encoder-decoder":
+            yield [text[:step] for text in example.texts]
+        else:
+            for line in "\n".join(example.texts).split("\n"):
+                yield from ([line[i : i + step]] for i in range(0, len(line), step))
+
+
+def write_tokens(
+    corpus: Corpus, tokenizer: Tokenizer, kind: str, max_length: int, out: BinaryIO, keep_all: bool
+) -> tuple[Int[np.ndarray, "examples 2"], Summary]:
+    """Tokenises a block at a time, on all cores. Documents of any length stay; pairs that are empty or longer than
+    `max_length` are counted and left out, unless `keep_all`, which keeps the empty and refuses the long."""
+    lengths, paired, text_bytes, empty, too_long, seen = [], False, 0, 0, 0, 0
+    with progress_bar("Tokenising", None) as update:
+        for block in _blocks(corpus.read()):
+            paired, kept = len(block[0].texts) == 2, []
+            for example, parts in zip(block, _encode(block, tokenizer, kind, max_length), strict=True):
+                if not keep_all and not all(text.strip() for text in example.texts):
+                    empty += 1
+                elif parts is not None:
+                    kept += parts
+                    text_bytes += len(example.texts[-1].encode())
+                elif keep_all:
+                    raise InputError(f"{example.where}: longer than the {max_length} tokens that the model takes")
+                else:
+                    too_long += 1
+            out.write(np.fromiter(itertools.chain.from_iterable(kept), token_dtype(tokenizer)).tobytes())
+            lengths.append(np.fromiter(map(len, kept), np.int32).reshape(-1, 2))
+            update(seen := seen + len(block), "examples")
+    if not seen or (keep_all and not text_bytes):
+        raise InputError(f"{corpus.name} holds no text")
+    if 2 * (empty + too_long) > seen:
+        raise InputError(
+            f"{corpus.name} loses most of its {seen:,} examples: {empty:,} are empty or have an empty side, "
+            f"and {too_long:,} are longer than data.max_length={max_length} tokens"
+        )
+    return np.concatenate(lengths), Summary(paired, text_bytes, empty, too_long)
+
+
+def _blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    block, size = [], 0
+    for example in examples:
+        if block and (size > BLOCK_CHARACTERS or len(example.texts) != len(block[0].texts)):
+            if len(example.texts) != len(block[0].texts):
+                raise InputError(f"{example.where}: a corpus cannot mix documents and pairs")
+            yield block
+            block, size = [], 0
+        block.append(example)
+        size += sum(map(len, example.texts)) + 32
+    if block:
+        yield block
+
+
+def _encode(block: list[Example], tokenizer: Tokenizer, kind: str, limit: int) -> Iterator[list[list[int]] | None]:
+    """The two parts of each example, or None for a pair that is too long."""
+    start, end = [tokenizer.start_id], [tokenizer.end_id]
+    if len(block[0].texts) == 1:
+        yield from ([start, ids + end] for ids in tokenizer.encode([example.texts[0] for example in block]))
+        return
+    cut = limit * MAX_TOKEN_CHARACTERS
+    firsts = tokenizer.encode([example.texts[0][:cut] for example in block])
+    seconds = tokenizer.encode_targets([example.texts[1][:cut] for example in block])
+    for example, first, second in zip(block, firsts, seconds, strict=True):
+        if kind == "encoder-decoder":
+            parts, slots = [first + end, second + end], max(len(first), len(second)) + 1
+        else:
+            parts, slots = [start + first, second + end], len(first) + len(second) + 1
+        yield parts if slots <= limit and max(map(len, example.texts)) <= cut else None

@@ -1,0 +1,48 @@
+"""Writing and mapping files that may be local or in a bucket."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+
+def is_local(path: epath.PathLike) -> bool:
+    return "://" not in os.fspath(path)
+
+
+@contextlib.contextmanager
+def replacing(path: epath.Path) -> Iterator[Any]:
+    """A binary file that takes the place of `path` only once it is whole."""
+    if is_local(path) and not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if is_local(path):
+                file.flush()
+                os.fsync(file.fileno())
+        if is_local(path) and path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(path: epath.Path, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
+
+
+def memory_map(path: epath.Path, dtype: np.dtype) -> np.ndarray:
+    if is_local(path):
+        return np.asarray(np.memmap(os.fspath(path), dtype, "r"))
+    with tempfile.TemporaryFile() as local, path.open("rb") as remote:
+        shutil.copyfileobj(remote, local)
+        local.flush()
+        return np.asarray(np.memmap(local, dtype, "r"))
