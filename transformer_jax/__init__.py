@@ -1,0 +1,49 @@
+"""The Transformer in JAX and Flax. Names load on first use, so importing the package is quick and changes nothing."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformer_jax.decoding.beam import beam_search as beam_search
+    from transformer_jax.decoding.sampling import sample as sample
+    from transformer_jax.errors import InputError as InputError
+    from transformer_jax.inference.model import Model as Model
+    from transformer_jax.inference.model import load as load
+    from transformer_jax.kernels.attention import dot_product_attention as dot_product_attention
+    from transformer_jax.kernels.attention import flax_attention_fn as flax_attention_fn
+    from transformer_jax.kernels.attention import key_ranges as key_ranges
+    from transformer_jax.kernels.dropout import dropout_seeds as dropout_seeds
+    from transformer_jax.layers.attention import MultiHeadAttention as MultiHeadAttention
+    from transformer_jax.layers.block import Block as Block
+    from transformer_jax.layers.feed_forward import FeedForward as FeedForward
+    from transformer_jax.layers.positions import sinusoidal_positions as sinusoidal_positions
+    from transformer_jax.models import DecoderOnly as DecoderOnly
+    from transformer_jax.models import EncoderDecoder as EncoderDecoder
+    from transformer_jax.models import EncoderOnly as EncoderOnly
+    from transformer_jax.models import ModelConfig as ModelConfig
+
+_MODULES = {
+    "decoding.beam": ["beam_search"],
+    "decoding.sampling": ["sample"],
+    "errors": ["InputError"],
+    "inference.model": ["Model", "load"],
+    "kernels.attention": ["dot_product_attention", "flax_attention_fn", "key_ranges"],
+    "kernels.dropout": ["dropout_seeds"],
+    "layers.attention": ["MultiHeadAttention"],
+    "layers.block": ["Block"],
+    "layers.feed_forward": ["FeedForward"],
+    "layers.positions": ["sinusoidal_positions"],
+    "models": ["DecoderOnly", "EncoderDecoder", "EncoderOnly", "ModelConfig"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,81 @@
+"""Every setting, with its type and default. The defaults are the paper's base recipe."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+from transformer_jax.models import ModelConfig
+from transformer_jax.settings import Count, Natural, NonNegative, Positive, Rate, Seed, Settings, Share
+
+Axis = Annotated[int, "a whole number from 1, or -1 for the remaining devices", lambda x: x >= 1 or x == -1]
+Beams = Annotated[int, "a whole number from 1 to 64", lambda x: 1 <= x <= 64]
+Length = Annotated[int, "a whole number from 4", lambda x: x >= 4]
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig(Settings):
+    train: str = ""
+    val: str = ""
+    columns: str = ""
+    max_length: Length | None = None  # a lower limit than the model's, for training pairs and rows of running text
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig(Settings):
+    name: Literal["adam", "adamw", "muon"] = "adam"
+    schedule: Literal["paper", "trapezoid", "cosine", "constant"] = "paper"
+    learning_rate: Positive | None = None  # the peak; default: the paper's (width * warm-up steps) ** -0.5
+    warmup: NonNegative = 4000  # steps, or below 1 a share of all steps
+    beta1: Rate = 0.9
+    beta2: Rate = 0.98
+    epsilon: Positive = 1e-9
+    weight_decay: NonNegative = 0.0
+    clip: Positive | None = None  # on the gradient's global norm
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.name == "adam" and self.weight_decay:
+            raise ValueError("weight_decay needs optimizer.name=adamw or muon")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig(Settings):
+    steps: Count | None = None  # overrides epochs
+    epochs: Positive = 1
+    batch_tokens: Count = 25_000  # target slots per update, over all devices
+    accumulate: Count = 1  # microbatches that an update is split into
+    seed: Seed = 0
+    init_from: str = ""
+    label_smoothing: Rate = 0.1
+    rdrop: NonNegative = 0.0
+    mask_rate: Share = 0.15
+    log_every: Count = 100
+    eval_every: Count = 2000
+    bleu_sentences: Natural = 3000  # at most this many validation sentences are translated
+    checkpoint_every: Count = 1000
+    keep_checkpoints: Count = 3
+    average: Count = 1  # the finished model is the mean of this many checkpoints
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeConfig(Settings):
+    beams: Beams = 4
+    alpha: NonNegative = 0.6
+    extra_length: Natural = 50  # an output may be this many tokens longer than its input
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshConfig(Settings):
+    data: Axis = -1
+    fsdp: Axis = 1
+    tensor: Axis = 1
+    context: Axis = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    decode: DecodeConfig = DecodeConfig()
+    mesh: MeshConfig = MeshConfig()

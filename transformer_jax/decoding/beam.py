@@ -1,0 +1,158 @@
+"""Beam search over any model."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+Step = Callable[[Int[Array, "batch beams"], Any], tuple[Float[Array, "batch beams vocab"], Any]]
+TOP_K_BLOCK = 128
+
+
+class Hypotheses(NamedTuple):
+    """Best first. A length counts the end token, and the rest of a row is filled with end tokens."""
+
+    tokens: Int[Array, "batch n steps"]
+    lengths: Int[Array, "batch n"]
+    scores: Float[Array, "batch n"]  # log-probability / length penalty; -inf where there is no such hypothesis
+
+
+class State(NamedTuple):
+    """Rows are independent and each has its own clock, so a finished one can be replaced."""
+
+    last: Int[Array, "batch beams"]
+    tokens: Int[Array, "batch beams steps"]
+    log_probs: Float[Array, "batch beams"]
+    length: Int[Array, " batch"]
+    limit: Int[Array, " batch"]
+    finished: Hypotheses
+    done: Bool[Array, " batch"]
+    cache: PyTree
+
+
+def gather_beams(tree: PyTree, parents: Int[Array, "batch n"]) -> PyTree:
+    """Picks along axis 1 of every `[batch, beams, ...]` array."""
+    return jax.tree.map(lambda x: x[jnp.arange(len(parents))[:, None], parents], tree)
+
+
+def top_k(
+    x: Float[Array, "batch beams vocab"], offsets: Float[Array, "batch beams"], k: int
+) -> tuple[Array, Array, Array]:
+    """The k largest of `x + offsets` in each row, with their beams and tokens.
+
+    They lie in the k blocks with the largest maxima, which spares sorting the whole vocabulary.
+    """
+    batch, beams, vocab = x.shape
+    x = jnp.pad(x, ((0, 0), (0, 0), (0, -vocab % TOP_K_BLOCK)), constant_values=-jnp.inf)
+    x = x.reshape(batch, beams, -1, TOP_K_BLOCK)
+    per_beam, rows = x.shape[2], jnp.arange(batch)[:, None]
+    _, blocks = lax.top_k((x.max(-1) + offsets[..., None]).reshape(batch, -1), min(k, beams * per_beam))
+    beam, block = jnp.divmod(blocks, per_beam)
+    values, index = lax.top_k((x[rows, beam, block] + offsets[rows, beam][..., None]).reshape(batch, -1), k)
+    which, within = jnp.divmod(index, TOP_K_BLOCK)
+    return values, beam[rows, which], jnp.minimum(block[rows, which] * TOP_K_BLOCK + within, vocab - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class BeamSearch:
+    """The search in three parts, for callers that refill rows between calls of `advance`."""
+
+    end_id: int
+    beams: int
+    alpha: float
+    min_length: int = 1
+    n_best: int = 1
+    follow: Callable[[Any, Array], Any] = gather_beams
+
+    def penalty(self, length: Array) -> Array:
+        return ((5 + length) / 6) ** self.alpha
+
+    def start(self, first: Int[Array, " batch"], cache: PyTree, steps: int, limit: ArrayLike) -> State:
+        batch = len(first)
+        nothing = jnp.full((batch, self.n_best), -jnp.inf, jnp.float32)
+        tokens = jnp.full((batch, self.beams, steps), self.end_id, jnp.int32)
+        limit = jnp.broadcast_to(jnp.minimum(limit, steps), batch).astype(jnp.int32)
+        return State(
+            last=jnp.broadcast_to(first[:, None], (batch, self.beams)).astype(jnp.int32),
+            tokens=tokens,
+            # All beams start alike, so only the first may have children.
+            log_probs=jnp.full((batch, self.beams), -jnp.inf, jnp.float32).at[:, 0].set(0),
+            length=jnp.zeros(batch, jnp.int32),
+            limit=limit,
+            finished=Hypotheses(tokens[:, : self.n_best], jnp.zeros(nothing.shape, jnp.int32), nothing),
+            done=limit < 1,
+            cache=cache,
+        )
+
+    def advance(self, step: Step, state: State, until_done: ArrayLike) -> State:
+        """Steps until that many rows are done."""
+        return lax.while_loop(lambda s: s.done.sum() < until_done, lambda s: self._extend(step, s), state)
+
+    def _extend(self, step: Step, state: State) -> State:
+        logits, cache = step(state.last, state.cache)
+        logits, beams, length = logits.astype(jnp.float32), self.beams, state.length + 1
+        offsets = state.log_probs - jax.nn.logsumexp(logits, axis=-1)
+        # At most `beams` candidates end here, so twice as many leave enough to go on with.
+        log_probs, parents, last = top_k(logits, jnp.where(state.log_probs > -jnp.inf, offsets, -jnp.inf), 2 * beams)
+        here = jnp.arange(state.tokens.shape[-1]) == state.length[:, None, None]
+        tokens = jnp.where(here, last[..., None], gather_beams(state.tokens, parents))
+
+        ends = last == self.end_id
+        counts = ends & (jnp.arange(2 * beams) < beams) & (state.length >= self.min_length)[:, None]
+        scores = jnp.where(counts, log_probs / self.penalty(length)[:, None], -jnp.inf)
+        new = Hypotheses(tokens, jnp.broadcast_to(length[:, None], last.shape), scores)
+        finished = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), state.finished, new)
+        finished = gather_beams(finished, lax.top_k(finished.scores, self.n_best)[1])
+
+        log_probs, alive = lax.top_k(jnp.where(ends, -jnp.inf, log_probs), beams)
+        tokens, parents, last = gather_beams((tokens, parents, last), alive)
+        # A log-probability only falls, so the longest length allowed bounds what a live beam can still score.
+        hope, worst = log_probs[:, 0] / self.penalty(state.limit), finished.scores[:, -1]
+        done = (length >= state.limit) | (worst > -jnp.inf if beams == 1 else worst >= hope)
+
+        def unless_done(old: Array, new: Array) -> Array:
+            return jnp.where(state.done.reshape(-1, *[1] * (new.ndim - 1)), old, new)
+
+        extended = State(last, tokens, log_probs, length, state.limit, finished, done, None)
+        return jax.tree.map(unless_done, state._replace(cache=None), extended)._replace(
+            cache=self.follow(cache, parents)
+        )
+
+    def best(self, state: State) -> Hypotheses:
+        """Finished hypotheses, and where there are too few, the best that ran into the limit."""
+        lengths = jnp.broadcast_to(state.length[:, None], state.log_probs.shape)
+        unfinished = Hypotheses(state.tokens, lengths, state.log_probs / self.penalty(lengths))
+        both = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), state.finished, unfinished)
+        return gather_beams(both, jnp.argsort(both.scores == -jnp.inf, axis=1, stable=True)[:, : self.n_best])
+
+
+def beam_search(
+    step: Step,
+    cache: PyTree,
+    first: Int[Array, " batch"],
+    *,
+    end_id: int,
+    max_length: int,
+    beams: int = 4,
+    alpha: float = 0.6,
+    min_length: int = 1,
+    n_best: int = 1,
+    follow: Callable[[Any, Array], Any] = gather_beams,
+) -> Hypotheses:
+    """The `n_best` likeliest continuations of the tokens `first [batch]`, under the penalty ((5 + n) / 6) ** alpha.
+
+    `step(tokens [batch, beams], cache)` returns logits `[batch, beams, vocab]` and the next cache. Every array of
+    the cache starts `[batch, beams]`, unless you pass your own `follow(cache, parents [batch, beams])`. At least
+    `min_length` tokens come before the end token, and one beam is greedy decoding. Returns `tokens
+    [batch, n_best, max_length]`, `lengths [batch, n_best]` and `scores [batch, n_best]`.
+    """
+    if not (1 <= n_best <= beams <= TOP_K_BLOCK // 2 and alpha >= 0 and max_length >= 1):
+        raise ValueError(
+            f"beam search needs 1 <= n_best <= beams <= {TOP_K_BLOCK // 2}, alpha >= 0 and max_length >= 1"
+        )
+    search = BeamSearch(end_id, beams, alpha, min_length, n_best, follow)
+    return search.best(search.advance(step, search.start(first, cache, max_length, max_length), len(first)))

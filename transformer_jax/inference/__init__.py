@@ -1,0 +1,1 @@
+"""A loaded model at work on text."""

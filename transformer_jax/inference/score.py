@@ -1,0 +1,70 @@
+"""Loss, perplexity and BLEU over a whole corpus."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, PyTree
+
+from transformer_jax.data.dataset import Batch, Dataset
+from transformer_jax.data.masking import Masking, masking_for
+from transformer_jax.data.stream import device_batches
+from transformer_jax.errors import InputError
+from transformer_jax.kernels.dropout import fold
+from transformer_jax.models import ModelConfig, build
+
+
+class Likelihood(NamedTuple):
+    log_loss: float  # summed, in nats, without smoothing
+    tokens: int
+    text_bytes: int
+
+    @property
+    def loss(self) -> float:
+        return self.log_loss / max(self.tokens, 1)
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 700))
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.log_loss / math.log(2) / self.text_bytes
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _batch_loss(
+    config: ModelConfig, masking: Masking | None, variables: PyTree, batch: Batch, first_row: Array
+) -> tuple:
+    if masking:
+        batch = masking(batch, fold(jnp.uint32(0), first_row + jnp.arange(len(batch.labels))))
+    return build(config).apply(variables, *batch, method="loss").log_loss, batch.weights.sum()
+
+
+def likelihood(variables: PyTree, dataset: Dataset, rows: int, mesh: Mesh) -> Likelihood:
+    """Every token counts once on any mesh. A masked model is scored on a fixed 15% of them."""
+    starts, masking = range(0, len(dataset), rows), masking_for(dataset.model, dataset.tokenizer)
+    batches = device_batches(dataset, (start + np.arange(rows) for start in starts), mesh)
+    total = np.zeros(2)
+    for start, batch in zip(starts, batches, strict=True):
+        with jax.set_mesh(mesh):
+            total += jax.device_get(_batch_loss(dataset.model, masking, variables, batch, np.int32(start)))
+    return Likelihood(float(total[0]), round(total[1]), dataset.store.summary.text_bytes)
+
+
+def translation_scores(hypotheses: Sequence[str], references: Sequence[str]) -> dict[str, float | str]:
+    """sacreBLEU and chrF on raw text, with their signatures."""
+    import sacrebleu
+
+    if len(hypotheses) != len(references):
+        raise InputError(f"{len(hypotheses)} translations cannot be scored against {len(references)} references")
+    scores: dict[str, float | str] = {}
+    for name, metric in {"bleu": sacrebleu.BLEU(force=True), "chrf": sacrebleu.CHRF()}.items():
+        scores[name] = metric.corpus_score(hypotheses, [references]).score
+        scores[f"{name}_signature"] = str(metric.get_signature())
+    return scores

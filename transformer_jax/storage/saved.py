@@ -1,0 +1,17 @@
+"""A model in memory, as every format loads and saves it."""
+
+import dataclasses
+
+from jaxtyping import PyTree
+
+from transformer_jax.config.schema import DecodeConfig
+from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.models import ModelConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedModel:
+    config: ModelConfig
+    params: PyTree  # float32, with the layers stacked
+    tokenizer: Tokenizer
+    decode: DecodeConfig = DecodeConfig()
