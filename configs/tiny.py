@@ -1,0 +1,14 @@
+"""A translator that trains in minutes on a laptop."""
+
+from ml_collections import ConfigDict
+
+from transformer_jax.config import recipe
+
+
+def get_config() -> ConfigDict:
+    config = recipe("small")
+    config.model.update(width=128, ff_width=256, encoder_layers=3, decoder_layers=2, vocab_size=4000, dropout=0.05)
+    config.data.max_length = 128
+    config.optimizer.update(learning_rate=0.007, weight_decay=0.1)
+    config.train.update(epochs=6, batch_tokens=2048, rdrop=0.0)
+    return config

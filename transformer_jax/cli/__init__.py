@@ -1,0 +1,38 @@
+"""The `transformer-jax` command. Each command imports what it needs only when it runs, so `--help` is quick."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from transformer_jax.cli import evaluate, export, generate, options, process, train, translate
+from transformer_jax.errors import InputError
+
+COMMANDS = (train, translate, generate, evaluate, export)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("transformer-jax", description="Train and use Transformers in JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+    arguments, overrides = options.split_overrides(sys.argv[1:] if argv is None else argv)
+    args = parser.parse_args(arguments)
+    if overrides and "config" not in args:
+        parser.error(f"this command takes no --config.{next(iter(overrides))}")
+    args.overrides = overrides
+    try:
+        process.set_up()
+        return args.run(args) or 0
+    except BrokenPipeError:  # the reader has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

@@ -1,0 +1,28 @@
+"""Score a model on a corpus: BLEU, chrF, perplexity and bits per byte."""
+
+import argparse
+import json
+
+from transformer_jax.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument(
+        "corpus", metavar="CORPUS", help="A,B for aligned files, a .tsv, .csv, .jsonl or .txt, or tfds:"
+    )
+    parser.add_argument("--columns", default="", metavar="A,B", help="by name, or by number from 1")
+    options.add_beam_search(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    from transformer_jax.inference.model import load
+
+    scores = load(args.model, args.dtype).evaluate(args.corpus, args.prefix, args.columns, args.beam)
+    if args.json:
+        print(json.dumps(scores))
+        return
+    for name, value in scores.items():
+        if isinstance(value, float):
+            print(f"{name:14}{value:9.3f}  {scores.get(f'{name}_signature', '')}".rstrip())

@@ -1,0 +1,18 @@
+"""Write a model to a folder of its own, without its optimizer state."""
+
+import argparse
+
+from transformer_jax.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, computes=False)
+    parser.add_argument("folder", metavar="DIR", help="new or empty")
+    parser.add_argument("--format", choices=("native", "huggingface"), default="native")
+    parser.add_argument("--average", type=options.count, metavar="N", help="the mean of a run's last N checkpoints")
+
+
+def run(args: argparse.Namespace) -> None:
+    from transformer_jax.storage.folders import export_model, load_model
+
+    export_model(load_model(args.model, args.average), args.folder, args.format)

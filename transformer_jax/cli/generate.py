@@ -1,0 +1,36 @@
+"""Continue a prompt, or each line of a file, with a language model."""
+
+import argparse
+
+from transformer_jax.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", type=options.text, metavar="TEXT", help="its continuation is printed as it comes")
+    source.add_argument("--input", metavar="FILE", help="a prompt per line (default: stdin), answered a line each")
+    parser.add_argument("--max-tokens", type=options.count, metavar="N", help="default: 128, if the model has room")
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
+    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest that sum to P")
+    parser.add_argument("--seed", type=int, default=0, metavar="S")
+
+
+def run(args: argparse.Namespace) -> None:
+    from transformer_jax.inference.model import load
+
+    model, settings = (
+        load(args.model, args.dtype),
+        (args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed),
+    )
+    model.require("decoder", "generating")
+    if args.prompt is not None:
+        for piece in model.stream(args.prompt, *settings):
+            print(piece, end="", flush=True)
+        print()
+        return
+    with options.output_lines(None) as write:
+        for prompts, where in options.input_blocks(args.input):
+            texts = model.generate(prompts, *settings, where=where)
+            write(["\\n".join(text.replace("\\", "\\\\").splitlines()) for text in texts])

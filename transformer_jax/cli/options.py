@@ -1,0 +1,107 @@
+"""Arguments that several commands share."""
+
+import argparse
+import contextlib
+import functools
+import io
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from transformer_jax.inference.shapes import Where
+
+OVERRIDE = "--config."
+
+
+def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Takes out `--config.a.b=VALUE` and `--config.a.b VALUE`. With no value, it is true."""
+    rest, overrides, pending = [], {}, list(argv)
+    while pending:
+        argument = pending.pop(0)
+        if not argument.startswith(OVERRIDE):
+            rest.append(argument)
+            continue
+        key, equals, value = argument.removeprefix(OVERRIDE).partition("=")
+        overrides[key] = value if equals else pending.pop(0) if pending and not pending[0].startswith("--") else "true"
+    return rest, overrides
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def text(value: str) -> str:
+    value.encode()  # bytes that are not UTF-8 raise a ValueError, which argparse reports
+    return value
+
+
+def add_model(parser: argparse.ArgumentParser, computes: bool = True) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, an exported or Hugging Face folder, or hf:NAME")
+    if computes:
+        choices = "auto", "float32", "bfloat16"
+        parser.add_argument("--dtype", choices=choices, default="auto", help="of matrix products (auto: by the device)")
+
+
+def add_beam_search(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--beam", type=count, metavar="N", help="beams, 1 for greedy (default: the model's own)")
+    parser.add_argument("--prefix", type=text, default="", metavar="TEXT", help="goes before every source line")
+
+
+def add_config(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--config", default=default, metavar="NAME|FILE", help=f"a recipe (default: {default})")
+    parser.epilog = "Change any setting with --config.SECTION.KEY=VALUE, such as --config.data.train=train.en,train.de"
+
+
+def add_hosts(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts (not needed under Slurm, Open MPI or Cloud TPU)")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    group.add_argument("--num-processes", type=count, metavar="N")
+    group.add_argument("--process-id", type=int, metavar="I")
+
+
+def join_hosts(args: argparse.Namespace) -> bool:
+    """Returns whether this is the host that speaks for all."""
+    from transformer_jax.training import hosts
+
+    hosts.join(args.coordinator, args.num_processes, args.process_id)
+    if not hosts.is_leader():
+        logging.getLogger("transformer_jax").setLevel(logging.ERROR)
+    return hosts.is_leader()
+
+
+def input_blocks(path: str | None) -> Iterator[tuple[list[str], "Where"]]:
+    """The lines of a file or of stdin as they arrive, each block with a function that names its lines."""
+    from transformer_jax.data.lines import line_blocks, read_blocks
+
+    stdin = cast(io.BufferedIOBase, sys.stdin.buffer)
+    name, first = ("stdin" if path in (None, "-") else str(path)), 1
+    for block in line_blocks(stdin, name) if path in (None, "-") else read_blocks(Path(name)):
+        yield block, functools.partial(lambda first, index: f"{name}, line {first + index}", first)
+        first += len(block)
+
+
+@contextlib.contextmanager
+def output_lines(path: str | None) -> Iterator[Callable[[Sequence[str]], None]]:
+    """Writes UTF-8 to stdout as it comes, or to a file that is replaced only once all has gone well."""
+    from etils import epath
+
+    from transformer_jax import files
+
+    with contextlib.ExitStack() as stack:
+        if path is None or path == "-":
+            file = sys.stdout.buffer
+        elif Path(path).exists() and not Path(path).is_file():  # a device or a named pipe
+            file = stack.enter_context(Path(path).open("wb"))
+        else:
+            file = stack.enter_context(files.replacing(epath.Path(Path(path).resolve())))
+
+        def write(lines: Sequence[str]) -> None:
+            file.write("".join(line + "\n" for line in lines).encode())
+            file.flush()
+
+        yield write

@@ -1,0 +1,60 @@
+"""Train a model, or resume the run in its folder."""
+
+import argparse
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from transformer_jax.cli import options
+
+SHOWN_SENTENCES = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config(parser, default="demo")
+    parser.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/NAME)")
+    options.add_hosts(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from transformer_jax.config import load_config
+
+    config, workdir = load_config(args.config, args.overrides), args.workdir or f"runs/{Path(args.config).stem}"
+    leads = options.join_hosts(args)
+    from transformer_jax.training.loop import train
+
+    if stopped_by := train(config, workdir):
+        return 128 + stopped_by
+    if (
+        leads
+        and config.data.train == "demo:train"
+        and config.model.kind == "encoder-decoder"
+        and not config.data.columns
+    ):
+        _show_demo(workdir)
+    return 0
+
+
+def _show_demo(workdir: str) -> None:
+    from transformer_jax.data import demo
+    from transformer_jax.inference.model import load
+    from transformer_jax.inference.score import translation_scores
+
+    sources, references = zip(*demo.pairs("test"), strict=True)
+    outputs = load(workdir).translate(sources, warn=False)
+    print("\nSentences that the model never saw:\n")
+    for source, output in [pair for pair in zip(sources, outputs, strict=True) if " it" in pair[0]][:SHOWN_SENTENCES]:
+        print(f"  {source}\n  {output}\n")
+    print(f"BLEU {translation_scores(outputs, references)['bleu']:.1f} on {len(sources)} such sentences. Try next:\n")
+    print(f'  echo "The girl buys the lamp because it is cheap." | {_command()} translate {shlex.quote(workdir)}')
+
+
+def _command() -> str:
+    """As it must be typed, whether or not this environment is active."""
+    script = Path(sys.executable).with_name("transformer-jax")
+    if not script.exists():
+        return f"{shlex.quote(sys.executable)} -m transformer_jax"
+    if shutil.which(script.name) == str(script):
+        return script.name
+    return shlex.quote(str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script))

@@ -1,0 +1,25 @@
+"""Translate a line at a time, from a file or a pipe."""
+
+import argparse
+
+from transformer_jax.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("--input", metavar="FILE", help="default: stdin")
+    parser.add_argument("--output", metavar="FILE", help="default: stdout")
+    options.add_beam_search(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from transformer_jax.inference.model import load
+    from transformer_jax.progress import progress_bar
+
+    model, done = load(args.model, args.dtype), 0
+    model.require("encoder-decoder", "translating")
+    shows_bar = bool(args.input and args.output)
+    with options.output_lines(args.output) as write, progress_bar("Translating", None, show=shows_bar) as update:
+        for lines, where in options.input_blocks(args.input):
+            write(model.translate(lines, args.beam, args.prefix, where=where))
+            update(done := done + len(lines), "lines")

@@ -1,0 +1,66 @@
+"""What a step costs, and what the chips can do."""
+
+import re
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from transformer_jax.config.schema import Config
+from transformer_jax.data.dataset import Batch
+from transformer_jax.layers.positions import segment_positions
+from transformer_jax.models import ModelConfig, param_shapes
+
+
+class Chip(NamedTuple):
+    pattern: str  # in JAX's `device_kind`
+    teraflops: float  # dense bfloat16, as published, for one JAX device
+    gibibytes: float
+
+
+CHIPS = {
+    "a100": Chip(r"A100", 312, 80),
+    "h100-pcie": Chip(r"H100 PCIe", 756, 80),
+    "h100": Chip(r"H100 (?!NVL)", 989, 80),
+    "h200": Chip(r"H200(?! NVL)", 989, 140),
+    "tpu-v4": Chip(r"TPU v4$", 275, 32),
+    "tpu-v5e": Chip(r"TPU v5 ?(lite|e)", 197, 16),
+    "tpu-v5p": Chip(r"TPU v5p?$", 459, 95),
+    "tpu-v6e": Chip(r"TPU v6", 918, 32),
+}
+
+
+def utilisation(flops_per_second: float) -> float | None:
+    """The share of all devices' peak, for chips in the table."""
+    chip = next((chip for chip in CHIPS.values() if re.search(chip.pattern, jax.devices()[0].device_kind)), None)
+    return chip and flops_per_second / (chip.teraflops * 1e12 * jax.device_count())
+
+
+def parameter_count(model: ModelConfig) -> int:
+    return sum(x.size for x in jax.tree.leaves(param_shapes(model)))
+
+
+def step_flops(config: Config, batch: Batch) -> float:
+    """Model FLOPs, forward and backward: real tokens and visible attention pairs only, and nothing recomputed."""
+    c, ids = config.model, [np.asarray(x) for name, x in sorted(batch.inputs.items()) if name.endswith("segment_ids")]
+    source, target = ids[0], ids[-1]
+    queries, keys = (c.width * heads * c.head_size for heads in (c.heads, c.kv_heads or c.heads))
+    per_layer, per_pair = 2 * (queries + keys) + (2 + c.gated) * c.width * c.ff_width, 2 * c.heads * c.head_size
+
+    def stack(ids: np.ndarray, depth: int, causal: bool) -> float:
+        earlier = np.asarray(segment_positions(ids))[ids != 0].astype(np.int64)  # type: ignore[arg-type]
+        pairs = sum((np.minimum(earlier, (w or np.inf) - 1) * (2 - causal) + 1).sum() for w in c.layer_windows(depth))
+        return depth * per_layer * len(earlier) + per_pair * pairs
+
+    products = np.count_nonzero(target) * c.width * c.vocab_size * 1.0
+    if c.kind != "decoder":
+        products += stack(source, c.encoder_layers, causal=False)
+    if c.kind != "encoder":
+        products += stack(target, c.decoder_layers, causal=True)
+    if c.kind == "encoder-decoder":
+        pairs = sum(
+            int(np.bincount(s, minlength=t.max() + 1)[t[t != 0]].sum()) for s, t in zip(source, target, strict=True)
+        )
+        projections = 2 * (queries * int(np.count_nonzero(target)) + keys * int(np.count_nonzero(source)))
+        products += c.decoder_layers * (projections + per_pair * pairs)
+    return float(6 * products * (2 if config.train.rdrop else 1))

@@ -1,0 +1,110 @@
+"""Several hosts: joining them, and the few things they must agree on."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from transformer_jax.errors import InputError
+
+T = TypeVar("T")
+
+
+def detect_cluster() -> str | None:
+    """The launcher of this process, found without asking the network. One task is no cluster."""
+    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        return "ompi"
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        return "slurm"
+    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or int(os.environ.get("MEGASCALE_NUM_SLICES", 1)) > 1:
+        return "tpu"
+    # A TPU VM has nothing in its environment until JAX, on import, finds the chips and their library.
+    on_tpu_vm = "TPU_ML_PLATFORM" in os.environ and "TPU_SKIP_MDS_QUERY" not in os.environ
+    return "tpu" if on_tpu_vm and "tpu" in (jax.config.jax_platforms or "") else None
+
+
+def join(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
+    """Call before anything touches a device. A plain local run looks for no cluster."""
+    cluster = detect_cluster()
+    if coordinator and processes is not None and process_id is not None:
+        if not 0 <= process_id < processes or not coordinator.rpartition(":")[2].isdecimal():
+            raise InputError("--coordinator must be HOST:PORT, and --process-id from 0 to below --num-processes")
+        cluster = "deactivate"
+    elif cluster is None:
+        if (coordinator, processes, process_id) == (None, None, None):
+            return
+        raise InputError("outside Slurm, Open MPI and Cloud TPU, give --coordinator, --num-processes and --process-id")
+    jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
+    method = None if cluster == "tpu" else cluster  # JAX tells the kinds of TPU cluster apart
+    try:
+        jax.distributed.initialize(coordinator, processes, process_id, cluster_detection_method=method)
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"cannot join the other hosts: {str(error).splitlines()[0]}") from None
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def leader_first(work: Callable[[], T]) -> T:
+    """Runs `work` on the first host and then on the others, which find its files ready, however long it took."""
+    if jax.process_count() == 1:
+        return work()
+    running, succeeded, failed = range(3)
+    with futures.ThreadPoolExecutor(1) as pool:
+        future, status = pool.submit(work if is_leader() else lambda: None), running  # type: ignore[arg-type]
+        while status == running:  # one long wait would time out
+            if futures.wait([future], timeout=1).done:
+                status = failed if future.exception() else succeeded
+            status = int(multihost_utils.broadcast_one_to_all(np.int32(status)))
+    if is_leader():
+        return future.result()  # type: ignore[return-value]
+    if status == failed:
+        raise InputError("the first host stopped with an error")
+    return work()
+
+
+def total(values: np.ndarray) -> np.ndarray:
+    """The sum over the hosts."""
+    return np.asarray(multihost_utils.process_allgather(values)).sum(axis=0) if jax.process_count() > 1 else values
+
+
+class StopRequest:
+    """SIGTERM or Ctrl-C on any host, noticed by all of them at the same step."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self.signal = mesh, 0
+        self._agreed: jax.Array | int = 0
+        self._largest = jax.jit(lambda x: x.max(), out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        def note(number: int, _frame: object) -> None:
+            if self.signal == number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.signal = number
+
+        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def poll(self) -> int:
+        """The signal's number, or 0. Across hosts the answer comes one call late, so that no step waits for it."""
+        if jax.process_count() == 1:
+            return self.signal
+        answer, own = int(self._agreed), np.array([self.signal], np.int32)
+        one_each = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
+        self._agreed = self._largest(jax.make_array_from_callback((self.mesh.size,), one_each, lambda _: own))
+        return answer
