@@ -114,6 +114,7 @@ def _t5_feed_forward(name: str) -> dict[str, Any]:
 
 def _gaps(family: Family, config: ModelConfig) -> list[str]:
     """The settings that would not survive export and import."""
+    # First, three that config.json can hold but transformers cannot run.
     if config.kind == "encoder-decoder" and config.start_token < 0:
         return [f"start_token={config.start_token}", *_gaps(family, dataclasses.replace(config, start_token=0))]
     if family is BERT and not config.token_types:
@@ -129,7 +130,7 @@ def _gaps(family: Family, config: ModelConfig) -> list[str]:
     if config.positions != "relative":
         ignored |= {"relative_buckets", "relative_max_distance"}
     if config.attention_scale is None and returned["attention_scale"] == returned["head_dim"] ** -0.5:
-        ignored.add("attention_scale")
+        ignored.add("attention_scale")  # it only follows head_dim
     return [f"{name}={getattr(config, name)}" for name in ours if name not in ignored and ours[name] != returned[name]]
 
 

@@ -84,5 +84,6 @@ def _search(family: Family, config: ModelConfig, saved: SavedModel) -> dict[str,
     """What makes `generate` in transformers translate as we do."""
     if family is not MARIAN:
         return {}
-    never = {*saved.tokenizer.special_ids, config.start_token} - {saved.tokenizer.end_id}
+    added_pad = range(saved.config.vocab_size, config.vocab_size)
+    never = {*saved.tokenizer.special_ids, *added_pad} - {saved.tokenizer.end_id}
     return {"num_beams": saved.decode.beams, "max_length": config.max_length, "suppress_tokens": sorted(never)}
