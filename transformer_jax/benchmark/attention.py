@@ -142,9 +142,9 @@ def plot(path: str | os.PathLike[str], lengths: Sequence[int] | None = None) -> 
     for axes, (key, label) in zip(
         figure.subplots(1, 2), {"ms": "time (ms)", "memory_mib": "memory (MiB)"}.items(), strict=True
     ):
-        for curve in curves:
+        for curve, style in zip(curves, ("o-", "s-", ".--"), strict=True):
             line = [point for point in points if point["curve"] == curve]
-            axes.loglog([point["length"] for point in line], [point[key] for point in line], "o-", label=curve)
+            axes.loglog([point["length"] for point in line], [point[key] for point in line], style, label=curve)
         axes.set_xscale("log", base=2)
         axes.set(xlabel="length (tokens)", ylabel=label)
         axes.xaxis.set_major_formatter("{x:,.0f}")

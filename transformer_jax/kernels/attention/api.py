@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from transformer_jax.kernels.attention import blockwise, checks, cudnn, dense, meshes, selection
-from transformer_jax.kernels.attention.explicit import compiler_sharded
+from transformer_jax.kernels.attention.explicit import compiler_sharded, mesh_of
 from transformer_jax.kernels.attention.meshes import Layout, Operands
 from transformer_jax.kernels.attention.ranges import Ranges, key_ranges
 from transformer_jax.kernels.dropout import Seeds, fold
@@ -92,12 +92,13 @@ def dot_product_attention(
     needs = selection.Needs(
         dtype, dim, v.shape[3], queries, keys, seeds is not None, mask is not None, bias is not None, plain
     )
-    name = selection.choose(implementation, needs).name
-    if name == "pallas":
-        name = str(selection.kernel_name())
-    elif name == "xla":
+    with jax.sharding.use_abstract_mesh(mesh_of(q, k, v)):  # the mesh says which kind of device this is for
+        name = selection.choose(implementation, needs).name
+        if name == "pallas":
+            name = str(selection.kernel_name())
+    if name == "xla":
         name = "dense" if _fits_one_block(queries, keys) else "blockwise"
-    elif plain and mask is None:
+    elif name == "cudnn" and plain and mask is None:
         name, ranges = "cudnn-causal" if causal else "cudnn", None
 
     q, static_scale = _static_scale(q, scale)

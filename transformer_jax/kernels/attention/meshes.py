@@ -3,6 +3,7 @@
 The compiler cannot see into a kernel, so left alone it would gather the inputs onto every device.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -55,14 +56,25 @@ def find_layout(q: Array, *others: Array) -> Layout | None:
     if sharding.on_our_mesh():
         batch, queries, heads = (_axes(entry) for entry in sharding.fit(tuple(sharding.QUERIES), q.shape, mesh)[:3])
         return Layout(mesh, batch, queries, heads, guessed=False)
-    split = [_axes(entry) for entry in jax.typeof(q).sharding.spec[:3]]
-    # Types show Explicit axes only. Where an Auto axis lies is settled after tracing, so go by its name and size.
-    for axis in mesh.auto_axes:
-        for dim in (2, 0) if HEAD_AXIS.search(str(axis)) else (0, 2):
-            if q.shape[dim] % _size(mesh, (*split[dim], axis)) == 0:
-                split[dim] += (axis,)
-                break
-    return Layout(mesh, split[0], split[1], split[2], guessed=bool(mesh.auto_axes))
+    explicit = [_axes(entry) for entry in jax.typeof(q).sharding.spec[:3]]
+    batch, queries, heads = _place_auto_axes(mesh, explicit, q.shape)
+    return Layout(mesh, batch, queries, heads, guessed=bool(mesh.auto_axes))
+
+
+def _place_auto_axes(mesh: AbstractMesh, explicit: list[Axes], shape: tuple[int, ...]) -> list[Axes]:
+    """Adds each Auto axis to the batch or the heads, so that as many devices as possible share the work.
+
+    Where such an axis really lies is settled only after tracing, so its name breaks ties. A wrong guess costs an
+    exchange of shards.
+    """
+    orders = ((2, 0, None) if HEAD_AXIS.search(str(axis)) else (0, 2, None) for axis in mesh.auto_axes)
+    choices = [order if mesh.shape[axis] > 1 else (None,) for axis, order in zip(mesh.auto_axes, orders, strict=True)]
+    splits = (
+        [(*explicit[dim], *(a for a, at in zip(mesh.auto_axes, places, strict=True) if at == dim)) for dim in range(3)]
+        for places in itertools.product(*choices)
+    )
+    even = (split for split in splits if all(shape[dim] % _size(mesh, split[dim]) == 0 for dim in range(3)))
+    return max(even, key=lambda split: _size(mesh, sum(split, ())))
 
 
 def on_shards(attend: Callable[[Operands], Array], x: Operands, layout: Layout | None) -> Array:
