@@ -16,12 +16,15 @@ import pytest
 import safetensors.numpy
 
 from tests.golden.own_models import OURS, TEXTS, logits, own_model
+from transformer_jax.config import load_config
 from transformer_jax.errors import InputError
 from transformer_jax.layers.feed_forward import ACTIVATIONS
 from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import Rotation
 from transformer_jax.models import param_shapes
 from transformer_jax.storage import huggingface
+from transformer_jax.storage.huggingface import configs
+from transformer_jax.storage.huggingface.folder import exported_config
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 VARIANTS = ["gpt2", "llama-tied", "llama-long", "bert", "marian", "t5", "t5-v1.1", "flan-t5"]
@@ -93,6 +96,31 @@ def test_our_models_come_back_with_the_same_weights_and_ids(name, tmp_path):
     for role in ("vocab_size", "start_id", "end_id", "mask_id", "special_ids"):
         assert getattr(again.tokenizer, role) == getattr(saved.tokenizer, role)
     assert saved.config.kind != "decoder" or again.tokenizer.prompts_need_start
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family"),
+    [
+        ("base", "Marian"),
+        ("big", "Marian"),
+        ("gpt2", "GPT-2"),
+        ("llama", "Llama"),
+        ("lm_tiny", "Llama"),
+        ("bert", "BERT"),
+    ],
+)
+def test_recipes_have_a_family(recipe, family):
+    assert configs.choose(exported_config(load_config(recipe).model)).name == family
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"], ids=["untied", "tied"])
+def test_scaled_embeddings_are_folded_into_the_weights(name, tmp_path):
+    saved = dataclasses.replace(
+        own_model(name), config=dataclasses.replace(own_model(name).config, scale_embeddings=True)
+    )
+    huggingface.save(saved, tmp_path)
+    inputs = {"input_ids": saved.tokenizer.encode(TEXTS[:1])}
+    np.testing.assert_allclose(logits(huggingface.load(tmp_path), inputs), logits(saved, inputs), rtol=0, atol=1e-5)
 
 
 def test_marian_gets_a_last_pad_row_of_zeros_that_is_never_generated(tmp_path):

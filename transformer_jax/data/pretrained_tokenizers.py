@@ -107,7 +107,7 @@ class PipelineTokenizer(_Pretrained):
 
     def __init__(self, folder: epath.Path) -> None:
         super().__init__(folder, [PIPELINE])
-        spec = read_json(folder / PIPELINE) | {"padding": None, "truncation": None}
+        spec: dict[str, Any] = read_json(folder / PIPELINE) | {"padding": None, "truncation": None}
         try:
             self._special = {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}
             hidden = _hide_special_pieces(spec, self._special)

@@ -90,7 +90,8 @@ def _ours(family: Family, theirs: dict[str, Any]) -> ModelConfig:
     if fields["activation"] not in ACTIVATIONS:
         raise ValueError(f"the activation {fields['activation']!r} is not supported, only {', '.join(ACTIVATIONS)}")
 
-    config = ModelConfig(**fields | {"activation": ACTIVATIONS[fields["activation"]]})
+    fields["activation"] = ACTIVATIONS[fields["activation"]]
+    config = ModelConfig(**fields)
     if "start_token" in fields and not 0 <= config.start_token < config.vocab_size:
         raise ValueError(f"decoder_start_token_id={config.start_token} is outside the vocabulary")
     return config

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 from etils import epath
+from jaxtyping import PyTree
 
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data import pretrained_tokenizers
@@ -46,12 +47,12 @@ def load(folder: Path) -> SavedModel:
 
 def save(saved: SavedModel, folder: Path) -> None:
     """Fills an empty folder. If no family can express the model, it raises InputError and writes nothing."""
-    folder, config, params = Path(folder), saved.config, jax.tree.map(np.asarray, saved.params)
-    if config.kind == "encoder-decoder" and config.positions == "sinusoidal":
-        config = marian.exported_config(config)
+    folder, config, params = Path(folder), exported_config(saved.config), jax.tree.map(np.asarray, saved.params)
     family = configs.choose(config)
     if family is MARIAN:
         params = marian.exported_params(saved.config, params)
+    elif saved.config.scale_embeddings:
+        params = _fold_embedding_scale(saved.config, params)
 
     token_ids = _token_ids(config, saved.tokenizer)
     theirs = configs.write(family, config) | token_ids | {DECODE_KEY: dataclasses.asdict(saved.decode)}
@@ -62,6 +63,21 @@ def save(saved: SavedModel, folder: Path) -> None:
         (folder / name).write_bytes(content)
     safetensors.numpy.save_file(tensors.named(family, config, params), folder / tensors.FILE, {"format": "pt"})
     shutil.copymode(folder / configs.FILE, folder / tensors.FILE)  # safetensors makes it private to its owner
+
+
+def exported_config(config: ModelConfig) -> ModelConfig:
+    """The same model, without the settings that export can express in the weights instead."""
+    if config.kind == "encoder-decoder" and config.positions == "sinusoidal":
+        return marian.exported_config(config)
+    return dataclasses.replace(config, scale_embeddings=False) if config.kind == "decoder" else config
+
+
+def _fold_embedding_scale(config: ModelConfig, params: PyTree) -> PyTree:
+    """GPT-2 and Llama do not scale their embeddings, so the table grows, and what a tied head reads shrinks."""
+    scale, embedding, decoder = np.float32(config.width**0.5), params["embedding"], params["decoder"]
+    if config.tie_embeddings:
+        decoder = decoder | {"final_norm": {name: x / scale for name, x in decoder["final_norm"].items()}}
+    return params | {"embedding": embedding | {"tokens": embedding["tokens"] * scale}, "decoder": decoder}
 
 
 def _tokenizer_files(family: Family, saved: SavedModel) -> dict[str, bytes]:

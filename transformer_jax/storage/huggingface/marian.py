@@ -37,8 +37,8 @@ def imported(config: ModelConfig, params: PyTree) -> tuple[ModelConfig, PyTree]:
     params["embedding"]["tokens"], params["head"]["bias"] = tokens[:-1], bias[:-1]
     if not bias[:-1].any():
         del params["head"]
-    fields = {"vocab_size": len(tokens) - 1, "start_token": ZERO_VECTOR, "output_bias": "head" in params}
-    return dataclasses.replace(config, **fields), params
+    rows, biased = len(tokens) - 1, "head" in params
+    return dataclasses.replace(config, vocab_size=rows, start_token=ZERO_VECTOR, output_bias=biased), params
 
 
 def _sines_first(width: int) -> np.ndarray:
@@ -49,7 +49,7 @@ def _sines_first(width: int) -> np.ndarray:
 def _permute(params: PyTree, order: np.ndarray) -> PyTree:
     """Reorders the residual stream in everything that reads or writes it, which leaves the logits as they were."""
 
-    def permute(path: tuple[str, ...], array: np.ndarray) -> np.ndarray:
+    def permute(path: tuple, array: np.ndarray) -> np.ndarray:
         module, leaf = path[-2:]
         if module in ("query", "key", "value", "up"):
             return array.take(order, axis=-2) if leaf == "kernel" else array
