@@ -5,7 +5,7 @@ BIN := .venv/bin
 PYENV := $(shell pyenv versions --bare 2>/dev/null | sort -rV | paste -sd: -)
 PYTHON ?= $(shell PYENV_VERSION=$(PYENV) $(UV) python find --system 3.13 2>/dev/null || command -v python3)
 
-.PHONY: setup demo test test-slow lint
+.PHONY: setup demo test test-slow test-hardware lint
 
 setup: .venv/.ready
 
@@ -17,6 +17,11 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# After `.tools/bin/uv pip install "jax[cuda13]"`, or "jax[tpu]" with PLATFORM=tpu.
+PLATFORM ?= cuda
+test-hardware: setup
+	JAX_PLATFORMS=$(PLATFORM),cpu $(BIN)/pytest -m "" tests/kernels tests/training/test_step.py::test_a_whole_step_through_a_kernel_gives_the_xla_loss_and_gradients
 
 lint: setup
 	$(BIN)/ruff check .

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree
 
@@ -19,7 +19,9 @@ BATCH = ("data", "fsdp")
 ROWS = P(BATCH)  # a batch, as it arrives
 RESIDUAL = P(BATCH, "context", None)  # [batch, length, width]
 WIDE = P(BATCH, "context", "tensor")  # [batch, length, feed-forward width]
-LOGITS = P(BATCH, None, "context", "tensor")  # [batch, passes, length, vocabulary]
+LOGITS = P((*BATCH, "context"), None, None, "tensor")  # [token shards, passes, tokens, vocabulary]
+TABLE = P("tensor", None)  # [vocabulary, width], while in use
+TABLES = P((*BATCH, "context"), None, "tensor")  # [token shards, width, vocabulary]
 QUERIES = P(BATCH, "context", "tensor", None)  # [batch, length, heads, head_dim]
 KEYS = P(BATCH, None, "tensor", None)  # every query needs all the keys
 
@@ -77,6 +79,14 @@ def constrain(x: Array, spec: P) -> Array:
     return jax.lax.with_sharding_constraint(x, fit(spec, x.shape, jax.sharding.get_abstract_mesh()))
 
 
+def token_shards(batch: int, length: int) -> tuple[int, int]:
+    """Into how many parts our mesh cuts a batch's rows, and each row."""
+    if not on_our_mesh():
+        return 1, 1
+    shape = jax.sharding.get_abstract_mesh().shape
+    return math.gcd(batch, shape["data"] * shape["fsdp"]), math.gcd(length, shape["context"])
+
+
 def state_shardings(state: PyTree, mesh: Mesh) -> PyTree:
     """A sharding for each array of a tree of parameters, or of an optimizer state that mirrors one."""
 
@@ -88,7 +98,19 @@ def state_shardings(state: PyTree, mesh: Mesh) -> PyTree:
     return jax.tree.map_with_path(sharding, state)
 
 
-def like(x: Array, more_axes: int = 0) -> NamedSharding | None:
-    """On a mesh with Explicit axes, which will not guess where a result goes: `x`'s sharding, for `more_axes` more."""
-    own = jax.typeof(x).sharding
-    return own.update(spec=P(*own.spec, *[None] * more_axes)) if own.mesh.explicit_axes else None
+def mesh_of(*arrays: Any) -> AbstractMesh:
+    """The mesh in force, or else the one that the arrays are on. It is empty if there is neither."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def compiler_sharded(function: Callable[..., Any], out_spec: P, *arrays: Any) -> Any:
+    """`function(*arrays)`, with the shardings inside it left to the compiler. Call it under `jit`.
+
+    On a mesh with Explicit axes, each ambiguous step of ordinary array code would otherwise need its sharding.
+    """
+    mesh = mesh_of(*arrays)
+    if not mesh.explicit_axes:
+        return function(*arrays)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out_spec)(*arrays)

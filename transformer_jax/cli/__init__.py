@@ -6,13 +6,26 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from transformer_jax.cli import evaluate, export, generate, options, process, train, translate
+from transformer_jax.cli import (
+    attention,
+    benchmark,
+    evaluate,
+    export,
+    generate,
+    options,
+    plan,
+    process,
+    train,
+    translate,
+)
 from transformer_jax.errors import InputError
 
-COMMANDS = (train, translate, generate, evaluate, export)
+COMMANDS = (train, translate, generate, evaluate, attention, export, plan, benchmark)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        process.restart_with_huge_pages()
     parser = argparse.ArgumentParser("transformer-jax", description="Train and use Transformers in JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:

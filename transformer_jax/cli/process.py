@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -26,3 +27,15 @@ def set_up() -> None:
     os.environ.setdefault("NO_GCE_CHECK", "true")
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = " ".join([*(f"--{k}={v}" for k, v in XLA_FLAGS.items() if k not in flags), flags]).strip()
+
+
+def restart_with_huge_pages() -> None:
+    """On a CPU, XLA maps a step's working memory anew for every step, and faulting it in by 4 KiB pages takes a third
+    of the time. glibc can ask for huge pages instead, but reads that setting only as a process starts."""
+    is_the_program = sys.argv[0] in sys.orig_argv or "transformer_jax" in sys.orig_argv  # and not, say, a notebook
+    if is_the_program and platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ:
+        os.execve(
+            sys.executable,
+            [sys.executable, *sys.orig_argv[1:]],
+            os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},
+        )

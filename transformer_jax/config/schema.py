@@ -79,3 +79,8 @@ class Config:
     train: TrainConfig = TrainConfig()
     decode: DecodeConfig = DecodeConfig()
     mesh: MeshConfig = MeshConfig()
+
+    @property
+    def max_length(self) -> int:
+        """The longest sequence in training."""
+        return min(self.data.max_length or self.model.max_length, self.model.max_length)

@@ -38,16 +38,15 @@ def cross_entropy(
 
 
 def _chunk_count(tokens: int, vocab: int) -> int:
-    """A CPU wants a chunk's logits in its cache. An accelerator wants few, large products."""
-    logits_per_chunk = 2**21 if jax.default_backend() == "cpu" else 2**28
-    devices = max(jax.sharding.get_abstract_mesh().size, 1)
-    return max(2, min(tokens // devices // 256, -(-tokens * vocab // devices // logits_per_chunk)))
+    """For one device's tokens. A CPU wants the logits in its cache; an accelerator wants few, large products."""
+    real_cpu = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
+    return max(2, min(tokens // 256, -(-tokens * vocab // (2**21 if real_cpu else 2**28))))
 
 
 def _chunk_loss(
     logits: Array, real: Array | None, labels: Array, weights: Array, smoothing: float, rdrop: float
 ) -> tuple[Losses, Array]:
-    """The losses of float32 logits `[batch, passes, length, vocab]`, and the objective's gradient."""
+    """The losses of float32 logits `[shards, passes, tokens, vocab]`, and the objective's gradient."""
     passes, size = logits.shape[1], logits.shape[-1]
     vocab = size if real is None else real.sum()
     masked = logits if real is None else jnp.where(real, logits, -jnp.inf)
@@ -56,7 +55,7 @@ def _chunk_loss(
     total = exp.sum(-1, keepdims=True)
     p, log_total = exp * (1 / total), (peak + jnp.log(total))[..., 0]
 
-    labels, weights = jnp.broadcast_to(labels[:, None], logits.shape[:3]), weights[:, None] / passes
+    labels, weights = jnp.broadcast_to(labels, logits.shape[:3]), weights / passes
     log_loss = log_total - jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
     # The logits of padding rows are zero, so they add nothing to this sum.
     loss = (1 - smoothing) * log_loss + smoothing * (log_total - logits.sum(-1) / vocab)
@@ -66,7 +65,7 @@ def _chunk_loss(
         mean_gap = (p * gap).sum(-1, keepdims=True)  # summed over the two passes, the symmetric KL divergence
         loss += rdrop / 2 * mean_gap[..., 0]
         gradient += rdrop / 2 * (p * (gap - mean_gap + 1) - p[:, ::-1])
-    return Losses((loss * weights).sum(), (log_loss * weights).sum()), gradient * weights[..., None]
+    return Losses((loss * weights).sum((1, 2)), (log_loss * weights).sum((1, 2))), gradient * weights[..., None]
 
 
 def _sweep(
@@ -76,31 +75,40 @@ def _sweep(
     (batch, passes, length, width), vocab, dtype = features.shape, len(table), features.dtype
     padding = -vocab % (VOCABULARY_MULTIPLE if vocab % 8 else 1)
     real = jnp.arange(vocab + padding) < vocab if padding else None
-    rows = jnp.pad(table.astype(dtype), ((0, padding), (0, 0)))
-    chunks = min(_chunk_count(batch * passes * length, vocab), length)
+    rows = sharding.constrain(jnp.pad(table.astype(dtype), ((0, padding), (0, 0))), sharding.TABLE)
+    # Each device sums its own tokens' gradients over all chunks, so that they cross the network once.
+    down, across = sharding.token_shards(batch, length)
+    shards, tokens = down * across, batch * length // (down * across)
+    chunks = _chunk_count(passes * tokens, vocab)
 
-    def split(x: Array, axis: int) -> Array:
-        """Every chunks-th position, so that each chunk lies on all devices of a context axis."""
-        x = jnp.pad(x, [(0, -length % chunks if i == axis else 0) for i in range(x.ndim)])
-        return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, chunks, *x.shape[axis + 1 :]), axis + 1, 0)
+    def split(x: Array) -> Array:
+        """[batch, passes, length, n] -> [chunks, shards, passes, tokens, n]"""
+        x = x.reshape(down, batch // down, x.shape[1], across, length // across, -1).transpose(0, 3, 2, 1, 4, 5)
+        x = jnp.pad(x.reshape(shards, x.shape[2], tokens, -1), ((0, 0), (0, 0), (0, -tokens % chunks), (0, 0)))
+        return jnp.moveaxis(x.reshape(*x.shape[:2], chunks, -1, x.shape[3]), 2, 0)
+
+    def join(x: Array) -> Array:
+        x = jnp.moveaxis(x, 0, 2).reshape(shards, passes, -1, width)[:, :, :tokens]
+        x = x.reshape(down, across, passes, batch // down, length // across, width)
+        return x.transpose(0, 3, 2, 1, 4, 5).reshape(features.shape)
 
     def add_chunk(sums: tuple[Losses, Array, Array], chunk: tuple[Array, Array, Array]) -> tuple[tuple, Array]:
         x = chunk[0]
-        logits = sharding.constrain(jnp.einsum("bpld,vd->bplv", x, rows), sharding.LOGITS).astype(jnp.float32)
+        logits = sharding.constrain(jnp.einsum("sptd,vd->sptv", x, rows), sharding.LOGITS).astype(jnp.float32)
         logits = logits if bias is None else logits + jnp.pad(bias, (0, padding))
         losses, gradient = _chunk_loss(logits, real, *chunk[1:], smoothing, rdrop)
         rounded = gradient.astype(dtype)
-        d_table = jnp.einsum("bplv,bpld->vd", rounded, x, preferred_element_type=jnp.float32)
-        sums = jax.tree.map(jnp.add, sums, (losses, d_table, gradient.sum((0, 1, 2))))
-        return sums, jnp.einsum("bplv,vd->bpld", rounded, rows)
+        d_table = jnp.einsum("sptd,sptv->sdv", x, rounded, preferred_element_type=jnp.float32)
+        sums = jax.tree.map(jnp.add, sums, (losses, sharding.constrain(d_table, sharding.TABLES), gradient.sum((1, 2))))
+        return sums, jnp.einsum("sptv,vd->sptd", rounded, rows)
 
-    zeros = Losses(jnp.zeros(()), jnp.zeros(())), jnp.zeros(rows.shape), jnp.zeros(len(rows))
-    (losses, d_table, d_bias), d_features = lax.scan(
-        add_chunk, zeros, (split(features, 2), split(labels, 1), split(weights, 1))
-    )
-    d_features = jnp.moveaxis(d_features, 0, 3).reshape(batch, passes, -1, width)[:, :, :length]
+    zero = jnp.zeros(shards)
+    zeros = Losses(zero, zero), jnp.zeros((shards, width, len(rows))), jnp.zeros((shards, len(rows)))
+    per_token = (split(x[:, None, :, None])[..., 0] for x in (labels, weights))
+    sums, d_features = lax.scan(add_chunk, zeros, (split(features), *per_token))
+    losses, d_table, d_bias = jax.tree.map(lambda x: x.sum(0), sums)
     d_bias = None if bias is None else d_bias[:vocab].astype(bias.dtype)
-    return losses, (d_features, d_table[:vocab].astype(table.dtype), d_bias)
+    return losses, (join(d_features), d_table.T[:vocab].astype(table.dtype), d_bias)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax import sharding
 from transformer_jax.kernels.dropout import Seeds, dropout
-from transformer_jax.layers.dense import dense
+from transformer_jax.layers.dense import dense, lookup
 from transformer_jax.layers.feed_forward import ACTIVATIONS
 from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import sinusoidal_positions
@@ -38,23 +38,18 @@ class Embedding(nn.Module):
         dropout_seeds: Seeds | None = None,
     ) -> Float[Array, "batch length width"]:
         c = self.config
-        x = jnp.where(tokens[..., None] == ZERO_VECTOR, 0, _rows(self.tokens, tokens))
+        x = jnp.where(tokens[..., None] == ZERO_VECTOR, 0, lookup(self.tokens, tokens))
         if c.scale_embeddings:
             x *= c.width**0.5
         if c.positions == "sinusoidal":
             x += sinusoidal_positions(positions, c.width)
         elif c.positions == "learned":
-            x += _rows(self.positions, positions)
+            x += lookup(self.positions, positions)
         if c.token_types:
-            x += self.types[0] if token_types is None else _rows(self.types, token_types)
+            x += self.types[0] if token_types is None else lookup(self.types, token_types)
         if c.embedding_norm:
             x = self.norm(x)
         return sharding.constrain(dropout(x, dropout_seeds, c.dropout).astype(c.compute_dtype), sharding.RESIDUAL)
-
-
-def _rows(table: Array, index: Array) -> Array:
-    """An index past the table gives NaN, where plain indexing would quietly give the last row."""
-    return jnp.asarray(table).at[index].get(mode="fill", out_sharding=sharding.like(index, 1)).astype(jnp.float32)
 
 
 class Head(nn.Module):

@@ -61,14 +61,15 @@ class Checkpoints:
 
 def average_params(directory: epath.Path, steps: Sequence[int]) -> PyTree:
     """The mean of those checkpoints' parameters, read on this host alone."""
-    alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})
-    reader = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+    here = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
+    reader = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
 
     def read(step: int) -> PyTree:
         path = directory / str(step) / "params"
         with reading(path):
-            tree = reader.metadata(path).item_metadata.tree
-            return reader.restore(path, restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), tree))
+            as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), reader.metadata(path).tree)
+            return reader.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
 
     return read(steps[0]) if len(steps) == 1 else mean(map(read, steps))
 

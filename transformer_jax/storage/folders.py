@@ -30,6 +30,7 @@ def load_model(name: str | os.PathLike, average: int | None = None) -> SavedMode
             raise InputError(f"{name} {problem}: give a run folder, an exported or Hugging Face folder, or hf:NAME")
         if average:
             raise InputError(f"{name} is not a run folder, so it has no checkpoints to average")
+        _require_local(name)
         from transformer_jax.storage import huggingface
 
         return huggingface.load(
@@ -51,6 +52,8 @@ def load_model(name: str | os.PathLike, average: int | None = None) -> SavedMode
 
 def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = "native") -> None:
     folder = absolute(destination)
+    if form != "native":
+        _require_local(destination)
     existed = folder.exists()
     if existed and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{destination} already exists and is not an empty folder")
@@ -68,3 +71,8 @@ def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = 
         if not existed:
             folder.rmdir()
         raise
+
+
+def _require_local(name: str | os.PathLike) -> None:
+    if not files.is_local(name):
+        raise InputError(f"{name}: a Hugging Face folder must be on a local disk")

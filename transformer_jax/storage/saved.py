@@ -14,4 +14,4 @@ class SavedModel:
     config: ModelConfig
     params: PyTree  # float32, with the layers stacked
     tokenizer: Tokenizer
-    decode: DecodeConfig = DecodeConfig()
+    decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)

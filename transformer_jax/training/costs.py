@@ -1,6 +1,7 @@
 """What a step costs, and what the chips can do."""
 
 import re
+import sys
 from typing import NamedTuple
 
 import jax
@@ -34,6 +35,15 @@ def utilisation(flops_per_second: float) -> float | None:
     """The share of all devices' peak, for chips in the table."""
     chip = next((chip for chip in CHIPS.values() if re.search(chip.pattern, jax.devices()[0].device_kind)), None)
     return chip and flops_per_second / (chip.teraflops * 1e12 * jax.device_count())
+
+
+def peak_memory() -> int:
+    """In bytes: of the first device, or on a CPU of this process."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"]
+    import resource  # not on Windows
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def parameter_count(model: ModelConfig) -> int:

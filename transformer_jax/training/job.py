@@ -53,17 +53,23 @@ def prepare(config: Config, run: RunFolder) -> Job:
             collections.deque(val_corpus.read(), maxlen=0)  # a broken one is refused before the long work
         tokenizer = base.tokenizer if base else train_tokenizer(corpus, config.model.vocab_size, kind)
         model = base.config if base else dataclasses.replace(config.model, vocab_size=tokenizer.vocab_size)
-    model = dataclasses.replace(model, **{name: getattr(config.model, name) for name in TRAINING_FIELDS})
+    config = with_model(config, model)
+    model = config.model
     if not resumed:
         run.begin(Description(model, config.decode), tokenizer, settings)
 
-    max_length = min(config.data.max_length or model.max_length, model.max_length)
-    validation = val_corpus and (val_corpus, evaluation_dataset(val_corpus, model, tokenizer, max_length))
-    dataset = training_dataset(corpus, model, tokenizer, max_length, run.tokens)
+    validation = val_corpus and (val_corpus, evaluation_dataset(val_corpus, model, tokenizer, config.max_length))
+    dataset = training_dataset(corpus, model, tokenizer, config.max_length, run.tokens)
     rows = batch_rows(config.train.batch_tokens, dataset.packing.width)
     steps = config.train.steps or math.ceil(config.train.epochs * len(dataset) / rows)
-    _describe(dataset, max_length)
-    return Job(dataclasses.replace(config, model=model), dataset, validation, rows, steps, base and base.params)
+    _describe(dataset, config.max_length)
+    return Job(config, dataset, validation, rows, steps, base and base.params)
+
+
+def with_model(config: Config, model: ModelConfig) -> Config:
+    """`config` for a model of another shape. Its own dropout and way of computing stay."""
+    kept = {name: getattr(config.model, name) for name in TRAINING_FIELDS}
+    return dataclasses.replace(config, model=dataclasses.replace(model, **kept))
 
 
 def open_corpora(config: Config, kind: str) -> tuple[Corpus, Corpus | None]:

@@ -9,10 +9,10 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from transformer_jax.kernels.attention import blockwise, checks, cudnn, dense, meshes, selection
-from transformer_jax.kernels.attention.explicit import compiler_sharded, mesh_of
 from transformer_jax.kernels.attention.meshes import Layout, Operands
 from transformer_jax.kernels.attention.ranges import Ranges, key_ranges
 from transformer_jax.kernels.dropout import Seeds, fold
+from transformer_jax.sharding import compiler_sharded, mesh_of
 
 
 def dot_product_attention(

@@ -17,9 +17,9 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from transformer_jax import sharding
-from transformer_jax.kernels.attention.explicit import mesh_of
 from transformer_jax.kernels.attention.ranges import Ranges, Span, span
 from transformer_jax.kernels.dropout import skip_rows
+from transformer_jax.sharding import mesh_of
 
 Axes = tuple[str, ...]
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from transformer_jax.kernels.attention.explicit import compiler_sharded
+from transformer_jax.sharding import compiler_sharded
 
 
 class Span(NamedTuple):

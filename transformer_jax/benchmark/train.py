@@ -1,0 +1,77 @@
+"""The time of the very step that `train` runs."""
+
+import dataclasses
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from transformer_jax import sharding
+from transformer_jax.benchmark import synthetic
+from transformer_jax.benchmark.timing import median_ms
+from transformer_jax.config.schema import Config
+from transformer_jax.data.dataset import Batch
+from transformer_jax.data.masking import masking_for
+from transformer_jax.training import costs, hosts
+from transformer_jax.training.job import check_fit, with_verified_attention
+from transformer_jax.training.loop import memory_advice
+from transformer_jax.training.step import Trainer
+
+SCHEDULE_STEPS = 10_000
+
+
+def trainer_for(config: Config, batch: Batch, mesh: Mesh) -> Trainer:
+    check_fit(config, mesh, len(batch.labels), (config.max_length, 0))
+    masking = masking_for(config.model, synthetic.NumberTokenizer(config.model.vocab_size), config.train.mask_rate)
+    return Trainer(config, config.train.steps or SCHEDULE_STEPS, mesh, masking)
+
+
+def run(
+    config: Config, sentence_tokens: int = synthetic.SENTENCE_TOKENS, profile: str | None = None
+) -> list[dict[str, Any]]:
+    mesh, on_host = (
+        sharding.make_mesh(**dataclasses.asdict(config.mesh)),
+        synthetic.training_batch(config, sentence_tokens),
+    )
+    model, _ = with_verified_attention(config.model, config.max_length)
+    trainer, rows = (
+        trainer_for(dataclasses.replace(config, model=model), on_host, mesh),
+        NamedSharding(mesh, sharding.ROWS),
+    )
+    batch = jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, rows, x.__getitem__), on_host)
+    with memory_advice():
+        began = time.perf_counter()
+        update = trainer.compile(batch)
+        compile_seconds, state = time.perf_counter() - began, trainer.initial_state()
+
+        def steps(count: int) -> None:
+            nonlocal state
+            for step in range(1, count + 1):
+                state, _ = update(state, batch, np.int32(step))
+            jax.block_until_ready(state)
+
+        # Every host must take the same number of steps.
+        trial_ms = (
+            hosts.total(np.float32(median_ms(lambda: steps(1), repeats=1, sample_seconds=0))) / jax.process_count()
+        )
+        count = int(np.clip(1000 / trial_ms, 1, 20))
+        ms = median_ms(lambda: steps(count), sample_seconds=0) / count
+        if profile:
+            with jax.profiler.trace(profile):
+                steps(3)
+    share = costs.utilisation(costs.step_flops(config, on_host) / ms * 1e3)
+    return [
+        {
+            "device": f"{mesh.size} x {jax.devices()[0].device_kind}",
+            "dtype": str(model.compute_dtype),
+            "attention": model.attention,
+            "batch": "{} x {}".format(*on_host.labels.shape),
+            "compile_s": compile_seconds,
+            "step_ms": ms,
+            "tokens_per_second": round(on_host.labels.size / ms * 1e3),
+            "utilisation": share,
+            "peak_memory_mib": costs.peak_memory() >> 20,
+        }
+    ]

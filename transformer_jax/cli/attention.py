@@ -1,0 +1,21 @@
+"""Draw what every layer and head attends to in a text."""
+
+import argparse
+
+from transformer_jax.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("text", type=options.text, metavar="TEXT")
+    parser.add_argument("--output", required=True, metavar="FILE", help="a .png or .svg, or an interactive .html page")
+
+
+def run(args: argparse.Namespace) -> None:
+    from transformer_jax.inference import pictures
+    from transformer_jax.inference.model import load
+
+    pictures.file_format(args.output)
+    model = load(args.model, args.dtype)
+    pictures.check_length(len(model.tokenizer.encode([args.text])[0]))
+    pictures.draw_attention(model.attention(args.text), args.output)

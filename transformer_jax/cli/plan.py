@@ -1,0 +1,56 @@
+"""Work out a job's memory and traffic per device, with no accelerator."""
+
+import argparse
+import json
+import os
+
+from transformer_jax.cli import options
+from transformer_jax.errors import InputError
+
+MAX_DEVICES = 4096
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config(parser, default="base")
+    parser.add_argument("--devices", type=options.count, required=True, metavar="N")
+    parser.add_argument("--chip", default="h100", help="such as a100, h200 or tpu-v5e (default: h100)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.devices > MAX_DEVICES:
+        raise InputError(f"--devices {args.devices} is over the limit of {MAX_DEVICES}")
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(args.devices), JAX_ENABLE_COMPILATION_CACHE="false")
+    from transformer_jax.benchmark.plan import plan
+    from transformer_jax.config import load_config
+    from transformer_jax.training.costs import CHIPS
+
+    if args.chip.lower() not in CHIPS:
+        raise InputError(f"--chip {args.chip} is not one of {', '.join(CHIPS)}")
+    config = load_config(args.config, args.overrides)
+    if config.train.init_from:
+        from transformer_jax.storage.folders import load_model
+        from transformer_jax.training.job import with_model
+
+        config = with_model(config, load_model(config.train.init_from).config)
+    found = plan(config, args.devices, args.chip.lower())
+    if args.json:
+        print(json.dumps(found))
+        return
+    traffic = ", ".join(f"{kind} {_size(n)}" for kind, n in found["collective_bytes_per_device"].items()) or "none"
+    verdict = "yes" if found["fits"] else "no: raise mesh.fsdp or train.accumulate, or set model.remat=full"
+    lines = {
+        "parameters": f"{found['parameters']:,}",
+        "mesh": ", ".join(f"{axis} {size}" for axis, size in found["mesh"].items()),
+        "batch": "{} rows of {}".format(*found["batch"]),
+        "memory per device": f"about {_size(found['memory_bytes_per_device'])}, "
+        f"of which {_size(found['state_bytes_per_device'])} is parameters and optimizer state",
+        "FLOPs per step": f"{found['flops_per_step']:.3g}, or {found['seconds_per_step_at_peak']:.3g} s at the chips' peak",
+        "collectives per step": f"{traffic} on each device",
+        f"fits {found['chip']}": f"{verdict} ({_size(found['usable_bytes'])} usable)",
+    }
+    print("\n".join(f"{name:22}{value}" for name, value in lines.items()))
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
