@@ -1,0 +1,41 @@
+import json
+
+import pytest
+
+from tests.support import MICRO, finish, start
+from transformer_jax.benchmark.plan import collective_bytes
+
+
+def test_benchmark_train_reports_consistent_figures(command, tmp_path):
+    (row,) = json.loads(command("benchmark", "train", "--config", MICRO, "--json", "--profile", tmp_path)[1])
+    assert (row["device"], row["batch"], row["utilisation"]) == ("8 x cpu", "8 x 64", None)
+    assert row["tokens_per_second"] == pytest.approx(512 / row["step_ms"] * 1e3, abs=1)
+    assert any(tmp_path.rglob("*.xplane.pb"))
+
+
+@pytest.mark.parametrize("kind", ["encoder-decoder", "decoder"])
+def test_benchmark_decode_prints_a_table(command, kind):
+    out = command("benchmark", "decode", "--config", MICRO, f"--config.model.kind={kind}", "--batch", 3)[1]
+    row = dict(zip(*map(str.split, out.splitlines()), strict=True))
+    assert (row["batch"], row["length"]) == ("3", "32") and float(row["ms"]) > 0
+
+
+def test_plan_divides_the_state_over_the_devices():
+    shape = "--config.model.width=128", "--config.model.heads=4", "--config.train.batch_tokens=1024"
+    found = json.loads(
+        finish(start("plan", "--config", MICRO, *shape, "--config.mesh.fsdp=16", "--devices", 16, "--json"))[0]
+    )
+    assert found["state_bytes_per_device"] == pytest.approx(12 * found["parameters"] / 16, rel=0.1)
+    assert found["fits"] and found["collective_bytes_per_device"]["all-gather"] >= found["parameters"]
+
+
+def test_collectives_in_a_loop_count_once_per_trip():
+    hlo = """
+%body (p: f32[4]) -> f32[4] {
+  %a = (f32[4]{0}, bf16[2,3]{1,0}) all-reduce(%p, %q), to_apply=%sum
+}
+ENTRY %main (p: f32[4]) -> f32[4] {
+  %w = f32[4]{0} while(%p), condition=%c, body=%body, backend_config={"known_trip_count":{"n":"5"}}
+  %g = f32[8]{0} all-gather(%w), dimensions={0}
+}"""
+    assert collective_bytes(hlo) == {"all-reduce": 5 * (16 + 12), "all-gather": 32}

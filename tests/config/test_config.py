@@ -1,0 +1,62 @@
+import pytest
+
+from transformer_jax.config import load_config
+from transformer_jax.config.recipes import RECIPES
+from transformer_jax.errors import InputError
+from transformer_jax.models import ModelConfig
+
+
+@pytest.mark.parametrize("name", [path.stem for path in RECIPES.glob("*.py")])
+def test_every_recipe_loads(name):
+    assert load_config(name, {"train.steps": "3"}).train.steps == 3
+
+
+def test_base_is_the_papers_recipe():
+    base = load_config("base")
+    assert base.model == ModelConfig()
+    optimizer, train = base.optimizer, base.train
+    assert (optimizer.name, optimizer.beta1, optimizer.beta2, optimizer.epsilon) == ("adam", 0.9, 0.98, 1e-9)
+    assert (train.steps, train.batch_tokens, train.label_smoothing, train.average) == (100_000, 25_000, 0.1, 5)
+    assert (base.decode.beams, base.decode.alpha, base.decode.extra_length) == (4, 0.6, 50)
+
+
+def test_text_is_read_as_the_settings_type():
+    texts = {"optimizer.learning_rate": "1e-4", "train.steps": "1e3", "model.gated": "False", "optimizer.clip": "None"}
+    config = load_config("tiny", texts | {"data.columns": "2", "model.remat": "none"})
+    assert (config.optimizer.learning_rate, config.train.steps, config.model.gated) == (0.0001, 1000, False)
+    assert (config.optimizer.clip, config.data.columns, config.model.remat) == (None, "2", "none")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"optimizer.learning_rat": "1"}, r"no setting optimizer\.learning_rat; did you mean optimizer\.learning_rate"),
+        ({"train.steps": "1.5"}, r"train\.steps must be a whole number from 1 or none, not '1\.5'"),
+        ({"model.dropout": "nan"}, r"model\.dropout must be a number from 0 to below 1"),
+        ({"model.positions": "alibi"}, "one of sinusoidal, learned, rope, relative"),
+        ({"model.heads": "7"}, "7 heads do not divide a width of 512"),
+        ({"train.init_from": "x", "model.width": "64"}, r"model\.width cannot be set"),
+    ],
+)
+def test_a_bad_setting_is_named(overrides, message):
+    with pytest.raises(InputError, match=message):
+        load_config("base", overrides)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("config.optimizer.learning_rat = 1", "no setting optimizer.learning_rat"),
+        ("config.modle.width = 1", "line 4: .*modle"),
+    ],
+)
+def test_a_typo_in_a_file_is_named(tmp_path, line, message):
+    text = f"from transformer_jax.config import recipe\ndef get_config():\n config = recipe('tiny')\n {line}\n return config"
+    (tmp_path / "mine.py").write_text(text)
+    with pytest.raises(InputError, match=rf"mine\.py.*{message}"):
+        load_config(str(tmp_path / "mine.py"))
+
+
+def test_a_recipes_corpus_and_steps_give_way_to_the_users():
+    config = load_config("base", {"data.train": "a,b", "train.epochs": "2"})
+    assert (config.data.val, config.data.columns, config.train.steps) == ("", "", None)

@@ -1,0 +1,132 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from etils import epath
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import small_config, tokenizer
+from transformer_jax.benchmark.synthetic import NumberTokenizer
+from transformer_jax.data import packing
+from transformer_jax.data.corpus import Corpus, Example, open_corpus
+from transformer_jax.data.dataset import evaluation_dataset, training_dataset
+from transformer_jax.data.masking import Masking
+from transformer_jax.data.stream import batch_rows, step_rows
+from transformer_jax.errors import InputError
+from transformer_jax.kernels.dropout import fold
+
+NUMBERS = NumberTokenizer(20)  # its end token is 0, as padding's value is
+sentences = st.lists(st.integers(2, 19), min_size=1, max_size=30)
+
+
+def corpus_of(*examples):
+    texts = [[" ".join(map(str, ids)) for ids in example] for example in examples]
+    return Corpus(repr(texts), lambda: (Example(t, "corpus", line) for line, t in enumerate(texts, 1)))
+
+
+def whole(dataset):
+    return dataset.batch(np.arange(len(dataset) + 1))
+
+
+def segments(segment_ids, *arrays):
+    """For each segment in order, its values in each array."""
+    places = [(row, ids == i) for row, ids in enumerate(segment_ids) for i in np.unique(ids[ids > 0])]
+    return [[array[row, inside].tolist() for array in arrays] for row, inside in places]
+
+
+@given(st.lists(st.tuples(sentences, sentences), min_size=1, max_size=40))
+def test_every_pair_is_packed_once_and_whole(pairs):
+    inputs, labels, weights = whole(evaluation_dataset(corpus_of(*pairs), small_config(), NUMBERS))
+    sources = segments(inputs["source_segment_ids"], inputs["source"])
+    targets = segments(inputs["target_segment_ids"], inputs["target"], labels, weights)
+    expected = [[[*s, 0], [-1, *t], [*t, 0], [1] * (len(t) + 1)] for s, t in pairs]
+    assert sorted(s + t for s, t in zip(sources, targets, strict=True)) == sorted(expected)
+    assert weights.sum() == sum(len(t) + 1 for _, t in pairs)
+
+
+@given(st.lists(sentences, min_size=1, max_size=8), st.sampled_from(["decoder", "encoder"]), st.booleans())
+def test_every_token_of_a_document_is_scored_once(tmp_path_factory, documents, kind, training):
+    corpus, config = corpus_of(*zip(documents, strict=True)), small_config(kind=kind, max_length=8)
+    if training:
+        dataset = training_dataset(corpus, config, NUMBERS, 8, epath.Path(tmp_path_factory.mktemp("tokens")))
+    else:
+        dataset = evaluation_dataset(corpus, config, NUMBERS)
+    inputs, labels, weights = whole(dataset)
+    found = sorted(zip(inputs["tokens"][weights > 0], labels[weights > 0], strict=True))
+    if kind == "decoder":
+        assert found == sorted(pair for d in documents for pair in zip([0, *d], [*d, 0], strict=True))
+        assert not training or (inputs["segment_ids"][:-2] > 0).all()
+    else:
+        assert found == sorted((token, token) for d in documents for token in d)
+        assert all(ids[0] == ids[-1] == 0 for (ids,) in segments(inputs["segment_ids"], inputs["tokens"]))
+
+
+def test_only_the_answer_is_scored():
+    inputs, labels, weights = whole(
+        evaluation_dataset(corpus_of(([5, 6], [7, 8])), small_config(kind="decoder"), NUMBERS)
+    )
+    assert segments(inputs["segment_ids"], inputs["tokens"], labels, weights) == [
+        [[0, 5, 6, 7, 8], [5, 6, 7, 8, 0], [0, 0, 1, 1, 1]]
+    ]
+
+
+def test_masking_picks_no_special_token_and_keeps_berts_shares():
+    batch = whole(evaluation_dataset(corpus_of([[5, 6]]), small_config(kind="encoder"), NUMBERS))
+    assert Masking(1, 20, 1.0)(batch, jnp.zeros(2, jnp.uint32)).weights[0, :5].tolist() == [0, 1, 1, 0, 0]
+    batch = whole(evaluation_dataset(corpus_of([[5] * 62 * 500]), small_config(kind="encoder"), NUMBERS))
+    masked = Masking(1, 1000, 0.15)(batch, fold(jnp.uint32(0), jnp.arange(501)))
+    chosen = np.asarray(masked.inputs["tokens"])[masked.weights > 0]
+    assert (len(chosen) / 31_000, (chosen == 1).mean(), (chosen == 5).mean()) == pytest.approx(
+        (0.15, 0.8, 0.1), abs=0.015
+    )
+    assert (masked.inputs["tokens"] == batch.labels)[masked.weights == 0].all()
+
+
+@pytest.mark.parametrize(("mean", "sigma", "ratio"), [(8, 0.3, 1.0), (15, 0.3, 0.9), (30, 0.55, 1.0), (30, 0.55, 1.7)])
+def test_packing_fills_the_target(mean, sigma, ratio):
+    rng = np.random.default_rng(0)
+    sizes = np.minimum(rng.lognormal(np.log(mean), sigma, 20_000), 250).astype(int) + 1
+    sources = (sizes * ratio * rng.lognormal(0, 0.15, len(sizes))).astype(int) + 1
+    width, source_width = packing.row_widths(sizes, sources)
+    rows = len(packing.pack_whole(sizes, sources, width, source_width).row_starts) - 1
+    assert sizes.sum() / (rows * width) > 0.95 and sources.sum() / (rows * source_width) > 0.7
+
+
+def test_dropping_a_pair_shifts_no_other(tmp_path):
+    corpus = corpus_of(([2], [12]), ([], [13]), ([4], [14]), ([5] * 9, [15]), ([6], [16]))
+    store = training_dataset(corpus, small_config(), NUMBERS, 8, epath.Path(tmp_path)).store
+    assert store.tokens.tolist() == [2, 0, 12, 0, 4, 0, 14, 0, 6, 0, 16, 0]
+    assert (store.summary.empty, store.summary.too_long) == (1, 1)
+    with pytest.raises(InputError, match="corpus, line 4: longer than the 8 tokens"):
+        evaluation_dataset(corpus, small_config(max_length=8), NUMBERS)
+    with pytest.raises(InputError, match="loses most of its 3 examples"):
+        training_dataset(corpus_of(([2], []), ([2], []), ([2], [3])), small_config(), NUMBERS, 8, epath.Path(tmp_path))
+
+
+def test_a_tokenizer_larger_than_the_model_is_refused():
+    with pytest.raises(InputError, match="101 pieces but the model only 100 rows"):
+        evaluation_dataset(corpus_of(([2], [3])), small_config(vocab_size=100), NumberTokenizer(101))
+
+
+def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path):
+    def cached(text, pieces):
+        (tmp_path / "a.tsv").write_text(text)
+        corpus = open_corpus(str(tmp_path / "a.tsv"), "encoder-decoder")
+        store = training_dataset(
+            corpus, small_config(vocab_size=700), pieces, 64, epath.Path(tmp_path / "tokens")
+        ).store
+        (path,) = (tmp_path / "tokens").glob("*.tokens")
+        return pieces.decode([store.tokens]), store.tokens.tolist(), path.stat().st_mtime_ns
+
+    first = cached("a\tb\n", tokenizer())
+    assert cached("a\tb\n", tokenizer()) == first
+    assert cached("a\tb\n", tokenizer(mask=True))[1] != first[1]
+    assert cached("a\tc\n", tokenizer(mask=True))[0] == ["ac"]
+
+
+def test_each_epoch_has_every_row_once_in_a_new_order():
+    order = np.concatenate([step_rows(3, step, 8, 20) for step in range(1, 6)])
+    assert sorted(order[:20]) == sorted(order[20:]) == list(range(20))
+    assert order[:20].tolist() != order[20:].tolist()
+    assert step_rows(4, 1, 8, 20).tolist() != order[:8].tolist()
+    assert [batch_rows(tokens, 256) for tokens in (1, 25_000, 32_768)] == [8, 96, 128]

@@ -1,0 +1,46 @@
+import importlib.util
+
+import pytest
+
+from tests.support import assert_refused, metrics, train_arguments
+from transformer_jax.data import demo
+from transformer_jax.data.corpus import open_corpus
+from transformer_jax.errors import InputError
+
+
+@pytest.fixture
+def data_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    return tmp_path / "tfds"
+
+
+def test_a_dataset_with_wmts_features_trains_without_tensorflow(data_dir, command, corpus, tmp_path):
+    import tensorflow_datasets as tfds
+
+    class Grammar(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            return tfds.core.DatasetInfo(builder=self, features=tfds.features.Translation(languages=("de", "en")))
+
+        def _split_generators(self, _):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            return ((i, {"en": en, "de": de}) for i, (en, de) in enumerate(demo.pairs("val")))
+
+    builder = Grammar(data_dir=data_dir, file_format="array_record")
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    examples = open_corpus("tfds:grammar:train", "encoder-decoder", "en,de").read()
+    assert sorted(example.texts for example in examples) == sorted(demo.pairs("val"))
+    with pytest.raises(InputError, match=r"tfds:grammar:test: .*test"):
+        list(open_corpus("tfds:grammar:test", "encoder-decoder").read())
+
+    settings = {"data_train": "tfds:grammar:train", "data_columns": "en,de", "train_steps": 2}
+    assert command(*train_arguments(corpus, tmp_path / "run", **settings))[0] == 0
+    assert len(metrics(tmp_path / "run")) == 2
+
+
+@pytest.mark.skipif(importlib.util.find_spec("tensorflow") is not None, reason="this would download WMT14")
+def test_preparing_wmt_names_the_extra(data_dir, command, tmp_path):
+    assert_refused(command("train", "--config", "base", "--workdir", tmp_path / "run"), "TensorFlow", "[wmt]")

@@ -1,0 +1,73 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import transformer_jax as tj
+from transformer_jax.decoding.beam import top_k
+
+
+def search(table, first=(1,), **options):
+    """Over a model whose next-token probabilities are `table[position, last token]`. Token 0 ends."""
+
+    def step(tokens, position):
+        return jnp.log(jnp.asarray(table))[position, tokens], position + 1
+
+    cache = jnp.zeros((len(first), options["beams"]), int)
+    return tj.beam_search(step, cache, jnp.array(first), end_id=0, max_length=len(table), **options)
+
+
+@jax.jit
+def wide_search(table):
+    return search(table, beams=32, alpha=0.8, n_best=3)
+
+
+@given(st.integers(0, 10_000))
+def test_a_wide_beam_finds_what_trying_everything_finds(seed):
+    table = np.random.default_rng(seed).dirichlet(np.ones(4), (4, 4)).astype(np.float32)
+    outputs = [(*body, 0) for n in (1, 2, 3) for body in itertools.product((1, 2, 3), repeat=n)]
+    scores = {o: np.log(table[range(len(o)), (1, *o[:-1]), o]).sum() / ((5 + len(o)) / 6) ** 0.8 for o in outputs}
+    best, found = sorted(scores, key=scores.get, reverse=True)[:3], wide_search(table)
+    assert [tuple(t[:n].tolist()) for t, n in zip(found.tokens[0], found.lengths[0], strict=True)] == best
+    np.testing.assert_allclose(found.scores[0], [scores[o] for o in best], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("alpha", "length", "score"), [(0.6, 10, -0.4608), (0.0, 2, np.log(0.55))])
+def test_a_longer_output_can_still_win(alpha, length, score):
+    table = np.zeros((12, 3, 3))
+    table[0, 1], table[1:, 1, 0], table[:9, 2, 2], table[9:, 2, 0], table[:, 0, 0] = [0, 0.55, 0.45], 1, 1, 1, 1
+    found = search(table, first=(1, 2), beams=2, alpha=alpha)
+    assert found.lengths[:, 0].tolist() == [length, 10]
+    assert found.scores[0, 0] == pytest.approx(score, abs=1e-4)
+
+
+def test_outputs_are_neither_empty_nor_repeated():
+    assert search(np.broadcast_to([0.9, 0.03, 0.07], (5, 3, 3)), beams=2).tokens[0, 0, :2].tolist() == [2, 0]
+    unfinished = search(np.broadcast_to([0, 0.4, 0.6], (5, 3, 3)), beams=2)
+    assert unfinished.tokens[0, 0].tolist() == [2] * 5 and unfinished.lengths[0, 0] == 5
+    found = search(np.broadcast_to([0.3, 0.4, 0.3, 0], (5, 4, 4)), beams=8, n_best=8)
+    assert (
+        len(np.unique(found.tokens[0], axis=0)) == 8 and (found.tokens != 3).all() and np.isfinite(found.scores).all()
+    )
+
+
+def test_one_beam_is_greedy():
+    table = np.random.default_rng(1).dirichlet([2, 3, 3, 3], (12, 4))
+    for row, tokens in zip(
+        (1, 2, 3), search(table, first=(1, 2, 3), beams=1, alpha=2.0, min_length=0).tokens[:, 0], strict=True
+    ):
+        expected = [row]
+        for position in range(12):
+            expected.append(expected[-1] and int(table[position, expected[-1]].argmax()))
+        assert tokens.tolist() == expected[1:]
+
+
+def test_two_stage_top_k_is_exact():
+    rng = np.random.default_rng(0)
+    x, offsets = rng.normal(size=(5, 3, 1000)).astype(np.float32), rng.normal(size=(5, 3)).astype(np.float32)
+    _, beams, tokens = top_k(jnp.asarray(x), jnp.asarray(offsets), 6)
+    np.testing.assert_array_equal(beams * 1000 + tokens, np.argsort(-(x + offsets[..., None]).reshape(5, -1))[:, :6])

@@ -1,0 +1,61 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import transformer_jax as tj
+from transformer_jax.decoding.sampling import Sampling, probabilities
+
+P = [0.5, 0.3, 0.15, 0.05]
+filtered = jax.jit(lambda p, how: probabilities(jnp.log(p)[None], how)[0])
+
+
+@pytest.mark.parametrize(
+    ("p", "how", "expected"),
+    [
+        (P, Sampling(top_p=0.6), [0.625, 0.375, 0, 0]),
+        (P, Sampling(temperature=0.5, top_p=0.6), [1, 0, 0, 0]),
+        ([0.5, 0.25, 0.125, 0.125], Sampling(top_p=0.75), [2 / 3, 1 / 3, 0, 0]),
+        (P, Sampling(top_k=2), [0.625, 0.375, 0, 0]),
+        (P, Sampling(top_k=99), P),
+    ],
+)
+def test_temperature_comes_before_top_k_and_top_p(p, how, expected):
+    np.testing.assert_allclose(filtered(jnp.array(p), how.checked()), expected, atol=1e-6)
+
+
+@given(st.integers(0, 1000), st.integers(1, 50), st.floats(0.05, 0.99))
+def test_filters_equal_sorting(seed, top_k, top_p):
+    p = np.random.default_rng(seed).dirichlet(np.ones(50))
+    order = np.argsort(-p)[:top_k]
+    kept = order[: np.searchsorted(p[order].cumsum() / p[order].sum(), top_p) + 1]
+    assert set(np.flatnonzero(filtered(p, Sampling(1.0, top_k, top_p).checked()))) == set(kept)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def draw(end_id, **how):
+    logits = jnp.log(jnp.broadcast_to(jnp.array(P), (500, 4)))
+    return tj.sample(
+        lambda _, c: (logits[:, None], c), None, logits, jax.random.key(0), end_id=end_id, max_length=8, **how
+    )
+
+
+def test_draws_follow_the_probabilities_and_stop_at_the_end_token():
+    np.testing.assert_allclose(np.bincount(draw(9)[0].ravel()) / 4000, P, atol=0.025)
+    tokens, lengths = draw(1)
+    np.testing.assert_array_equal(tokens != 1, np.arange(8) < lengths[:, None])
+
+
+@pytest.mark.parametrize("how", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-9}, {"temperature": 1e-40}])
+def test_extremes_are_greedy(how):
+    assert not draw(9, **how)[0].any()
+
+
+@pytest.mark.parametrize("how", [Sampling(-1.0), Sampling(float("nan")), Sampling(top_k=-1), Sampling(top_p=0.0)])
+def test_nonsense_is_refused(how):
+    with pytest.raises(ValueError, match="must be a number"):
+        how.checked()

@@ -1,0 +1,124 @@
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import transformer_jax as tj
+from tests.support import FIXTURES, assert_refused, finish, random_model, start
+from transformer_jax.config.schema import DecodeConfig
+from transformer_jax.data import demo
+from transformer_jax.inference import score, translate
+
+EXPORT = FIXTURES / "format1" / "export"
+SOURCES, REFERENCES = zip(*demo.pairs("val"), strict=True)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tj.load(EXPORT)
+
+
+def uncached(model, line):
+    """The public beam search, over a step that runs the whole model again."""
+    end, steps, variables = model.tokenizer.end_id, 40, {"params": model.params}
+    ids = [*model.tokenizer.encode([line])[0], end]
+    source, beams = np.tile(ids, (model.decode.beams, 1)), model.decode.beams
+
+    def step(tokens, cache):
+        history, position = cache[0].at[0, :, cache[1][0, 0]].set(tokens[0]), cache[1]
+        logits = model.module.apply(variables, source, history[0])[None, :, position[0, 0]]
+        return logits.at[..., 1].set(-np.inf), (history, position + 1)
+
+    cache = jax.numpy.zeros((1, beams, steps), int), jax.numpy.zeros((1, beams), int)
+    options = {"end_id": end, "beams": beams, "max_length": len(ids) + model.decode.extra_length}
+    return model.tokenizer.decode(tj.beam_search(step, cache, jax.numpy.array([-1]), **options).tokens[0].tolist())[0]
+
+
+def test_a_line_translates_the_same_in_any_company(model):
+    together = model.translate(SOURCES)  # enough to refill the pool and wrap its ring
+    assert [model.translate([line])[0] for line in SOURCES[::7]] == together[::7]
+    assert model.translate(SOURCES[::-1]) == together[::-1]
+    assert together[3] == uncached(model, SOURCES[3])
+    assert len(set(together)) > 150
+
+
+def test_finished_rows_do_not_spoil_their_successors(monkeypatch):
+    """They keep stepping, here past the end of the position table."""
+    monkeypatch.setitem(translate.POOL_TOKENS, "cpu", 12 * 16 * 2)
+    model = random_model(positions="learned", max_length=16, encoder_layers=1, decoder_layers=1)
+    model.decode = DecodeConfig(beams=2, extra_length=3)
+    lines = [" ".join(line.split()[: 1 + i % 5]) for i, line in enumerate(SOURCES[:60])]
+    assert model.translate(lines, warn=False) == [model.translate([line], warn=False)[0] for line in lines]
+
+
+def test_lines_of_every_length_compile_few_shapes(model):
+    before = translate._advance._cache_size()
+    model.translate([" ".join(["the"] * n) for n in range(1, 64)], beams=1, warn=False)
+    assert translate._advance._cache_size() - before <= 2
+
+
+def test_a_generated_line_break_adds_no_line(model, monkeypatch):
+    monkeypatch.setattr(model.tokenizer, "decode", lambda ids: ["a\nb\r\u2028c"] * len(ids))
+    assert model.translate(["x"], warn=False) == ["a b  c"]
+
+
+def test_reaching_the_length_limit_is_reported(model, command, tmp_path):
+    from transformer_jax.storage.folders import export_model, load_model
+
+    short = dataclasses.replace(load_model(EXPORT), decode=DecodeConfig(beams=1, extra_length=0))
+    export_model(short, tmp_path / "short")
+    (tmp_path / "in").write_text("\nThe\n")
+    status, out, err = command("translate", tmp_path / "short", "--input", tmp_path / "in")
+    assert status == 0 and out.count("\n") == 2 and "in, line 2: the translation had not ended" in err
+
+
+def test_files_keep_their_lines_and_a_failure_keeps_the_old_output(model, command, tmp_path):
+    source, output = tmp_path / "in.txt", tmp_path / "out.txt"
+    source.write_bytes(f"\ufeff{SOURCES[0]}\r\n \r\n{SOURCES[1]}".encode())
+    assert command("translate", EXPORT, "--input", source, "--output", output)[0] == 0
+    expected = "{}\n\n{}\n".format(*model.translate(SOURCES[:2]))
+    assert output.read_text() == expected
+    source.write_text("a\n" + "the " * 200 + "\nb\n")
+    assert_refused(command("translate", EXPORT, "--input", source, "--output", output), "in.txt, line 2", "room for 63")
+    assert_refused(command("translate", EXPORT, "--input", tmp_path / "none", "--output", output), "cannot read")
+    assert output.read_text() == expected and len(list(tmp_path.iterdir())) == 2
+    assert_refused(command("generate", EXPORT, "--prompt", "a"), "decoder", "encoder-decoder")
+
+
+def test_a_pipe_gets_each_answer_before_it_closes(model):
+    process = start("translate", EXPORT, stdin=-1)
+    for line in SOURCES[:2]:
+        print(line, file=process.stdin, flush=True)
+        assert process.stdout.readline() == model.translate([line])[0] + "\n"
+    assert finish(process) == ("", "")
+
+
+def test_evaluate_scores_every_pair_once(model, command, tmp_path):
+    pairs = [*zip(SOURCES, REFERENCES, strict=True)][:199] + [("", "Nichts.")]
+    (tmp_path / "a.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in pairs))
+    scores = json.loads(command("evaluate", EXPORT, tmp_path / "a.tsv", "--json")[1])
+    sources, references = zip(*pairs, strict=True)
+    assert scores.items() >= score.translation_scores(model.translate(sources), references).items()
+
+    arrays = np.zeros((5, 200, 40), int)
+    for row, (source, target) in enumerate(zip(*map(model.tokenizer.encode, (sources, references)), strict=True)):
+        for array, values in zip(
+            arrays,
+            ([*source, 0], [-1, *target], [1] * (len(source) + 1), [1] * (len(target) + 1), [*target, 0]),
+            strict=True,
+        ):
+            array[row, : len(values)] = values
+    log_p = jax.nn.log_softmax(jax.jit(model.module.apply)({"params": model.params}, *arrays[:4]))
+    nats = -(np.take_along_axis(log_p, arrays[4][..., None], -1)[..., 0] * arrays[3]).sum()
+    assert scores["perplexity"] == pytest.approx(np.exp(nats / arrays[3].sum()), rel=1e-4)
+    assert scores["bits_per_byte"] == pytest.approx(nats / np.log(2) / len("".join(references).encode()), rel=1e-4)
+
+
+def test_bleu_is_sacrebleu_on_raw_text():
+    scores = score.translation_scores(["a b c d"], ["a b c d e"])
+    assert scores["bleu"] == pytest.approx(77.88, abs=0.01) and "tok:13a" in scores["bleu_signature"]
+    assert score.translation_scores(["a b c d", "e f g h"], ["a b c d", "w x y z"])["bleu"] == pytest.approx(50)
+    with pytest.raises(ValueError, match=r"2 translations .* 1 references"):
+        score.translation_scores(["a", "b"], ["a"])

@@ -1,0 +1,49 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from tests.support import assert_trees_close
+from transformer_jax.kernels.loss import cross_entropy
+
+
+def of_logits(logits, label=0, smoothing=0.0):
+    table = logits[:, None]
+    return cross_entropy(
+        jnp.ones((1, 1, 1, 1), logits.dtype), table, None, jnp.array([[label]]), jnp.ones((1, 1)), smoothing
+    )
+
+
+def test_the_loss_is_float32():
+    assert float(of_logits(jnp.zeros(32_000, jnp.bfloat16)).objective) == pytest.approx(10.37349, abs=1e-5)
+
+
+def test_smoothing_spreads_over_every_token_and_perplexity_has_none():
+    losses = of_logits(jnp.log(jnp.array([0.7, 0.1, 0.1, 0.1])), smoothing=0.1)
+    assert (losses.objective, losses.log_loss) == pytest.approx((0.50262, 0.35667), abs=1e-5)
+
+
+@pytest.mark.parametrize(("passes", "vocab", "rdrop"), [(1, 24, 0), (1, 131, 0), (2, 37, 3.0)])
+def test_loss_and_gradients_equal_plain_autodiff(passes, vocab, rdrop):
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=shape).astype(np.float32) for shape in [(3, passes, 7, 5), (vocab, 5), (vocab,)]]
+    labels, weights = rng.integers(0, vocab, (3, 7)), rng.random((3, 7), np.float32).round()
+
+    def plain(arrays):
+        features, table, bias = arrays
+        logits = features @ table.T + bias
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, vocab), 0.1)
+        loss, logs = optax.softmax_cross_entropy(logits, targets[:, None]).mean(1), jax.nn.log_softmax(logits)
+        p, q = logs[:, 0], logs[:, -1]
+        return 2 * ((loss + rdrop / 4 * (jnp.exp(p) * (p - q) + jnp.exp(q) * (q - p)).sum(-1)) * weights).sum()
+
+    chunked = jax.jit(jax.value_and_grad(lambda a: 2 * cross_entropy(*a, labels, weights, 0.1, rdrop).objective))
+    assert_trees_close(chunked(arrays), jax.jit(jax.value_and_grad(plain))(arrays), rtol=1e-4, atol=1e-4)
+
+
+def test_all_the_logits_never_exist():
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(32, 1, 256, 16), (8192, 16)]]
+    labels, weights = np.zeros((32, 256), int), np.ones((32, 256), np.float32)
+    gradient = jax.jit(jax.grad(lambda x, table: cross_entropy(x, table, None, labels, weights).objective, (0, 1)))
+    assert gradient.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 32 * 256 * 8192 * 4 / 4

@@ -1,0 +1,96 @@
+"""What many test files need: small models, small corpora and real processes."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from transformer_jax.data import demo
+from transformer_jax.data.tokenizer import SentencePieceTokenizer
+from transformer_jax.inference.model import Model
+from transformer_jax.models import ModelConfig, param_shapes
+from transformer_jax.storage.saved import SavedModel
+
+ROOT = Path(__file__).parents[1]
+MICRO = ROOT / "tests" / "micro_config.py"
+FIXTURES = ROOT / "tests" / "fixtures"
+MODERN = {"pre_norm": True, "norm": "rms", "positions": "rope", "activation": "silu", "gated": True, "use_bias": False}
+
+
+def small_config(**fields):
+    shape = {"width": 16, "heads": 4, "ff_width": 24, "encoder_layers": 2, "decoder_layers": 2, "vocab_size": 20}
+    return ModelConfig(**shape | {"max_length": 64, "dtype": "float32"} | fields)
+
+
+def random_params(config, seed=0, scale=0.4):
+    """Every weight random, so that no gain or bias can be left out unnoticed."""
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: rng.normal(0, scale, x.shape).astype(np.float32), param_shapes(config))
+
+
+@functools.cache
+def tokenizer(mask=False):
+    lines = [text for pair in demo.pairs("val") for text in pair]
+    return SentencePieceTokenizer.train(lines, 700, sentences=not mask, mask=mask)
+
+
+def random_model(**fields):
+    pieces = tokenizer(fields.get("kind") == "encoder")
+    config = small_config(**{"vocab_size": pieces.vocab_size} | fields)
+    return Model(SavedModel(config, random_params(config), pieces))
+
+
+def write_corpus(folder):
+    for name, pairs in {"train": demo.pairs("test"), "val": demo.pairs("val")[:5]}.items():
+        for side, language in enumerate(("en", "de")):
+            (folder / f"{name}.{language}").write_text("".join(pair[side] + "\n" for pair in pairs), encoding="utf-8")
+    return folder
+
+
+def train_arguments(corpus, workdir, validate=False, **settings):
+    """`train` on the micro recipe. Settings are written as train_steps=3."""
+    data = {f"data_{name}": f"{corpus}/{name}.en,{corpus}/{name}.de" for name in ("train", "val")[: 1 + validate]}
+    overrides = [f"--config.{key.replace('_', '.', 1)}={value}" for key, value in (data | settings).items()]
+    return ["train", "--config", str(MICRO), "--workdir", str(workdir), *overrides]
+
+
+def start(*arguments, devices=1, launcher=(), **options):
+    """The command in a process of its own."""
+    return subprocess.Popen(
+        [*launcher, sys.executable, "-m", "transformer_jax", *map(str, arguments)],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"} | options,
+    )
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    return out, err
+
+
+def metrics(workdir, key="loss"):
+    path = Path(workdir) / "metrics.jsonl"
+    records = map(json.loads, path.read_text().split("\n")[:-1]) if path.exists() else ()
+    return [(record["step"], record[key]) for record in records if key in record]
+
+
+def assert_trees_close(actual, expected, **tolerance):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, **tolerance), actual, expected)
+
+
+def assert_refused(result, *words):
+    """One line, a non-zero status and no result."""
+    status, out, err = result
+    assert (status, out) == (1, "")
+    assert "Traceback" not in err and err.count("error: ") == 1
+    for word in words:
+        assert str(word) in err.splitlines()[-1]

@@ -1,0 +1,179 @@
+"""Real processes on loopback, with real signals."""
+
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+from tests.support import finish, metrics, start, train_arguments
+from transformer_jax.storage.run import RunFolder
+from transformer_jax.training import hosts
+
+STEPS = 60
+
+
+def arguments(corpus, run, **settings):
+    return train_arguments(
+        corpus, run, validate=True, **{"train_steps": STEPS, "train_checkpoint_every": 10} | settings
+    )
+
+
+def wait_until(condition, *processes):
+    deadline = time.monotonic() + 240
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def two_hosts():
+    started = []
+
+    def start_both(*command, devices=2):
+        cluster = "--coordinator", f"127.0.0.1:{free_port()}", "--num-processes", 2, "--process-id"
+        started.extend(start(*command, *cluster, i, devices=devices) for i in range(2))
+        return started[-2:]
+
+    yield start_both
+    for process in started:
+        process.kill()
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(corpus, tmp_path_factory):
+    run = tmp_path_factory.mktemp("uninterrupted")
+    finish(start(*arguments(corpus, run)))
+    return run
+
+
+def assert_same_run(run, expected):
+    for key in "loss", "val_loss", "val_tokens", "val_sentences":
+        np.testing.assert_allclose(metrics(run, key), metrics(expected, key), rtol=1e-4)
+
+
+def test_two_hosts_are_stopped_then_killed_and_one_finishes(corpus, tmp_path, uninterrupted, two_hosts):
+    command = arguments(corpus, tmp_path, mesh_fsdp=2)
+    both = two_hosts(*command)
+    wait_until(lambda: len(metrics(tmp_path)) >= 3, *both)
+    both[1].terminate()  # one host's signal stops them all
+    err, other_err = (finish(process, 128 + signal.SIGTERM)[1] for process in both)
+    stopped = RunFolder(tmp_path).steps()[-1]
+    assert f"Stopping at step {stopped}," in err and "Training for" not in other_err
+
+    both = two_hosts(*command)
+    wait_until(lambda: len(metrics(tmp_path)) >= stopped + 12, *both)
+    for process in both:
+        process.kill()
+        finish(process, -signal.SIGKILL)
+    assert "resuming after step" in finish(start(*arguments(corpus, tmp_path)))[1]
+    assert_same_run(tmp_path, uninterrupted)
+
+
+def test_two_hosts_validate_each_example_once(corpus, tmp_path, uninterrupted, two_hosts):
+    for process in two_hosts(*arguments(corpus, tmp_path, mesh_fsdp=2)):
+        finish(process)
+    assert_same_run(tmp_path, uninterrupted)
+    assert metrics(tmp_path, "val_bleu")[0][1] == pytest.approx(metrics(uninterrupted, "val_bleu")[0][1])
+
+
+def test_ctrl_c_saves_and_a_new_process_goes_on_bitwise(corpus, tmp_path, uninterrupted):
+    process = start(*arguments(corpus, tmp_path))
+    wait_until(lambda: len(metrics(tmp_path)) >= 3, process)
+    process.send_signal(signal.SIGINT)
+    assert "with a checkpoint" in finish(process, 128 + signal.SIGINT)[1]
+    finish(start(*arguments(corpus, tmp_path)))
+    assert metrics(tmp_path) == metrics(uninterrupted)
+    assert (tmp_path / "params.safetensors").read_bytes() == (uninterrupted / "params.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("environment", "cluster"),
+    [
+        ({}, None),
+        ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8"}, None),  # inside an allocation, but not under srun
+        ({"SLURM_STEP_NUM_TASKS": "8"}, "slurm"),
+        ({"SLURM_STEP_NUM_TASKS": "2", "OMPI_COMM_WORLD_SIZE": "16"}, "ompi"),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, "tpu"),
+    ],
+)
+def test_clusters_are_known_by_their_environment(monkeypatch, environment, cluster):
+    monkeypatch.setattr(os, "environ", environment)
+    assert hosts.detect_cluster() == cluster
+
+
+@pytest.mark.slow
+def test_an_error_on_the_first_host_ends_both(corpus, tmp_path, two_hosts):
+    first, second = two_hosts(*train_arguments(corpus, tmp_path, data_train=f"{corpus}/train.en,{corpus}/val.de"))
+    assert "aligned files" in finish(first, 1)[1] and "the first host stopped" in finish(second, 1)[1]
+
+
+@pytest.mark.slow
+def test_thirty_kills_lose_nothing(corpus, tmp_path):
+    settings, rng, run = {"train_steps": 400, "train_keep_checkpoints": 1}, random.Random(0), tmp_path / "killed"
+    finish(start(*arguments(corpus, tmp_path / "whole", **settings)))
+    reached, during_saves = 0, 0
+    for kill in range(30):
+        process = start(*arguments(corpus, run, train_checkpoint_every=2, **settings))
+        if kill < 3:  # while it makes the tokenizer and the tokens
+            wait_until((run / ".lock").exists, process)
+        else:
+            for line in process.stderr:
+                if line.startswith("step "):
+                    break
+        time.sleep(rng.uniform(0, 0.5))
+        process.kill()
+        finish(process, -signal.SIGKILL)
+        during_saves += any(run.glob("checkpoints/*tmp*"))
+        assert (latest := max(RunFolder(run).steps(), default=0)) >= reached
+        reached = latest
+    finish(start(*arguments(corpus, run, **settings)))
+    assert during_saves and metrics(run) == metrics(tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_a_full_disk_keeps_the_last_checkpoint(corpus, tmp_path, uninterrupted):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", tmp_path], capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs root")
+    try:
+        run = tmp_path / "run"
+        finish(start(*arguments(corpus, run, train_steps=10, data_val="")))
+        (tmp_path / "filler").write_bytes(bytes(shutil.disk_usage(tmp_path).free - 60_000))
+        err = finish(start(*arguments(corpus, run)), 1)[1]
+        assert "No space left" in err.splitlines()[-1] and "Traceback" not in err
+        (tmp_path / "filler").unlink()
+        finish(start(*arguments(corpus, run)))
+        assert metrics(run) == metrics(uninterrupted)
+    finally:
+        subprocess.run(["umount", tmp_path], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["mpirun", "srun"])
+def test_a_real_launcher_is_recognised(corpus, tmp_path, uninterrupted, launcher):
+    """srun needs a running Slurm with two CPUs on this machine."""
+    if not shutil.which(launcher) or (launcher == "srun" and subprocess.run(["scontrol", "ping"]).returncode):
+        pytest.skip(f"{launcher} is not ready on this machine")
+    root = ["--allow-run-as-root"] * (os.geteuid() == 0)
+    options = [*root, "--oversubscribe", "--bind-to", "none"] if launcher == "mpirun" else []
+    command = *arguments(corpus, tmp_path), "--coordinator", f"127.0.0.1:{free_port()}"
+    process = start(*command, launcher=[launcher, *options, "-n", "2"])
+    wait_until(lambda: len(metrics(tmp_path)) >= 25, process)
+    process.terminate()  # the launcher kills its tasks
+    assert "on 2 x cpu" in process.communicate(timeout=120)[1]
+    time.sleep(2)
+    assert "resuming after step" in finish(start(*arguments(corpus, tmp_path)))[1]
+    assert_same_run(tmp_path, uninterrupted)
