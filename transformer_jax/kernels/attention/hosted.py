@@ -1,12 +1,7 @@
-"""The GPU kernel's interpreter as a host callback, for tests of whole models.
-
-JAX's interpreter runs neither on several devices at once nor under the gradient of `jax.checkpoint`. A callback
-does both, and hands each device's share to the interpreter in turn.
-"""
+"""The GPU kernel's interpreter as a host callback, for tests of whole models."""
 
 import contextlib
 import functools
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from transformer_jax.kernels import mosaic
 from transformer_jax.kernels.attention import gpu
 from transformer_jax.kernels.attention.ranges import Ranges
-
-_one_at_a_time = threading.Lock()  # the interpreter keeps its memory in globals
 
 unsupported = gpu.unsupported
 
@@ -49,12 +43,7 @@ _attend.defvjp(
 
 
 def _on_host(options: tuple[float, float], like: Any, *arrays: Any) -> Any:
-    def callback(*arrays: Any) -> Any:
-        with _one_at_a_time, jax.set_mesh(None), gpu.interpreted():
-            return jax.device_get(_output_or_gradients(options, *jax.device_get(arrays)))
-
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
-    results = jax.pure_callback(callback, shapes, *arrays, vmap_method="sequential")
+    results = mosaic.on_host(functools.partial(_output_or_gradients, options), like, *arrays)
     # The zeros tell a caller's shard_map over which devices the results differ.
     return jax.tree.map(lambda result, x: result + jnp.zeros_like(x), results, like)
 

@@ -2,23 +2,20 @@
 
 import contextlib
 import importlib
-import re
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import jax
 from jax.typing import DTypeLike
 
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.attention import cudnn
+from transformer_jax.kernels.devices import interpreting, kernel_name, target
 
 IMPLEMENTATIONS = ("auto", "pallas", "cudnn", "xla")
 
 CUDNN_OVERTAKES = 4096  # on an H100, cuDNN was the faster on unsegmented rows from this length on
 LONGEST_CUDNN_MASK = 8192  # cuDNN takes ranges as a dense mask, whose size is quadratic
-
-_interpreted = jax.make_user_context(None)  # part of jit's cache key, unlike a global
 
 
 class Choice(NamedTuple):
@@ -61,17 +58,17 @@ def choose(requested: str, needs: Needs) -> Choice:
             raise InputError(f"attention implementation {requested!r} cannot run: {why}")
         return Choice(requested, "asked for by name")
 
-    device = _target()
+    device = target()
     if needs.mask:
         return Choice("xla", "the mask is dense")
-    if device.platform == "cpu" and not _interpreted.value:
+    if device.platform == "cpu" and not interpreting.value:
         return Choice("xla", "the fused kernels need a GPU or a TPU")
     no_pallas, no_cudnn = obstacle("pallas", needs), obstacle("cudnn", needs)
     length = max(needs.queries, needs.keys)
     if not no_cudnn and needs.plain and length >= CUDNN_OVERTAKES:
         return Choice("cudnn", "it is the fastest on long unsegmented rows")
     if not no_pallas:
-        where = "in its interpreter" if _interpreted.value else f"on {device.device_kind}"
+        where = "in its interpreter" if interpreting.value else f"on {device.device_kind}"
         return Choice("pallas", f"the fused {str(kernel_name()).upper()} kernel, {where}")
     if not no_cudnn and (needs.plain or length <= LONGEST_CUDNN_MASK):
         return Choice("cudnn", no_pallas)
@@ -94,39 +91,24 @@ def obstacle(name: str, needs: Needs) -> str | None:
     if needs.mask:
         return "the Pallas kernels take ranges (causal, window, segment_ids, prefix_lengths), not a dense mask"
     if (kind := kernel_name()) is None:
-        return f"the Pallas kernels need a Hopper GPU or a TPU from v4 on, not {_target().device_kind}"
+        return f"the Pallas kernels need a Hopper GPU or a TPU from v4 on, not {target().device_kind}"
     return kernel(kind).unsupported(needs.dtype, needs.head_dim)
-
-
-def kernel_name() -> str | None:
-    """Which Pallas kernel suits the target: "gpu", "tpu" or None."""
-    if _interpreted.value:
-        return _interpreted.value
-    kind = _target().device_kind
-    if re.search(r"\bG?H(100|200|800|20)\b", kind):
-        return "gpu"
-    return "tpu" if re.match(r"TPU(?! v[23])", kind) else None
 
 
 def kernel(name: str) -> ModuleType:
     """The module of a Pallas kernel. It loads on first use, because Pallas is slow to import."""
-    return importlib.import_module(f"{__package__}.{'hosted' if name == _interpreted.value == 'gpu' else name}")
+    return importlib.import_module(f"{__package__}.{'hosted' if name == interpreting.value == 'gpu' else name}")
 
 
 @contextlib.contextmanager
 def interpret(name: str, **options: Any) -> Iterator[None]:
     """Runs the "gpu" or the "tpu" kernel in its CPU interpreter wherever "pallas" or "auto" is asked for.
 
+    "gpu" covers the row kernels too.
     Both work on meshes and under `jax.checkpoint`. The GPU interpreter always looks for races.
     `interpret("tpu", detect_races=True)` takes a slower interpreter that does too, but not under `jax.checkpoint`.
     """
     if name not in ("gpu", "tpu"):
         raise ValueError(f"the kernel to interpret is 'gpu' or 'tpu', not {name!r}")
-    with _interpreted(name), kernel(name).interpreted(**options):
+    with interpreting(name), kernel(name).interpreted(**options):
         yield
-
-
-def _target() -> Any:
-    """The device that the code being traced is for. A mesh may name one that this host does not have."""
-    device = jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device
-    return jax.devices(device)[0] if device is None or isinstance(device, str) else device

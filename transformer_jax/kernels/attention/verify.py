@@ -1,20 +1,20 @@
-"""Tries a kernel on this machine before training relies on it: we cannot test every chip that users have."""
+"""Compares an attention kernel with the XLA path on this machine, before training relies on it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
+from transformer_jax.kernels import trial
 from transformer_jax.kernels.attention.api import dot_product_attention
 from transformer_jax.kernels.attention.selection import LONGEST_CUDNN_MASK, Choice, Needs, choose, obstacle
 
 TRIAL_LENGTH = 640  # more than one block in every kernel
-TOLERANCE = 0.02  # rounding to bfloat16 accounts for under 0.01
 
 
 def verified_choice(
@@ -44,12 +44,6 @@ def output_and_gradients(
     return out, *pull(cotangent)
 
 
-def relative_error(got: Sequence[ArrayLike], expected: Sequence[ArrayLike]) -> float:
-    """The largest |got - expected| / |expected| among pairs of arrays. It is NaN if any value is."""
-    pairs = ((np.asarray(a, np.float32), np.asarray(b, np.float32)) for a, b in zip(got, expected, strict=True))
-    return float(np.max([np.linalg.norm(a - b) / max(float(np.linalg.norm(b)), 1e-30) for a, b in pairs]))
-
-
 def _fault(name: str, needs: Needs) -> str | None:
     """What goes wrong when an implementation runs a small case on one device, or None."""
     length = int(np.clip(needs.queries, 16, TRIAL_LENGTH))
@@ -70,16 +64,7 @@ def _fault(name: str, needs: Needs) -> str | None:
             dropout_seeds=jnp.array([1, 2], jnp.uint32),
             implementation=implementation,
         )
-        return jax.block_until_ready(jax.jit(functools.partial(output_and_gradients, attend))(*arrays))
+        return jax.jit(functools.partial(output_and_gradients, attend))(*arrays)
 
-    with jax.set_mesh(None):
-        with jax.default_matmul_precision("highest"):
-            expected = run("xla", *(x.astype(np.float32) for x in (q, k, v, cotangent)))
-        try:
-            got = run(name, q, k, v, cotangent)
-        except Exception as error:  # each compiler has exceptions of its own
-            return f"{name} attention failed on a small case ({type(error).__name__}: {str(error)[:300]})"
-    difference = relative_error(got, expected)
-    if difference < TOLERANCE:
-        return None
-    return f"{name} attention differs from the XLA path on a small case (relative error {difference:.2g})"
+    exact = [x.astype(np.float32) for x in (q, k, v, cotangent)]
+    return trial.fault(f"{name} attention", lambda: run(name, q, k, v, cotangent), lambda: run("xla", *exact))
