@@ -1,6 +1,7 @@
 """The time of the very step that `train` runs."""
 
 import dataclasses
+import logging
 import time
 from typing import Any
 
@@ -15,9 +16,11 @@ from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch
 from transformer_jax.data.masking import masking_for
 from transformer_jax.training import costs, hosts
-from transformer_jax.training.job import check_fit, with_verified_attention
+from transformer_jax.training.job import check_fit, with_verified_kernels
 from transformer_jax.training.loop import memory_advice
 from transformer_jax.training.step import Trainer
+
+log = logging.getLogger(__name__)
 
 SCHEDULE_STEPS = 10_000
 
@@ -35,7 +38,8 @@ def run(
         sharding.make_mesh(**dataclasses.asdict(config.mesh)),
         synthetic.training_batch(config, sentence_tokens),
     )
-    model, _ = with_verified_attention(config.model, config.max_length)
+    model, kernels = with_verified_kernels(config, config.max_length)
+    log.info(kernels)
     trainer, rows = (
         trainer_for(dataclasses.replace(config, model=model), on_host, mesh),
         NamedSharding(mesh, sharding.ROWS),
@@ -53,9 +57,7 @@ def run(
             jax.block_until_ready(state)
 
         # Every host must take the same number of steps.
-        trial_ms = (
-            hosts.total(np.float32(median_ms(lambda: steps(1), repeats=1, sample_seconds=0))) / jax.process_count()
-        )
+        trial_ms = hosts.total(np.array(median_ms(lambda: steps(1), repeats=1, sample_seconds=0))) / jax.process_count()
         count = int(np.clip(1000 / trial_ms, 1, 20))
         ms = median_ms(lambda: steps(count), sample_seconds=0) / count
         if profile:
@@ -67,6 +69,7 @@ def run(
             "device": f"{mesh.size} x {jax.devices()[0].device_kind}",
             "dtype": str(model.compute_dtype),
             "attention": model.attention,
+            "row_kernels": model.row_kernels,
             "batch": "{} x {}".format(*on_host.labels.shape),
             "compile_s": compile_seconds,
             "step_ms": ms,

@@ -1,1 +1,1 @@
-"""Plain JAX functions with no Flax in them: attention, the loss and dropout."""
+"""Plain JAX functions with no Flax in them: attention, norms, the loss and dropout."""

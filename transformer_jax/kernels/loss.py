@@ -6,9 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from transformer_jax import sharding
+from transformer_jax.kernels import rows
 
 VOCABULARY_MULTIPLE = 128  # matrix units and tensor parallelism want round sizes
 
@@ -28,19 +30,33 @@ def cross_entropy(
     weights: Float[Array, "batch length"],
     smoothing: float = 0.0,
     rdrop: float = 0.0,
+    row_kernels: bool = False,
 ) -> Losses:
     """The loss of the logits `features @ table.T + bias`, which never exist all at once.
 
     Smoothing spreads over all the vocabulary. With two passes under different dropout, the loss is their mean plus
-    `rdrop / 4 * (KL(p, q) + KL(q, p))`.
+    `rdrop / 4 * (KL(p, q) + KL(q, p))`. With `row_kernels`, a kernel does the softmax under a gradient, where it can.
     """
-    return _cross_entropy(features, table, bias, labels, weights, smoothing, rdrop)
+    batch, passes, length, _ = features.shape
+    fits = passes == 1 and bias is None and rows.takes_vocabulary(len(table))
+    placement = rows.place(features, batch, length) if row_kernels and fits else None
+    if placement and placement.mesh and placement.mesh.shape["tensor"] > 1:  # the kernel needs all of a token's logits
+        placement = None
+    return _cross_entropy(features, table, bias, labels, weights, _Options(smoothing, rdrop, placement))
+
+
+class _Options(NamedTuple):
+    smoothing: float
+    rdrop: float
+    placement: rows.Placement | None  # of the kernel
 
 
 def _chunk_count(tokens: int, vocab: int) -> int:
     """For one device's tokens. A CPU wants the logits in its cache; an accelerator wants few, large products."""
     real_cpu = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
-    return max(2, min(tokens // 256, -(-tokens * vocab // (2**21 if real_cpu else 2**28))))
+    count = max(2, min(tokens // 256, -(-tokens * vocab // (2**21 if real_cpu else 2**28))))
+    # Chunks that divide the tokens need no padded copy of the features, and fill a matrix unit's tiles.
+    return count if real_cpu else next((n for n in range(count, 2 * count) if tokens % (128 * n) == 0), count)
 
 
 def _chunk_loss(
@@ -68,14 +84,26 @@ def _chunk_loss(
     return Losses((loss * weights).sum((1, 2)), (log_loss * weights).sum((1, 2))), gradient * weights[..., None]
 
 
+def _fused_chunk_loss(
+    logits: Array, vocab: int, labels: Array, weights: Array, smoothing: float, placement: rows.Placement
+) -> tuple[Losses, Array]:
+    """`_chunk_loss` for one pass, in a kernel. The logits and their gradient stay in bfloat16."""
+    from transformer_jax.kernels.rows.softmax_loss import losses_and_gradient
+
+    kernel = functools.partial(losses_and_gradient, vocab=vocab, smoothing=smoothing)
+    *losses, gradient = placement.run(kernel, P(sharding.LOGITS[0]), (logits, labels, weights))
+    return Losses(*((loss * weights).sum((1, 2)) for loss in losses)), gradient
+
+
 def _sweep(
-    features: Array, table: Array, bias: Array | None, labels: Array, weights: Array, smoothing: float, rdrop: float
+    features: Array, table: Array, bias: Array | None, labels: Array, weights: Array, options: _Options
 ) -> tuple[Losses, tuple[Array, Array, Array | None]]:
     """The gradients are made while each chunk's logits are at hand. XLA drops them where nobody asks."""
     (batch, passes, length, width), vocab, dtype = features.shape, len(table), features.dtype
-    padding = -vocab % (VOCABULARY_MULTIPLE if vocab % 8 else 1)
+    smoothing, rdrop, placement = options
+    padding = -vocab % (rows.VOCABULARY_MULTIPLE if placement else VOCABULARY_MULTIPLE if vocab % 8 else 1)
     real = jnp.arange(vocab + padding) < vocab if padding else None
-    rows = sharding.constrain(jnp.pad(table.astype(dtype), ((0, padding), (0, 0))), sharding.TABLE)
+    padded = sharding.constrain(jnp.pad(table.astype(dtype), ((0, padding), (0, 0))), sharding.TABLE)
     # Each device sums its own tokens' gradients over all chunks, so that they cross the network once.
     down, across = sharding.token_shards(batch, length)
     shards, tokens = down * across, batch * length // (down * across)
@@ -92,18 +120,22 @@ def _sweep(
         x = x.reshape(down, across, passes, batch // down, length // across, width)
         return x.transpose(0, 3, 2, 1, 4, 5).reshape(features.shape)
 
-    def add_chunk(sums: tuple[Losses, Array, Array], chunk: tuple[Array, Array, Array]) -> tuple[tuple, Array]:
-        x = chunk[0]
-        logits = sharding.constrain(jnp.einsum("sptd,vd->sptv", x, rows), sharding.LOGITS).astype(jnp.float32)
-        logits = logits if bias is None else logits + jnp.pad(bias, (0, padding))
-        losses, gradient = _chunk_loss(logits, real, *chunk[1:], smoothing, rdrop)
+    def add_chunk(sums: tuple[Losses, Array, Array], chunk: tuple[Array, ...]) -> tuple[tuple, Array]:
+        x, labels, weights = chunk
+        logits = sharding.constrain(jnp.einsum("sptd,vd->sptv", x, padded), sharding.LOGITS)
+        if placement:
+            losses, gradient = _fused_chunk_loss(logits, vocab, labels, weights, smoothing, placement)
+        else:
+            logits = logits.astype(jnp.float32)
+            logits = logits if bias is None else logits + jnp.pad(bias, (0, padding))
+            losses, gradient = _chunk_loss(logits, real, labels, weights, smoothing, rdrop)
         rounded = gradient.astype(dtype)
         d_table = jnp.einsum("sptd,sptv->sdv", x, rounded, preferred_element_type=jnp.float32)
         sums = jax.tree.map(jnp.add, sums, (losses, sharding.constrain(d_table, sharding.TABLES), gradient.sum((1, 2))))
-        return sums, jnp.einsum("sptv,vd->sptd", rounded, rows)
+        return sums, jnp.einsum("sptv,vd->sptd", rounded, padded)
 
     zero = jnp.zeros(shards)
-    zeros = Losses(zero, zero), jnp.zeros((shards, width, len(rows))), jnp.zeros((shards, len(rows)))
+    zeros = Losses(zero, zero), jnp.zeros((shards, width, len(padded))), jnp.zeros((shards, len(padded)))
     per_token = (split(x[:, None, :, None])[..., 0] for x in (labels, weights))
     sums, d_features = lax.scan(add_chunk, zeros, (split(features), *per_token))
     losses, d_table, d_bias = jax.tree.map(lambda x: x.sum(0), sums)
@@ -111,14 +143,14 @@ def _sweep(
     return losses, (join(d_features), d_table.T[:vocab].astype(table.dtype), d_bias)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def _cross_entropy(
-    features: Array, table: Array, bias: Array | None, labels: Array, weights: Array, smoothing: float, rdrop: float
+    features: Array, table: Array, bias: Array | None, labels: Array, weights: Array, options: _Options
 ) -> Losses:
-    return _sweep(features, table, bias, labels, weights, smoothing, rdrop)[0]
+    return _sweep(features, table, bias, labels, weights, options._replace(placement=None))[0]
 
 
-def _scale_gradients(_smoothing: float, _rdrop: float, gradients: tuple, cotangent: Losses) -> tuple:
+def _scale_gradients(_options: _Options, gradients: tuple, cotangent: Losses) -> tuple:
     return *jax.tree.map(lambda g: (g * cotangent.objective).astype(g.dtype), gradients), None, None
 
 

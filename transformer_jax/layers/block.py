@@ -6,8 +6,8 @@ from typing import Any
 from flax import linen as nn
 from jaxtyping import Array, Float
 
-from transformer_jax import sharding
-from transformer_jax.kernels.dropout import Seeds, dropout, fold_optional
+from transformer_jax.kernels.dropout import Seeds, fold_optional
+from transformer_jax.kernels.norm import add
 from transformer_jax.layers.attention import KeyValues, MultiHeadAttention
 from transformer_jax.layers.config import LayerConfig
 from transformer_jax.layers.feed_forward import FeedForward
@@ -42,7 +42,7 @@ class Block(nn.Module):
         )
         self.feed_forward = FeedForward(c.width, c.ff_width, c.activation, c.gated, **shared)
         self.attention_norm, self.cross_attention_norm, self.feed_forward_norm = (
-            Norm(c.norm, c.norm_epsilon) for _ in range(3)
+            Norm(c.norm, c.norm_epsilon, c.row_kernels) for _ in range(3)
         )
 
     def __call__(
@@ -67,28 +67,37 @@ class Block(nn.Module):
     ) -> tuple[Float[Array, "batch length width"], KeyValues]:
         """The layer's output, and the keys and values it attended to: those of `x`, put in `cache` if one is given."""
         seeds = [fold_optional(dropout_seeds, site) for site in range(5)]
+        second_norm = self.feed_forward_norm if memory is None else self.cross_attention_norm
 
-        y = self._branch_input(x, self.attention_norm)
+        y = self.attention_norm(x) if self.config.pre_norm else x
         seen = self.attention.keys_values(y, rotation)
         seen = seen if cache is None else cache.write(seen, slot)
         y = self.attention(y, seen, rotation=rotation, dropout_seeds=seeds[0], **visibility)
-        x = self._residual(x, y, self.attention_norm, seeds[1])
+        x, y = self._add_and_norm(x, y, seeds[1], post=self.attention_norm, pre=second_norm)
 
         if memory is not None:
-            y = self._branch_input(x, self.cross_attention_norm)
             y = self.cross_attention(y, memory, dropout_seeds=seeds[2], **(memory_visibility or {}))
-            x = self._residual(x, y, self.cross_attention_norm, seeds[3])
+            x, y = self._add_and_norm(x, y, seeds[3], post=self.cross_attention_norm, pre=self.feed_forward_norm)
 
-        y = self.feed_forward(self._branch_input(x, self.feed_forward_norm))
-        return self._residual(x, y, self.feed_forward_norm, seeds[4]), seen
+        x, _ = self._add_and_norm(x, self.feed_forward(y), seeds[4], post=self.feed_forward_norm, pre=None)
+        return x, seen
 
     def memory_keys_values(self, memory: Float[Array, "batch keys width"]) -> KeyValues:
         return self.cross_attention.keys_values(memory)
 
-    # Post-LN, the paper's, is norm(x + dropout(f(x))). Pre-LN is x + dropout(f(norm(x))).
-    def _branch_input(self, x: Array, norm: Norm) -> Array:
-        return norm(x) if self.config.pre_norm else x
+    def _add_and_norm(
+        self, x: Array, branch: Array, seeds: Seeds | None, post: Norm, pre: Norm | None
+    ) -> tuple[Array, Array]:
+        """Figure 1's "Add & Norm": the new x, and the input of the next sublayer.
 
-    def _residual(self, x: Array, branch: Array, norm: Norm, seeds: Seeds | None) -> Array:
-        x = sharding.constrain(x + dropout(branch, seeds, self.config.dropout), sharding.RESIDUAL)
-        return x if self.config.pre_norm else norm(x)
+        Post-LN, the paper's, is norm(x + dropout(f(x))). Pre-LN is x + dropout(f(norm(x))), so there the norm that
+        follows a sum is the next sublayer's, `pre`.
+        """
+        rate = self.config.dropout
+        if not self.config.pre_norm:
+            _, x = post.of_sum(x, branch, seeds, rate)
+            return x, x
+        if pre is None:
+            x = add(x, branch, seeds, rate)
+            return x, x
+        return pre.of_sum(x, branch, seeds, rate)

@@ -43,6 +43,7 @@ class LayerConfig(Settings):
     # How the model is computed, not what it is: these may change between runs of one checkpoint.
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
+    row_kernels: bool = True  # in training on a Hopper GPU, fuse residual + dropout + norm, and the softmax loss
     remat: Literal["none", "products", "full"] = "none"  # "products" keeps matrix products and recomputes the rest
     scan_layers: bool = False  # a loop compiles sooner and runs slower
 
@@ -69,5 +70,5 @@ class LayerConfig(Settings):
         ]
 
 
-EXECUTION_FIELDS = ("dtype", "attention", "remat", "scan_layers")
+EXECUTION_FIELDS = ("dtype", "attention", "row_kernels", "remat", "scan_layers")
 TRAINING_FIELDS = (*EXECUTION_FIELDS, "dropout", "attention_dropout")  # what fine-tuning may change

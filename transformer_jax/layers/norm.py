@@ -1,9 +1,10 @@
 """Layer normalisation and its root-mean-square form."""
 
-import jax.numpy as jnp
 from flax import linen as nn
-from jax import lax
 from jaxtyping import Array, Float
+
+from transformer_jax.kernels.dropout import Seeds
+from transformer_jax.kernels.norm import Hidden, add_norm, normalize
 
 
 class Norm(nn.Module):
@@ -11,14 +12,17 @@ class Norm(nn.Module):
 
     kind: str = "layer"
     epsilon: float = 1e-5
+    row_kernels: bool = False
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return normalize(x, *self._scale_and_bias(x.shape[-1]), self.epsilon)
+
+    def of_sum(self, x: Hidden, branch: Hidden, seeds: Seeds | None, rate: float) -> tuple[Hidden, Hidden]:
+        """x + dropout(branch), and its norm."""
+        scale, bias = self._scale_and_bias(x.shape[-1])
+        return add_norm(x, branch, scale, bias, seeds, epsilon=self.epsilon, rate=rate, row_kernels=self.row_kernels)
 
     @nn.compact
-    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        y = x.astype(jnp.float32)
-        if self.kind == "layer":
-            y -= y.mean(-1, keepdims=True)
-        y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
-        y *= self.param("scale", nn.initializers.ones, x.shape[-1:])
-        if self.kind == "layer":
-            y += self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        return y.astype(x.dtype)
+    def _scale_and_bias(self, width: int) -> tuple[Array, Array | None]:
+        scale = self.param("scale", nn.initializers.ones, (width,))
+        return scale, self.param("bias", nn.initializers.zeros, (width,)) if self.kind == "layer" else None

@@ -57,7 +57,9 @@ class Transformer(nn.Module):
                 dropout_seeds = jnp.ravel(fold(dropout_seeds[:, None], jnp.arange(2)))
         x = self.head(self.hidden(**inputs, dropout_seeds=dropout_seeds))
         x = x.reshape(len(labels), -1, *x.shape[1:])
-        return cross_entropy(x, self._table(), self.head.bias, labels, weights, smoothing, rdrop)
+        return cross_entropy(
+            x, self._table(), self.head.bias, labels, weights, smoothing, rdrop, self.config.row_kernels
+        )
 
     def _table(self) -> Array:
         return self.embedding.tokens if self.head.unembedding is None else self.head.unembedding

@@ -17,6 +17,8 @@ from transformer_jax.data.store import train_tokenizer
 from transformer_jax.data.stream import ROW_MULTIPLE, batch_rows
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.attention import verified_choice
+from transformer_jax.kernels.devices import kernel_name
+from transformer_jax.kernels.rows.verify import verified_row_kernels
 from transformer_jax.layers.config import EXECUTION_FIELDS, TRAINING_FIELDS
 from transformer_jax.models import ModelConfig
 from transformer_jax.storage.folders import load_model
@@ -58,7 +60,9 @@ def prepare(config: Config, run: RunFolder) -> Job:
     if not resumed:
         run.begin(Description(model, config.decode), tokenizer, settings)
 
-    validation = val_corpus and (val_corpus, evaluation_dataset(val_corpus, model, tokenizer, config.max_length))
+    validation = None
+    if val_corpus:
+        validation = val_corpus, evaluation_dataset(val_corpus, model, tokenizer, config.max_length)
     dataset = training_dataset(corpus, model, tokenizer, config.max_length, run.tokens)
     rows = batch_rows(config.train.batch_tokens, dataset.packing.width)
     steps = config.train.steps or math.ceil(config.train.epochs * len(dataset) / rows)
@@ -93,8 +97,9 @@ def _fixed_settings(config: Config, corpus: Corpus) -> dict[str, Any]:
 
 def _describe(dataset: Dataset, max_length: int) -> None:
     summary, lengths = dataset.store.summary, dataset.store.lengths
+    unit = "pairs" if summary.paired else "document(s)"
     log.info(
-        f"Data: {len(lengths):,} {'pairs' if summary.paired else 'document(s)'}, {lengths[:, 1].sum():,} target tokens, "
+        f"Data: {len(lengths):,} {unit}, {lengths[:, 1].sum():,} target tokens, "
         f"{dataset.tokenizer.vocab_size:,} pieces; rows of {dataset.packing.width} are {dataset.fill:.1%} full."
     )
     if summary.empty or summary.too_long:
@@ -118,14 +123,15 @@ def check_fit(config: Config, mesh: Mesh, rows: int, widths: tuple[int, int]) ->
     if rows % (shards * accumulate):
         unit = math.lcm(shards * accumulate, ROW_MULTIPLE)
         raise InputError(
-            f"train.batch_tokens={config.train.batch_tokens} makes {rows} rows of {widths[0]}, which do not divide over "
-            f"{shards} data and fsdp shard(s) x train.accumulate={accumulate}. "
+            f"train.batch_tokens={config.train.batch_tokens} makes {rows} rows of {widths[0]}, which do not divide "
+            f"over {shards} data and fsdp shard(s) x train.accumulate={accumulate}. "
             f"Try train.batch_tokens={max(1, round(rows / unit)) * unit * widths[0]}."
         )
 
 
-def with_verified_attention(model: ModelConfig, length: int) -> tuple[ModelConfig, str]:
-    """The model with the attention implementation that it will train on, and why that one."""
+def with_verified_kernels(config: Config, length: int) -> tuple[ModelConfig, str]:
+    """The model with the kernels that it will train on, each tried on this machine, and a line for the log."""
+    model = config.model
     choice = verified_choice(
         model.attention,
         dtype=model.compute_dtype,
@@ -134,4 +140,18 @@ def with_verified_attention(model: ModelConfig, length: int) -> tuple[ModelConfi
         dropout=model.attention_dropout,
         dense_bias=model.positions == "relative",
     )
-    return dataclasses.replace(model, attention=choice.name), choice.reason  # type: ignore[arg-type]
+    row_kernels, why = False, "model.row_kernels is false"
+    if model.row_kernels:
+        row_kernels, why = verified_row_kernels(
+            dtype=model.compute_dtype,
+            width=model.width,
+            centred=model.norm == "layer",
+            epsilon=model.norm_epsilon,
+            dropout=model.dropout,
+            vocab=model.vocab_size,
+            smoothing=config.train.label_smoothing,
+        )
+    report = f"Attention: {choice.name} ({choice.reason})."
+    if kernel_name() == "gpu":
+        report += f" Row kernels: {'on' if row_kernels else 'off'} ({why})."
+    return dataclasses.replace(model, attention=choice.name, row_kernels=row_kernels), report  # type: ignore[arg-type]

@@ -20,7 +20,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import costs, hosts
-from transformer_jax.training.job import Job, check_fit, open_corpora, prepare, with_verified_attention
+from transformer_jax.training.job import Job, check_fit, open_corpora, prepare, with_verified_kernels
 from transformer_jax.training.reporting import Reporter, draw_curves
 from transformer_jax.training.step import Metrics, Trainer, TrainState
 from transformer_jax.training.validation import validate
@@ -71,9 +71,9 @@ def memory_advice() -> Iterator[None]:
 def _run_steps(job: Job, run: RunFolder, mesh: Mesh, done: int) -> int:
     dataset, settings = job.dataset, job.config.train
     check_fit(job.config, mesh, job.rows, (dataset.packing.width, dataset.packing.source_width))
-    model, reason = with_verified_attention(job.config.model, dataset.packing.width)
+    model, kernels = with_verified_kernels(job.config, dataset.packing.width)
     job = dataclasses.replace(job, config=dataclasses.replace(job.config, model=model))
-    _describe(job, mesh, reason, done)
+    _describe(job, mesh, kernels, done)
 
     def rows_of(step: int) -> np.ndarray:
         return step_rows(settings.seed, step, job.rows, len(dataset))
@@ -153,13 +153,13 @@ def _finish(job: Job, run: RunFolder) -> None:
         )
 
 
-def _describe(job: Job, mesh: Mesh, attention_reason: str, done: int) -> None:
+def _describe(job: Job, mesh: Mesh, kernels: str, done: int) -> None:
     model, axes = job.config.model, ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
     log.info(
         f"Model: {model.kind}, {costs.parameter_count(model):,} parameters, {model.compute_dtype} products, "
         f"on {mesh.size} x {jax.devices()[0].device_kind}{axes and f' ({axes})'}."
     )
-    log.info(f"Attention: {model.attention} ({attention_reason}).")
+    log.info(kernels)
     log.info(
         f"Training for {job.steps:,} steps of {job.rows} rows ({job.steps * job.rows / len(job.dataset):.1f} epochs)"
         + (f", resuming after step {done:,}" if done else "")

@@ -1,0 +1,103 @@
+"""LayerNorm and RMSNorm, alone and after a residual connection."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float
+
+from transformer_jax import sharding
+from transformer_jax.kernels import rows
+from transformer_jax.kernels.dropout import Seeds, dropout, skip_rows
+
+Hidden = Float[Array, "batch length width"]
+Vector = Float[Array, " width"]
+
+TOKENS = P(*sharding.RESIDUAL[:2])
+
+
+def normalize(x: Float[Array, "... width"], scale: Vector, bias: Vector | None, epsilon: float) -> Array:
+    """LayerNorm over the last axis, in float32. Without a bias it is RMSNorm, which leaves the mean in."""
+    y = x.astype(jnp.float32)
+    if bias is not None:
+        y -= y.mean(-1, keepdims=True)
+    y = y * lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon) * scale
+    return (y if bias is None else y + bias).astype(x.dtype)
+
+
+def add(x: Hidden, branch: Hidden, seeds: Seeds | None, rate: float) -> Hidden:
+    """The residual connection: x + dropout(branch)."""
+    return sharding.constrain(x + dropout(branch, seeds, rate), sharding.RESIDUAL)
+
+
+def add_norm(
+    x: Hidden,
+    branch: Hidden,
+    scale: Vector,
+    bias: Vector | None,
+    seeds: Seeds | None,
+    *,
+    epsilon: float,
+    rate: float,
+    row_kernels: bool,
+) -> tuple[Hidden, Hidden]:
+    """`add`, and `normalize` of that. With `row_kernels`, a kernel does both under a gradient, where it can."""
+    batch, length, width = x.shape
+    tokens = batch * length // math.prod(sharding.token_shards(batch, length))
+    fits = rows.takes_width(width) and tokens % rows.TOKEN_MULTIPLE == 0 and x.dtype == branch.dtype
+    placement = rows.place(x, batch, length) if row_kernels and fits else None
+    if placement is None:
+        return _plain(x, branch, scale, bias, seeds, epsilon, rate)
+    scale, bias = jax.tree.map(lambda p: jnp.asarray(p, jnp.float32), (scale, bias))
+    return _fused(_Options(placement, epsilon, rate), x, branch, scale, bias, seeds if rate else None)
+
+
+def _plain(
+    x: Array, branch: Array, scale: Array, bias: Array | None, seeds: Seeds | None, epsilon: float, rate: float
+) -> tuple[Array, Array]:
+    total = add(x, branch, seeds, rate)
+    return total, normalize(total, scale, bias, epsilon)
+
+
+class _Options(NamedTuple):
+    placement: rows.Placement
+    epsilon: float
+    rate: float
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _fused(
+    options: _Options, x: Array, branch: Array, scale: Array, bias: Array | None, seeds: Seeds | None
+) -> tuple[Array, Array]:
+    return _plain(x, branch, scale, bias, seeds, options.epsilon, options.rate)
+
+
+def _forward(options: _Options, *primals: Any) -> tuple[tuple[Array, Array], tuple]:
+    from transformer_jax.kernels.rows.add_norm import forward
+
+    x, branch, scale, bias, seeds = custom_vjp_primal_tree_values(primals)
+    # With a seed for each token, a device need not know where its tokens lie in the batch.
+    seeds = None if seeds is None else skip_rows(seeds[:, None], jnp.arange(x.shape[1]))
+    kernel = functools.partial(forward, epsilon=options.epsilon, rate=options.rate)
+    total, normed = options.placement.run(kernel, TOKENS, (x, branch, seeds), (scale, bias))
+    return (total, normed), (total, scale, bias, seeds)
+
+
+def _backward(options: _Options, saved: tuple, cotangents: tuple[Any, Any]) -> tuple:
+    from transformer_jax.kernels.rows.add_norm import backward
+
+    total, scale, bias, seeds = saved
+    # Post-LN uses only the norm, which spares the kernel an array of zeros.
+    d_total, d_normed = (None if isinstance(d, SymbolicZero) else d for d in cotangents)
+    by_token = total, jnp.zeros_like(total) if d_normed is None else d_normed, d_total, seeds
+    kernel = functools.partial(backward, centred=bias is not None, epsilon=options.epsilon, rate=options.rate)
+    d_x, d_branch, *by_device = options.placement.run(kernel, TOKENS, by_token, (scale,))
+    return d_x, d_x if d_branch is None else d_branch, *jax.tree.map(lambda d: d.sum((0, 1)), by_device), None
+
+
+_fused.defvjp(_forward, _backward, symbolic_zeros=True)

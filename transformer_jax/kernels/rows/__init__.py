@@ -1,0 +1,77 @@
+"""Row kernels: the memory-bound parts of a training step, each in one pass over a token's vector, for Hopper GPUs.
+
+`add_norm` and `softmax_loss` hold the kernels, and load on first use. Their plain twins are in `kernels.norm` and
+`kernels.loss`, which call them only while a gradient is taken: evaluation and decoding always run the twins.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from transformer_jax import sharding
+from transformer_jax.kernels import devices, mosaic
+
+THREADS = 128  # a program is one warpgroup, whose threads share each row evenly
+MAX_WIDTH = 2048  # wider rows do not fit in registers
+TOKEN_MULTIPLE = 16  # the tokens of one program in the norm's backward pass
+VOCABULARY_TILE = 8, 256  # a bulk copy moves at most 256 elements along an axis
+VOCABULARY_MULTIPLE = math.prod(VOCABULARY_TILE)
+MAX_VOCABULARY = 48 * VOCABULARY_MULTIPLE  # a token's logits must fit in shared memory
+
+
+def obstacle(dtype: DTypeLike) -> str | None:
+    """Why no row kernel can run on the target, or None."""
+    if devices.kernel_name() != "gpu":
+        return "they need a Hopper GPU"
+    if jnp.dtype(dtype) != jnp.bfloat16:
+        return f"they take bfloat16, not {jnp.dtype(dtype).name}"
+    return mosaic.unbuildable()
+
+
+def takes_width(width: int) -> bool:
+    return width % THREADS == 0 and width <= MAX_WIDTH
+
+
+def takes_vocabulary(size: int) -> bool:
+    return size <= MAX_VOCABULARY
+
+
+class Placement(NamedTuple):
+    """Where a kernel runs. It is settled in the forward pass, as the backward pass may be traced in another context."""
+
+    mesh: AbstractMesh | None
+    interpreted: bool
+
+    def run(self, kernel: Callable[..., Any], spec: P, split: tuple, whole: tuple = ()) -> Any:
+        """`kernel(*split, *whole)` on each device's tokens. `spec` cuts up the arrays of `split` and the results."""
+
+        def local(split: tuple, whole: tuple) -> Any:
+            if self.interpreted:
+                return mosaic.on_host(kernel, jax.eval_shape(kernel, *split, *whole), *split, *whole)
+            return kernel(*split, *whole)
+
+        if self.mesh is None:
+            return local(split, whole)
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            return jax.shard_map(local, in_specs=(spec, P()), out_specs=spec, check_vma=False)(split, whole)
+
+
+def place(x: Array, batch: int, length: int) -> Placement | None:
+    """Where row kernels run for `x`, which holds `batch` rows of `length` tokens, or None if they cannot."""
+    mesh, interpreted = sharding.mesh_of(x), bool(devices.interpreting.value)
+    with jax.sharding.use_abstract_mesh(mesh):  # the mesh says which kind of device this is for
+        if obstacle(x.dtype):
+            return None
+    if sharding.on_our_mesh():
+        even = math.prod(sharding.token_shards(batch, length)) * mesh.shape["tensor"] == mesh.size
+        return Placement(mesh, interpreted) if even else None
+    # On anyone else's mesh only the compiler knows where the tokens lie, and it cannot split a kernel.
+    alone = mesh.size <= 1 and mesh.auto_axes == mesh.axis_names
+    return Placement(None, interpreted) if alone else None

@@ -1,0 +1,79 @@
+"""Each token's cross-entropy and its gradient. A program reads one token's logits once, into shared memory."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from transformer_jax.kernels.rows import VOCABULARY_MULTIPLE as TILE_SIZE
+from transformer_jax.kernels.rows import VOCABULARY_TILE as TILE
+from transformer_jax.kernels.rows.vectors import Ref, filled, indices, launch, read
+
+LOG2E = math.log2(math.e)  # the hardware's exponential has base 2
+LOWEST = -1e30
+
+Hide = Callable[[Array, float], Array]  # puts a value in the columns that pad the vocabulary
+
+
+@functools.partial(jax.jit, static_argnames=("vocab", "smoothing"))
+def losses_and_gradient(
+    logits: Float[Array, "*tokens padded"],
+    labels: Int[Array, " *tokens"],
+    weights: Float[Array, " *tokens"],
+    *,
+    vocab: int,
+    smoothing: float,
+) -> tuple[Float[Array, " *tokens"], Float[Array, " *tokens"], Float[Array, "*tokens padded"]]:
+    """The smoothed and the plain loss, and the weighted gradient of the first. The last tile ends in padding."""
+    tiles = logits.shape[-1] // TILE_SIZE
+    whole_tiles = vocab // TILE_SIZE
+
+    def softmax_loss(token: Array, inputs: tuple[Ref, ...], outputs: tuple[Ref, ...], row: Ref, arrived: Ref) -> None:
+        (logits_ref, labels_ref, weights_ref), (loss_ref, log_loss_ref, gradient_ref) = inputs, outputs
+        for tile in range(tiles):
+            plgpu.copy_gmem_to_smem(logits_ref.at[token, tile], row.at[tile], arrived)
+        label, weight = labels_ref[token], weights_ref[token]
+        column = indices(TILE, 0) * TILE[1] + indices(TILE, 1)
+        plgpu.barrier_wait(arrived)
+
+        def hide_padding(x: Array, value: float) -> Array:
+            return jnp.where(column < vocab % TILE_SIZE, x, value)
+
+        def sweep(step: Callable[[Any, Array, Any, Hide], Any], carry: Any) -> Any:
+            if whole_tiles:
+                carry = lax.fori_loop(0, whole_tiles, lambda i, c: step(c, read(row.at[i]), i, lambda x, _: x), carry)
+            return carry if whole_tiles == tiles else step(carry, read(row.at[whole_tiles]), whole_tiles, hide_padding)
+
+        def add_peak_and_sum(carry: tuple[Array, Array], z: Array, _: Any, hide: Hide) -> tuple[Array, Array]:
+            return jnp.maximum(carry[0], hide(z, LOWEST)), carry[1] + hide(z, 0.0)
+
+        peaks, sums = sweep(add_peak_and_sum, (filled(TILE, LOWEST), filled(TILE, 0)))
+        peak = peaks.max() * LOG2E
+        exps = sweep(lambda total, z, _, hide: total + hide(jnp.exp2(z * LOG2E - peak), 0.0), filled(TILE, 0))
+        log2_total = peak + jnp.log(exps.sum()) * LOG2E
+
+        place = lax.div(label, TILE_SIZE), lax.div(lax.rem(label, TILE_SIZE), TILE[1]), lax.rem(label, TILE[1])
+        log_total = log2_total / LOG2E
+        log_loss = log_total - row[place].astype(jnp.float32)
+        log_loss_ref[token] = log_loss
+        loss_ref[token] = (1 - smoothing) * log_loss + smoothing * (log_total - sums.sum() / vocab)
+
+        def write_gradient(_: None, z: Array, tile: Any, hide: Hide) -> None:
+            gradient = hide(jnp.exp2(z * LOG2E - log2_total) - smoothing / vocab, 0.0)
+            gradient = jnp.where(column == label - tile * TILE_SIZE, gradient - (1 - smoothing), gradient)
+            gradient_ref[token, tile] = (gradient * weight).astype(logits.dtype)
+
+        sweep(write_gradient, None)
+
+    tiled, per_token = logits.reshape(-1, tiles, *TILE), weights.ravel().astype(jnp.float32)
+    # A token without weight may have any label, and the kernel uses it as an address.
+    inputs = tiled, jnp.clip(labels.ravel().astype(jnp.int32), 0, vocab - 1), per_token
+    scratch = plgpu.SMEM((tiles, *TILE), logits.dtype), plgpu.Barrier(num_arrivals=tiles)
+    loss, log_loss, gradient = launch(softmax_loss, len(tiled), inputs, (per_token, per_token, tiled), scratch)
+    return loss.reshape(labels.shape), log_loss.reshape(labels.shape), gradient.reshape(logits.shape)
