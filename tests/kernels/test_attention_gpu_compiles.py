@@ -1,21 +1,17 @@
 """Compiles the Hopper kernel to machine code for an H100. It needs `jax[cuda13-local]` and nvcc, but no GPU."""
 
-import importlib.util
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import topologies
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from tests.kernels import h100
 from transformer_jax.kernels.attention import gpu, key_ranges
 
-HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
-WHY_NOT = gpu.unsupported(jnp.bfloat16, 64) if HAS_PLUGIN else "JAX's CUDA plugin is not installed"
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(WHY_NOT is not None, reason=str(WHY_NOT))]
+pytestmark = h100.COMPILES
 
 KERNELS = ["attention_backward_keys", "attention_backward_queries", "attention_forward"]
 BATCH, HEADS = 4, 8
@@ -25,16 +21,11 @@ REGISTERS, SHARED_BYTES, RESERVED_BYTES = 65_536, 233_472, 1_024
 
 @pytest.fixture
 def dump(tmp_path, monkeypatch):
-    """The folder in which the compiler leaves its reports."""
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    jax.clear_caches()
-    return tmp_path
+    return h100.dump_reports(tmp_path, monkeypatch)
 
 
 def h100s(count):
-    description = Path(__file__).with_name("h100.txtpb").read_text()
-    devices = topologies.get_topology_desc("h100", "cuda", target_config=description, topology=f"1x1x{count}").devices
-    return jax.sharding.Mesh(devices, ("batch",), axis_types=(AxisType.Auto,))
+    return jax.sharding.Mesh(h100.devices(count), ("batch",), axis_types=(AxisType.Auto,))
 
 
 def compile_with_gradients(
@@ -60,7 +51,7 @@ def check_reports(dump):
     resident = {}
     for path in dump.glob("*.ptxas"):
         report = path.read_text()
-        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report, report
+        assert h100.NO_SPILLS in report, report
         # The assembler mentions wgmma or the warpgroup only when it serializes them or has to add a wait.
         assert not re.search("wgmma|warpgroup|Performance Loss", report), report
         registers = int(re.search(r"Used (\d+) registers", report)[1])
