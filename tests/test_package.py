@@ -17,7 +17,7 @@ from transformer_jax import *
 assert not {"orbax", "matplotlib", "tensorflow_datasets", "flax.nnx"} & sys.modules.keys()
 from jax._src import xla_bridge
 assert not xla_bridge.backends_are_initialized()
-assert {k: v for k, v in os.environ.items() if k != "TF_CPP_MIN_LOG_LEVEL"}.items() <= before.items()  # that one is JAX's
+assert dict(os.environ.items() - before.items()).keys() <= {"TF_CPP_MIN_LOG_LEVEL"}  # that one is JAX's
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=os.environ)
     assert done.returncode == 0, done.stderr

@@ -56,14 +56,14 @@ def make_mesh(
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
-def fit(spec: Sequence[Any], shape: Sequence[int], mesh: Any) -> P:
+def fit(spec: P | Sequence[Any], shape: Sequence[int], mesh: Any) -> P:
     """`spec` for the last axes of `shape`, less the mesh axes that do not divide theirs."""
 
     def divides(axes: str | tuple[str, ...] | None, size: int) -> bool:
         return size % math.prod(mesh.shape[a] for a in ((axes,) if isinstance(axes, str) else axes or ())) == 0
 
-    spec = [None] * (len(shape) - len(spec)) + list(spec)
-    return P(*(axes if divides(axes, size) else None for axes, size in zip(spec, shape, strict=True)))
+    whole = [None] * (len(shape) - len(spec)) + list(spec)
+    return P(*(axes if divides(axes, size) else None for axes, size in zip(whole, shape, strict=True)))
 
 
 def on_our_mesh() -> bool:

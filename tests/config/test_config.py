@@ -51,8 +51,8 @@ def test_a_bad_setting_is_named(overrides, message):
     ],
 )
 def test_a_typo_in_a_file_is_named(tmp_path, line, message):
-    text = f"from transformer_jax.config import recipe\ndef get_config():\n config = recipe('tiny')\n {line}\n return config"
-    (tmp_path / "mine.py").write_text(text)
+    head = "from transformer_jax.config import recipe\ndef get_config():\n config = recipe('tiny')"
+    (tmp_path / "mine.py").write_text(f"{head}\n {line}\n return config")
     with pytest.raises(InputError, match=rf"mine\.py.*{message}"):
         load_config(str(tmp_path / "mine.py"))
 

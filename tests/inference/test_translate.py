@@ -96,7 +96,7 @@ def test_a_pipe_gets_each_answer_before_it_closes(model):
 
 
 def test_evaluate_scores_every_pair_once(model, command, tmp_path):
-    pairs = [*zip(SOURCES, REFERENCES, strict=True)][:199] + [("", "Nichts.")]
+    pairs = [*zip(SOURCES[1:], REFERENCES[1:], strict=True), ("", "Nichts.")]
     (tmp_path / "a.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in pairs))
     scores = json.loads(command("evaluate", EXPORT, tmp_path / "a.tsv", "--json")[1])
     sources, references = zip(*pairs, strict=True)
@@ -122,3 +122,12 @@ def test_bleu_is_sacrebleu_on_raw_text():
     assert score.translation_scores(["a b c d", "e f g h"], ["a b c d", "w x y z"])["bleu"] == pytest.approx(50)
     with pytest.raises(ValueError, match=r"2 translations .* 1 references"):
         score.translation_scores(["a", "b"], ["a"])
+
+
+def test_evaluate_keeps_the_direction_that_the_model_was_trained_in(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(model, "columns", "en,de")
+    (tmp_path / "named.tsv").write_text(f"de\ten\n{REFERENCES[0]}\t{SOURCES[0]}\n")
+    (tmp_path / "plain.tsv").write_text(f"{SOURCES[0]}\t{REFERENCES[0]}\n")
+    assert [model.evaluate(str(tmp_path / name))["bleu"] for name in ("named.tsv", "plain.tsv")] == pytest.approx(
+        [100] * 2
+    )

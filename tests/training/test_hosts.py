@@ -138,7 +138,8 @@ def test_thirty_kills_lose_nothing(corpus, tmp_path):
         process.kill()
         finish(process, -signal.SIGKILL)
         during_saves += any(run.glob("checkpoints/*tmp*"))
-        assert (latest := max(RunFolder(run).steps(), default=0)) >= reached
+        latest = max(RunFolder(run).steps(), default=0)
+        assert latest >= reached
         reached = latest
     finish(start(*arguments(corpus, run, **settings)))
     assert during_saves and metrics(run) == metrics(tmp_path / "whole")

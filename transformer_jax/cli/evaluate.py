@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "corpus", metavar="CORPUS", help="A,B for aligned files, a .tsv, .csv, .jsonl or .txt, or tfds:"
     )
-    parser.add_argument("--columns", default="", metavar="A,B", help="by name, or by number from 1")
+    parser.add_argument("--columns", default="", metavar="A,B", help="by name or number (default: as in training)")
     options.add_beam_search(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         "batch": "{} rows of {}".format(*found["batch"]),
         "memory per device": f"about {_size(found['memory_bytes_per_device'])}, "
         f"of which {_size(found['state_bytes_per_device'])} is parameters and optimizer state",
-        "FLOPs per step": f"{found['flops_per_step']:.3g}, or {found['seconds_per_step_at_peak']:.3g} s at the chips' peak",
+        "FLOPs per step": "{flops_per_step:.3g}, or {seconds_per_step_at_peak:.3g} s at peak".format(**found),
         "collectives per step": f"{traffic} on each device",
         f"fits {found['chip']}": f"{verdict} ({_size(found['usable_bytes'])} usable)",
     }

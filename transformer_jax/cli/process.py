@@ -1,13 +1,16 @@
 """What the commands, unlike the library, may change about their process."""
 
+import io
 import logging
 import os
 import platform
 import sys
 from pathlib import Path
+from typing import cast
 
-# Merging the q, k and v products costs a GPU more in slices and concatenations than it saves.
-XLA_FLAGS = {"xla_gpu_dot_merger_threshold_mb": "0"}
+# Merging the q, k and v products costs a GPU more in slices and concatenations than it saves, and only cuBLAS
+# adds a bias as part of its product.
+XLA_FLAGS = {"xla_gpu_dot_merger_threshold_mb": "0", "xla_gpu_enable_triton_gemm": "false"}
 
 
 class _ToStderr(logging.Handler):
@@ -17,6 +20,7 @@ class _ToStderr(logging.Handler):
 
 def set_up() -> None:
     """Call before importing JAX. Whatever the user has set stays as it is."""
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
     logger = logging.getLogger("transformer_jax")
     logger.handlers, logger.propagate = [_ToStderr()], False
     logger.setLevel(logging.INFO)

@@ -24,7 +24,10 @@ SECTIONS: dict[str, Any] = {field.name: field.type for field in dataclasses.fiel
 KINDS = {f"{name}.{field.name}": field.type for name, cls in SECTIONS.items() for field in dataclasses.fields(cls)}
 
 # A recipe's validation set and columns belong to its own corpus, and its steps would silence a user's epochs.
-RESET_BY = {"data.train": {"data.val": "", "data.columns": ""}, "train.epochs": {"train.steps": None}}
+RESET_BY: dict[str, dict[str, Any]] = {
+    "data.train": {"data.val": "", "data.columns": ""},
+    "train.epochs": {"train.steps": None},
+}
 
 
 def default_config() -> "ConfigDict":

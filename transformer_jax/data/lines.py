@@ -27,7 +27,7 @@ def read_blocks(path: Path) -> Iterator[list[str]]:
 
 
 def line_blocks(file: io.BufferedIOBase, name: str) -> Iterator[list[str]]:
-    """The lines that have arrived so far, again and again. Only LF ends a line; a CR before it and a BOM are dropped."""
+    """Lists of lines, as they arrive. Only LF ends a line; a CR before it and a BOM are dropped."""
     count, rest = 0, b""
     while block := file.read1(BLOCK_BYTES):
         rest += block

@@ -94,8 +94,9 @@ def pack_running(sizes: Sizes, width: int, overhead: int) -> Packing:
 
     Each piece takes `overhead` slots more than its text.
     """
-    pieces, row_starts, room = [], [0], width
-    for example in np.random.default_rng(0).permutation(len(sizes)):
+    pieces: list[int] = []
+    row_starts, room = [0], width
+    for example in np.random.default_rng(0).permutation(len(sizes)).tolist():
         skip, total = 0, int(sizes[example])
         while skip < total:
             if room <= overhead:

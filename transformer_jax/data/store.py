@@ -115,7 +115,8 @@ def write_tokens(
 
 
 def _blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    block, size = [], 0
+    block: list[Example] = []
+    size = 0
     for example in examples:
         if block and (size > BLOCK_CHARACTERS or len(example.texts) != len(block[0].texts)):
             if len(example.texts) != len(block[0].texts):

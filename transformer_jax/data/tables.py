@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import itertools
 import json
 import logging
@@ -12,7 +13,7 @@ from pathlib import Path
 from transformer_jax.data.lines import MAX_LINE_BYTES, read_lines
 from transformer_jax.errors import InputError
 
-log = logging.getLogger(__name__)
+_say_once = functools.cache(logging.getLogger(__name__).info)  # a corpus is read several times
 
 Rows = Iterator[tuple[int, Sequence[str]]]  # a line number and its cells
 
@@ -25,6 +26,7 @@ COLUMN_NAME = re.compile(
     r"|portuguese|dutch|russian|polish|czech|turkish|arabic|hindi|chinese|japanese|korean)"
     r"(?:[-_ ](?:us|gb|br|cn|\d+)|\d+)?(?:[-_ ](?=.)|$)){0,3}"
 )
+HEAD_ROWS = 20  # looked at to learn how a table is laid out
 SPREADSHEET_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 
@@ -59,7 +61,9 @@ def read_json_lines(path: Path, columns: Sequence[str], counts: Sequence[int]) -
             fields = _json_fields(json.loads(line))
         except (ValueError, RecursionError) as error:
             raise InputError(f"{where}: not valid JSON ({getattr(error, 'msg', error)})") from None
-        keys = keys or [list(fields)[i] for i in pick_columns(list(fields), columns, counts, where)]
+        if not keys:
+            keys = [list(fields)[i] for i in pick_columns(list(fields), columns, counts, where)]
+            _say_once(f"{path}: using the fields {', '.join(map(repr, keys))}.")
         texts = []
         for key in keys:
             if not isinstance(text := fields.get(key), str):
@@ -84,7 +88,10 @@ def _json_fields(value: object) -> dict[str, object]:
 
 
 def read_tsv(path: Path, columns: Sequence[str], counts: Sequence[int]) -> Rows:
-    """Quotes are text, except in a cell that a spreadsheet wrapped because it holds some."""
+    """Quotes are text, except in a cell that a spreadsheet wrapped because it holds some, or where all are wrapped."""
+    head = [line for line in itertools.islice(read_lines(path), HEAD_ROWS) if line.strip()]
+    if len(head) > 1 and all(re.fullmatch(r'".*"', cell) for line in head for cell in line.split("\t")):
+        return _select(_csv_rows(path, "\t"), path, columns, counts)
 
     def unquote(cell: str) -> str:
         return cell[1:-1].replace('""', '"') if SPREADSHEET_QUOTED.fullmatch(cell) else cell
@@ -118,7 +125,7 @@ def _delimiter(path: Path) -> str:
         with contextlib.suppress(InputError):  # the real reading reports it
             for _, cells in itertools.islice(_filled(_csv_rows(path, delimiter)), 200):
                 widths.append(len(cells))
-        return widths.count(widths[0]) if widths and widths[0] > 1 else 0
+        return max((widths.count(width) for width in set(widths) if width > 1), default=0)
 
     scores = {delimiter: agreeing_rows(delimiter) for delimiter in ",;\t"}
     best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
@@ -133,16 +140,25 @@ def _filled(rows: Rows) -> Rows:
     return ((number, cells) for number, cells in rows if "".join(cells).strip())
 
 
+def _without_titles(head: list[tuple[int, Sequence[str]]], columns: Sequence[str]) -> list[tuple[int, Sequence[str]]]:
+    """Drops rows of one cell, such as a title or Excel's `sep=;`, that stand above a header."""
+    wanted = {column.casefold() for column in columns}
+    for index, (_, cells) in enumerate(head):
+        if len(names := [cell.strip().casefold() for cell in cells if cell.strip()]) > 1:
+            return head[index:] if wanted & {*names} or all(map(COLUMN_NAME.fullmatch, names[:2])) else head
+    return head
+
+
 def _select(rows: Rows, path: Path, columns: Sequence[str], counts: Sequence[int]) -> Rows:
     rows = _filled(rows)
-    head = list(itertools.islice(rows, 20))
+    head = _without_titles(list(itertools.islice(rows, HEAD_ROWS)), columns)
     if not head:
         return
     number, first = head[0]
     picked = pick_columns(first, columns, counts, f"{path}, line {number}")
     by_name = not all(column.isdecimal() for column in columns)
     if by_name or all(COLUMN_NAME.fullmatch(first[i].strip().casefold()) for i in picked):
-        log.info(f"{path}: line {number} is a header; using the columns {', '.join(repr(first[i]) for i in picked)}.")
+        _say_once(f"{path}: line {number} is a header; using the columns {', '.join(repr(first[i]) for i in picked)}.")
         head = head[1:]
     if not columns and len(first) > len(picked):
         for i in picked:

@@ -31,7 +31,7 @@ class State(NamedTuple):
     tokens: Int[Array, "batch steps"]
     lengths: Int[Array, " batch"]  # without the end token
     done: Bool[Array, " batch"]
-    count: Int[Array, ""]
+    drawn: Int[Array, ""]
     cache: PyTree
 
 
@@ -67,7 +67,7 @@ def advance(
     """Draws tokens until there are `until`, or each row has ended or has its `limit`. Each row has its own key."""
 
     def draw(state: State) -> Array:
-        uniform = jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, state.count)))(keys)
+        uniform = jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, state.drawn)))(keys)
         p = probabilities(state.logits, sampling)
         cumulative = p.cumsum(-1)
         return jnp.argmax((cumulative >= uniform[:, None] * cumulative[:, -1:]) & (p > 0), axis=-1)
@@ -77,10 +77,10 @@ def advance(
         token = jnp.where(state.done, end_id, lax.cond(greedy, lambda: state.logits.argmax(-1), lambda: draw(state)))
         lengths = state.lengths + (token != end_id)
         logits, cache = step(token[:, None], state.cache)
-        tokens, done = state.tokens.at[:, state.count].set(token), (token == end_id) | (lengths >= limit)
-        return State(logits[:, 0].astype(jnp.float32), tokens, lengths, done, state.count + 1, cache)
+        tokens, done = state.tokens.at[:, state.drawn].set(token), (token == end_id) | (lengths >= limit)
+        return State(logits[:, 0].astype(jnp.float32), tokens, lengths, done, state.drawn + 1, cache)
 
-    return lax.while_loop(lambda s: (s.count < until) & ~s.done.all(), extend, state)
+    return lax.while_loop(lambda s: (s.drawn < until) & ~s.done.all(), extend, state)
 
 
 def sample(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ class AttentionMap(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _hidden(config: ModelConfig, variables: PyTree, tokens: Array, lengths: Array) -> Array:
+def _hidden(config: ModelConfig, variables: PyTree, tokens: Array, lengths: Array) -> Any:
     segment_ids = (np.arange(tokens.shape[1]) < lengths[:, None]).astype(np.int32)
     return EncoderOnly(config).apply(variables, tokens, segment_ids, method="hidden")
 

@@ -1,5 +1,6 @@
 """`tj.load`, and what it returns."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -35,7 +36,7 @@ class Model:
             saved.tokenizer,
             saved.decode,
         )
-        self.module = build(saved.config)
+        self.module, self.columns = build(saved.config), saved.columns
 
     def __setattr__(self, name: str, value: object) -> None:
         self.__dict__.pop("_variables", None)  # made from `params` and `config`
@@ -162,10 +163,17 @@ class Model:
     def evaluate(
         self, corpus: str, prefix: str = "", columns: str = "", beams: int | None = None
     ) -> dict[str, float | str]:
-        """`perplexity` and `bits_per_byte` on a CORPUS, and for a translator `bleu` and `chrf` with their signatures."""
+        """`perplexity` and `bits_per_byte` on a CORPUS, and for a translator `bleu`, `chrf` and their signatures.
+
+        Without `columns`, it takes those that the model was trained on if the corpus has them, or else the first.
+        """
         if prefix or beams:
             self.require("encoder-decoder", "a prefix or a beam")
         opened = open_corpus(corpus, self.config.kind, columns)
+        if self.columns and not columns:
+            with contextlib.suppress(InputError):
+                next((as_trained := open_corpus(corpus, self.config.kind, self.columns)).read(), None)
+                opened = as_trained
         if prefix:
             opened = opened.with_prefix(prefix)
         dataset = evaluation_dataset(opened, self.config, self.tokenizer)

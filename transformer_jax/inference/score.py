@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,8 @@ def _batch_loss(
 ) -> tuple:
     if masking:
         batch = masking(batch, fold(jnp.uint32(0), first_row + jnp.arange(len(batch.labels))))
-    return build(config).apply(variables, *batch, method="loss").log_loss, batch.weights.sum()
+    losses: Any = build(config).apply(variables, *batch, method="loss")
+    return losses.log_loss, batch.weights.sum()
 
 
 def likelihood(variables: PyTree, dataset: Dataset, rows: int, mesh: Mesh) -> Likelihood:

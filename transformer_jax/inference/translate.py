@@ -76,8 +76,8 @@ def _advance(pool: _Pool, variables: PyTree, state: State, until_done: Array) ->
     allowed = (ids < pool.known_tokens) & ~np.isin(ids, pool.banned)
 
     def step(tokens: Array, cache: Cache) -> tuple[Array, Cache]:
-        logits, cache = EncoderDecoder(pool.config).apply(variables, tokens, cache, method="step")
-        return jnp.where(allowed, logits, -jnp.inf), cache
+        result: Any = EncoderDecoder(pool.config).apply(variables, tokens, cache, method="step")
+        return jnp.where(allowed, result[0], -jnp.inf), result[1]
 
     state = pool.search.advance(step, state, until_done)
     return state, pool.search.best(state)

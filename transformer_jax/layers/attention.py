@@ -22,7 +22,9 @@ class KeyValues(NamedTuple):
     values: Float[Array, "batch kv_heads length dim"]
 
     def write(self, new: "KeyValues", slot: Array | int) -> "KeyValues":
-        return KeyValues(*(lax.dynamic_update_slice_in_dim(a, b, slot, 2) for a, b in zip(self, new, strict=True)))
+        return KeyValues(
+            *(lax.dynamic_update_slice_in_dim(a, b.astype(a.dtype), slot, 2) for a, b in zip(self, new, strict=True))
+        )
 
 
 def head_size(width: int, heads: int, kv_heads: int | None, head_dim: int | None) -> int:
@@ -42,7 +44,7 @@ def _weights(
     bias: Any = None,
     **options: Any,
 ) -> Array:
-    ranges = ranges or key_ranges(*q.shape[:2], k.shape[1], **options)
+    ranges = ranges or key_ranges(len(q), q.shape[1], k.shape[1], **options)
     return attention_weights(q, k, ranges, scale=scale, mask=mask, bias=bias)
 
 

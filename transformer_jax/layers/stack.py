@@ -28,7 +28,7 @@ def unstack(layers: PyTree) -> tuple[PyTree, ...]:
         return layers
     leaves, structure = jax.tree.flatten(layers)
     parts = (jnp.unstack(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
-    return tuple(structure.unflatten(layer) for layer in zip(*parts, strict=True))
+    return tuple(jax.tree.unflatten(structure, layer) for layer in zip(*parts, strict=True))
 
 
 # Under jit, a layer is traced once however deep the stack is.
@@ -73,7 +73,7 @@ class Stack(nn.Module):
         (batch, length, _), index = x.shape, jnp.arange(x.shape[1])[None]
         shared = self._position_options(index if segment_ids is None else segment_positions(segment_ids), index, index)
         if memory is not None:
-            ids = {"segment_ids": segment_ids, "kv_segment_ids": memory_segment_ids}
+            ids: dict[str, Any] = {"segment_ids": segment_ids, "kv_segment_ids": memory_segment_ids}
             if segment_ids is not None and memory_segment_ids is None:
                 ids["kv_segment_ids"] = jnp.ones(memory.shape[:2], jnp.int32)
             shared |= {
@@ -98,7 +98,9 @@ class Stack(nn.Module):
     ) -> Cache:
         """An empty cache with room for `steps` tokens in each beam."""
         c, slots, zeros = self.config, steps * beams, jnp.zeros(batch, jnp.int32)
-        empty = jnp.zeros((batch, c.kv_heads or c.heads, slots, c.head_size), c.compute_dtype)
+        # A CPU would convert a narrower cache, all of it, at every step.
+        dtype = jnp.float32 if jax.default_backend() == "cpu" else c.compute_dtype
+        empty = jnp.zeros((batch, c.kv_heads or c.heads, slots, c.head_size), dtype)
         layers = (KeyValues(empty, empty),) * self.depth
         cache = Cache(
             layers, jnp.zeros((batch, beams, slots), bool), jnp.zeros((batch, slots), jnp.int32), zeros, zeros
@@ -107,7 +109,7 @@ class Stack(nn.Module):
             return cache
         project: Any = functools.partial(Block(c, parent=None).apply, method="memory_keys_values")
         projected = tuple(project({"params": params}, memory) for params in unstack(self.layer_params))
-        return cache._replace(memory=projected, memory_visible=memory_visible)
+        return cache._replace(memory=jax.tree.map(lambda x: x.astype(dtype), projected), memory_visible=memory_visible)
 
     def step(
         self, x: Float[Array, "batch beams width"], cache: Cache

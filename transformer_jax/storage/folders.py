@@ -47,7 +47,7 @@ def load_model(name: str | os.PathLike, average: int | None = None) -> SavedMode
         params = checkpoints.average_params(folder / CHECKPOINTS, steps[-count:])
     else:
         params = native.read_weights(folder, description.model)
-    return SavedModel(description.model, params, native.read_tokenizer(folder), description.decode)
+    return SavedModel(description.model, params, native.read_tokenizer(folder), description.decode, description.columns)
 
 
 def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = "native") -> None:

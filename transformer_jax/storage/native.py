@@ -30,6 +30,7 @@ DESCRIPTION, WEIGHTS = "model.json", "params.safetensors"
 class Description:
     model: ModelConfig
     decode: DecodeConfig
+    columns: str
     run: dict[str, Any] | None = None  # what a run folder was trained from; an export has none
 
 
@@ -59,7 +60,8 @@ def read_description(folder: epath.Path) -> Description:
             raise InputError(
                 f"{folder} has the newer format {record['format']}, and this release reads {FORMAT}: upgrade"
             )
-        return Description(ModelConfig(**record["model"]), DecodeConfig(**record["decode"]), record["run"])
+        model, decode = ModelConfig(**record["model"]), DecodeConfig(**record["decode"])
+        return Description(model, decode, record["columns"], record["run"])
 
 
 def write_tokenizer(folder: epath.Path, tokenizer: Tokenizer) -> None:
@@ -91,4 +93,4 @@ def read_weights(folder: epath.Path, config: ModelConfig) -> PyTree:
 def save(saved: SavedModel, folder: epath.Path) -> None:
     write_tokenizer(folder, saved.tokenizer)
     write_weights(folder, saved.params)
-    write_description(folder, Description(saved.config, saved.decode))
+    write_description(folder, Description(saved.config, saved.decode, saved.columns))

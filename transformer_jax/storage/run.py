@@ -79,7 +79,7 @@ class RunFolder:
         self._refuse_to_overwrite(list(tokenizer.files()))
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in tokenizer.files().items()}
         run = {"settings": settings, "tokenizer": digests}
-        native.write_description(self.path, Description(description.model, description.decode, run))
+        native.write_description(self.path, dataclasses.replace(description, run=run))
         native.write_tokenizer(self.path, tokenizer)
 
     def finish(self, steps: list[int], decode: DecodeConfig) -> None:

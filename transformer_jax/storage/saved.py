@@ -15,3 +15,4 @@ class SavedModel:
     params: PyTree  # float32, with the layers stacked
     tokenizer: Tokenizer
     decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)
+    columns: str = ""  # the `data.columns` that it was trained on

@@ -58,7 +58,7 @@ def prepare(config: Config, run: RunFolder) -> Job:
     config = with_model(config, model)
     model = config.model
     if not resumed:
-        run.begin(Description(model, config.decode), tokenizer, settings)
+        run.begin(Description(model, config.decode, config.data.columns), tokenizer, settings)
 
     validation = None
     if val_corpus:

@@ -66,7 +66,7 @@ def _orthogonalize_all(updates: PyTree, dtype: DTypeLike) -> PyTree:
         for i in members:
             part, start = done[start : start + len(wide[i])], start + len(wide[i])
             leaves[i] = part if part.shape == leaves[i].shape else part.mT
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _by_path(rule: Callable[[list[str]], Any]) -> Callable[[PyTree], PyTree]:

@@ -81,9 +81,8 @@ class Reporter:
         speeds = {"tokens_per_second": round(pace * self.step_tokens)} | ({"utilisation": share} if share else {})
         self._write(step, {name: float(value) for name, value in metrics._asdict().items()} | speeds)
         if not sys.stderr.isatty():
-            log.info(
-                f"step {step}/{self.steps}  {note}  {datetime.timedelta(seconds=round((self.steps - step) / pace))} left"
-            )
+            left = datetime.timedelta(seconds=round((self.steps - step) / pace))
+            log.info(f"step {step}/{self.steps}  {note}  {left} left")
         self.timed_from, self.clock = step, time.perf_counter()
 
     def validation(self, step: int, scores: dict[str, float]) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +76,8 @@ class Trainer:
         @jax.value_and_grad
         def loss(params: PyTree, batch: Batch, seeds: Seeds) -> Array:
             arguments = *batch, train.label_smoothing, train.rdrop, seeds
-            return build(self.config.model).apply({"params": params}, *arguments, method="loss").objective
+            losses: Any = build(self.config.model).apply({"params": params}, *arguments, method="loss")
+            return losses.objective
 
         if train.accumulate == 1:
             return loss(params, batch, seeds)
