@@ -19,6 +19,7 @@ import numpy as np
 import sacrebleu
 
 from transformer_jax.benchmark import synthetic
+from transformer_jax.cli.process import GLIBC_TUNABLES
 from transformer_jax.config import load_config
 
 PEER = [os.environ.get("PEER_PYTHON", sys.executable), str(Path(__file__).with_name("cpu_peer_side.py"))]
@@ -28,8 +29,8 @@ WIDTH, SENTENCE_TOKENS = 64, 16  # about Multi30k's
 
 
 def output_of(*command, **environment):
-    # Every side gets the huge pages that our commands ask for.
-    environment |= os.environ | {"JAX_PLATFORMS": "cpu", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    # Every side gets the allocator settings that our commands use.
+    environment |= os.environ | {"JAX_PLATFORMS": "cpu", "GLIBC_TUNABLES": GLIBC_TUNABLES}
     return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, env=environment).stdout.decode()
 
 

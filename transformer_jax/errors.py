@@ -1,5 +1,28 @@
 """The one kind of error that is the user's to fix."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class InputError(ValueError):
     """A bad file, setting or argument. The commands print the message alone, with no traceback."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit inside one of ours."""
+    return str(error).strip().partition("\n")[0][:200]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or ("RESOURCE_EXHAUSTED" in str(error) and not isinstance(error, InputError))
+
+
+@contextlib.contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    """Turns running out of memory into a message that says what helps."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(f"out of memory ({first_line(error)}). {advice}") from None

@@ -39,6 +39,14 @@ def write(path: epath.Path, data: bytes) -> None:
         file.write(data)
 
 
+def append(path: epath.Path, data: bytes) -> None:
+    if is_local(path):
+        with path.open("ab") as file:
+            file.write(data)
+    else:  # an object in a bucket cannot grow
+        path.write_bytes(path.read_bytes() + data)
+
+
 def memory_map(path: epath.Path, dtype: np.dtype) -> np.ndarray:
     if is_local(path):
         return np.asarray(np.memmap(os.fspath(path), dtype, "r"))

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 Count = Annotated[int, "a whole number from 1", lambda x: x >= 1]
 Natural = Annotated[int, "a whole number from 0", lambda x: x >= 0]
+Length = Annotated[int, "a whole number from 4", lambda x: x >= 4]
 Seed = Annotated[int, "a whole number from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32]
 Positive = Annotated[float, "a number above 0", lambda x: 0 < x < math.inf]
 NonNegative = Annotated[float, "a number from 0", lambda x: 0 <= x < math.inf]

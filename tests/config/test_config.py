@@ -34,6 +34,9 @@ def test_text_is_read_as_the_settings_type():
         ({"train.steps": "1.5"}, r"train\.steps must be a whole number from 1 or none, not '1\.5'"),
         ({"model.dropout": "nan"}, r"model\.dropout must be a number from 0 to below 1"),
         ({"model.positions": "alibi"}, "one of sinusoidal, learned, rope, relative"),
+        ({"model.max_length": "2"}, "max_length must be a whole number from 4"),
+        ({"model.start_token": "37000"}, "start_token must be"),
+        ({"model.relative_max_distance": "16"}, "relative_buckets must be"),
         ({"model.heads": "7"}, "7 heads do not divide a width of 512"),
         ({"train.init_from": "x", "model.width": "64"}, r"model\.width cannot be set"),
     ],
@@ -48,6 +51,7 @@ def test_a_bad_setting_is_named(overrides, message):
     [
         ("config.optimizer.learning_rat = 1", "no setting optimizer.learning_rat"),
         ("config.modle.width = 1", "line 4: .*modle"),
+        ("assert 0", "line 4: AssertionError"),
     ],
 )
 def test_a_typo_in_a_file_is_named(tmp_path, line, message):
@@ -60,3 +64,4 @@ def test_a_typo_in_a_file_is_named(tmp_path, line, message):
 def test_a_recipes_corpus_and_steps_give_way_to_the_users():
     config = load_config("base", {"data.train": "a,b", "train.epochs": "2"})
     assert (config.data.val, config.data.columns, config.train.steps) == ("", "", None)
+    assert load_config("base", {"data.train": "tfds:wmt14_translate/de-en:train[:1%]"}).data.columns == "en,de"

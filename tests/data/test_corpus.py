@@ -100,7 +100,7 @@ def test_lines_are_counted_across_blocks_and_an_endless_one_is_refused_early():
 
 def test_aligned_files_may_differ_only_in_blank_lines_at_the_end(tmp_path):
     assert read_aligned(tmp_path, b"a\n\nc\n\n\n", b"x\r\ny\r\nz") == [["a", "x"], ["", "y"], ["c", "z"]]
-    for target in b"x\ny\n", b"x\ny\n\n\n":
+    for target in b"x\ny\n", b"x\ny\n\n", b"x\ny\n\n\n":
         with pytest.raises(InputError, match=r"a\.en has 3 lines but .*a\.de has 2"):
             read_aligned(tmp_path, b"a\nb\nc\n", target)
 
@@ -119,3 +119,15 @@ def test_the_demo_splits_share_no_sentence_and_it_follows_its_noun():
     for noun, pronoun in {"table": "er", "lamp": "sie", "book": "es"}.items():
         german = [de for en, de in train.items() if f"{noun} because it" in en]
         assert german and all(f", weil {pronoun} " in text and text.endswith(" ist.") for text in german)
+
+
+def test_an_inner_field_never_replaces_an_outer_one(tmp_path):
+    assert read(tmp_path, "a.jsonl", '{"source": "a", "target": "b", "meta": {"source": "web"}}') == [["a", "b"]]
+    with pytest.raises(InputError, match=r"'text' is .*not text"):
+        read(tmp_path, "a.jsonl", '{"en": {"text": "a"}, "de": {"text": "b"}}', kind="decoder")
+
+
+def test_columns_that_would_turn_aligned_files_round_are_refused(corpus):
+    for columns in "2,1", "de,en":
+        with pytest.raises(InputError, match="name the source file first"):
+            open_corpus(f"{corpus}/val.en,{corpus}/val.de", "encoder-decoder", columns)

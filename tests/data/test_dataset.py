@@ -66,7 +66,7 @@ def test_only_the_answer_is_scored():
         evaluation_dataset(corpus_of(([5, 6], [7, 8])), small_config(kind="decoder"), NUMBERS)
     )
     assert segments(inputs["segment_ids"], inputs["tokens"], labels, weights) == [
-        [[0, 5, 6, 7, 8], [5, 6, 7, 8, 0], [0, 0, 1, 1, 1]]
+        [[5, 6, 7, 8], [6, 7, 8, 0], [0, 1, 1, 1]]
     ]
 
 

@@ -11,7 +11,6 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from tests.kernels.attention_reference import ON_CPU, assert_close, jit, random_arrays, reference
 from transformer_jax.kernels.attention import (
     api,
-    choose_implementation,
     cudnn,
     dense,
     dot_product_attention,
@@ -29,6 +28,10 @@ V5E, V3, CPU = ("TPU v5 lite", 0), ("TPU v3", 0), ("cpu", 0)
 HOPPER_KERNEL = "cudnn" if gpu.unsupported(jnp.bfloat16, 64) else "pallas"  # older JAX cannot build it
 
 cpu_only = pytest.mark.skipif(not ON_CPU, reason="stands in for an accelerator")
+
+
+def choose_implementation(name, *, dtype, head_dim, length, dropout, dense_bias):
+    return selection.choose(name, selection.Needs(dtype, head_dim, head_dim, length, length, dropout, bias=dense_bias))
 
 
 @contextlib.contextmanager

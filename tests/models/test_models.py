@@ -111,3 +111,16 @@ def test_models_run_on_a_mesh_that_is_not_ours(axis_type, variant):
     with jax.set_mesh(mesh):
         sharded = jax.jit(gradient)(params, *jax.device_put(inputs, NamedSharding(mesh, P("rows"))))
     assert_trees_close(sharded, jax.jit(gradient)(params, *inputs), atol=1e-5)
+
+
+def test_a_full_cache_stops_sampling_instead_of_overwriting_the_prompt():
+    config, prompt = small_config(kind="decoder", decoder_layers=1), np.array([[3, 4, 5, 6, 7, 8]])
+
+    def greedy(steps):
+        logits, cache = method(config, "prefill", steps=steps)(prompt, np.array([6]))
+        return tj.sample(
+            method(config, "step"), cache, logits, jax.random.key(0), end_id=99, max_length=5, temperature=0
+        )
+
+    (tokens, lengths), (expected, _) = greedy(2), greedy(5)
+    assert lengths.tolist() == [3] and tokens[0].tolist() == [*expected[0, :3].tolist(), 99, 99]

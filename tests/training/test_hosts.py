@@ -122,6 +122,13 @@ def test_an_error_on_the_first_host_ends_both(corpus, tmp_path, two_hosts):
 
 
 @pytest.mark.slow
+def test_hosts_that_share_no_folder_stop(corpus, tmp_path):
+    cluster = "--coordinator", f"127.0.0.1:{free_port()}", "--num-processes", 2, "--process-id"
+    first, second = (start(*train_arguments(corpus, tmp_path / str(i)), *cluster, i) for i in range(2))
+    assert "another host stopped" in finish(first, 1)[1] and "the same folder" in finish(second, 1)[1]
+
+
+@pytest.mark.slow
 def test_thirty_kills_lose_nothing(corpus, tmp_path):
     settings, rng, run = {"train_steps": 400, "train_keep_checkpoints": 1}, random.Random(0), tmp_path / "killed"
     finish(start(*arguments(corpus, tmp_path / "whole", **settings)))

@@ -9,6 +9,8 @@ from etils import epath
 
 import transformer_jax as tj
 from tests.support import assert_refused, assert_trees_close, metrics, train_arguments
+from transformer_jax.errors import memory_advice
+from transformer_jax.kernels.attention import interpret
 from transformer_jax.storage import checkpoints
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import loop
@@ -124,7 +126,7 @@ def test_a_step_that_is_not_finite_is_never_saved(command, corpus, tmp_path, mon
 def test_running_out_of_memory_names_what_helps():
     with (
         pytest.raises(tj.InputError, match=r"train\.accumulate, model\.remat=full, or mesh\.fsdp"),
-        loop.memory_advice(),
+        memory_advice(loop.MEMORY_ADVICE),
     ):
         jnp.zeros(2**46, jnp.uint8).block_until_ready()
 
@@ -159,3 +161,19 @@ def test_language_models_train_on_running_text(command, corpus, tmp_path, kind, 
     scores = json.loads(command("evaluate", tmp_path, corpus / "val.de", "--json")[1])
     assert scores.keys() == keys and scores["perplexity"] < tj.load(tmp_path).config.vocab_size / 2
     assert np.log(scores["perplexity"]) == pytest.approx(metrics(tmp_path, "val_loss")[0][1], rel=1e-4)
+
+
+def test_a_whole_run_with_validation_on_a_kernel(finished, command, corpus, tmp_path):
+    with interpret("tpu"):
+        status, _, err = command(*train_arguments(corpus, tmp_path, validate=True, train_steps=2))
+        assert status == 0 and "Attention: pallas" in err and len(metrics(tmp_path, "val_bleu")) == 1
+    np.testing.assert_allclose(metrics(tmp_path), metrics(finished)[:2], rtol=1e-5)
+
+
+def test_a_validation_that_was_cut_short_is_made_up(finished, command, corpus, tmp_path):
+    run = shutil.copytree(finished, tmp_path / "run")
+    (run / "params.safetensors").unlink()
+    (run / "metrics.jsonl").write_text("".join((run / "metrics.jsonl").read_text().splitlines(True)[:-1]))
+    assert command(*train_arguments(corpus, run, validate=True, train_steps=20, train_average=3))[0] == 0
+    for name in "metrics.jsonl", "params.safetensors":
+        assert (run / name).read_bytes() == (finished / name).read_bytes()

@@ -15,9 +15,10 @@ from transformer_jax.benchmark.timing import median_ms
 from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch
 from transformer_jax.data.masking import masking_for
+from transformer_jax.errors import memory_advice
 from transformer_jax.training import costs, hosts
 from transformer_jax.training.job import check_fit, with_verified_kernels
-from transformer_jax.training.loop import memory_advice
+from transformer_jax.training.loop import MEMORY_ADVICE
 from transformer_jax.training.step import Trainer
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def run(
         NamedSharding(mesh, sharding.ROWS),
     )
     batch = jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, rows, x.__getitem__), on_host)
-    with memory_advice():
+    with memory_advice(MEMORY_ADVICE):
         began = time.perf_counter()
         update = trainer.compile(batch)
         compile_seconds, state = time.perf_counter() - began, trainer.initial_state()

@@ -18,14 +18,14 @@ from transformer_jax.cli import (
     train,
     translate,
 )
-from transformer_jax.errors import InputError
+from transformer_jax.errors import InputError, memory_advice
 
 COMMANDS = (train, translate, generate, evaluate, attention, export, plan, benchmark)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
-        process.restart_with_huge_pages()
+        process.restart_with_tuned_malloc()
     parser = argparse.ArgumentParser("transformer-jax", description="Train and use Transformers in JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
@@ -40,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.overrides = overrides
     try:
         process.set_up()
-        return args.run(args) or 0
+        with memory_advice("The model must fit on one device: --dtype bfloat16 or a smaller --beam needs less."):
+            return args.run(args) or 0
     except BrokenPipeError:  # the reader has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

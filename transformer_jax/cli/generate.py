@@ -1,8 +1,12 @@
 """Continue a prompt, or each line of a file, with a language model."""
 
 import argparse
+import collections
 
 from transformer_jax.cli import options
+
+# All that any reader ends a line at.
+ESCAPES = {ord(c): repr(c)[1:-1] for c in "\\\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +34,9 @@ def run(args: argparse.Namespace) -> None:
             print(piece, end="", flush=True)
         print()
         return
+    repeats: collections.Counter[int] = collections.Counter()
     with options.output_lines(None) as write:
         for prompts, where in options.input_blocks(args.input):
-            texts = model.generate(prompts, *settings, where=where)
-            write(["\\n".join(text.replace("\\", "\\\\").splitlines()) for text in texts])
+            write(
+                [text.translate(ESCAPES) for text in model.generate(prompts, *settings, where=where, repeats=repeats)]
+            )

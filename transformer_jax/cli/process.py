@@ -12,6 +12,17 @@ from typing import cast
 # adds a bias as part of its product.
 XLA_FLAGS = {"xla_gpu_dot_merger_threshold_mb": "0", "xla_gpu_enable_triton_gemm": "false"}
 
+# On a CPU, XLA allocates its working memory anew for every step and product, and page faults take a third of the time.
+MALLOC = {
+    "hugetlb": 1,  # large blocks come in huge pages
+    "mmap_threshold": 2**25,  # smaller ones are kept for reuse
+    "trim_threshold": 2**28,
+    "top_pad": 2**26,
+    "tcache_count": 0,  # cached slivers would keep a freed, aligned block from ever fitting again
+    "mxfast": 0,
+}
+GLIBC_TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in MALLOC.items())
+
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -33,13 +44,8 @@ def set_up() -> None:
     os.environ["XLA_FLAGS"] = " ".join([*(f"--{k}={v}" for k, v in XLA_FLAGS.items() if k not in flags), flags]).strip()
 
 
-def restart_with_huge_pages() -> None:
-    """On a CPU, XLA maps a step's working memory anew for every step, and faulting it in by 4 KiB pages takes a third
-    of the time. glibc can ask for huge pages instead, but reads that setting only as a process starts."""
+def restart_with_tuned_malloc() -> None:
+    """glibc reads its settings only as a process starts."""
     is_the_program = sys.argv[0] in sys.orig_argv or "transformer_jax" in sys.orig_argv  # and not, say, a notebook
     if is_the_program and platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ:
-        os.execve(
-            sys.executable,
-            [sys.executable, *sys.orig_argv[1:]],
-            os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},
-        )
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": GLIBC_TUNABLES})

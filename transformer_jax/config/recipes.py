@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformer_jax.config.schema import Config
-from transformer_jax.errors import InputError
+from transformer_jax.errors import InputError, first_line
 from transformer_jax.layers.config import TRAINING_FIELDS
 from transformer_jax.settings import accepts
 
@@ -53,7 +53,7 @@ def recipe(name: str) -> "ConfigDict":
     except Exception as error:  # the user's own code
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = lines[-1] if lines else getattr(error, "lineno", 1)
-        raise InputError(f"{path}, line {line}: {type(error).__name__}: {str(error).splitlines()[0]}") from None
+        raise InputError(f"{path}, line {line}: {type(error).__name__}: {first_line(error)}") from None
 
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -64,8 +64,10 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
     values = _flatten(given)
     _check_keys(values, f"{name}: ")
     _check_keys(overrides, "")
+    # TFDS lists a dataset's languages in no telling order, so another one keeps the recipe's direction.
+    direction = values.get("data.columns", "") if str(overrides.get("data.train")).startswith("tfds:") else ""
     for key in overrides.keys() & RESET_BY:
-        values |= RESET_BY[key]
+        values |= RESET_BY[key] | ({"data.columns": direction} if direction else {})
     values |= {key: _parse(value, KINDS[key]) if isinstance(value, str) else value for key, value in overrides.items()}
     if values.get("train.init_from"):
         for key in overrides:

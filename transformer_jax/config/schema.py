@@ -4,11 +4,10 @@ import dataclasses
 from typing import Annotated, Literal
 
 from transformer_jax.models import ModelConfig
-from transformer_jax.settings import Count, Natural, NonNegative, Positive, Rate, Seed, Settings, Share
+from transformer_jax.settings import Count, Length, Natural, NonNegative, Positive, Rate, Seed, Settings, Share
 
 Axis = Annotated[int, "a whole number from 1, or -1 for the remaining devices", lambda x: x >= 1 or x == -1]
 Beams = Annotated[int, "a whole number from 1 to 64", lambda x: 1 <= x <= 64]
-Length = Annotated[int, "a whole number from 4", lambda x: x >= 4]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from transformer_jax.errors import InputError
 
 TABLE_READERS = {".tsv": tables.read_tsv, ".csv": tables.read_csv, ".jsonl": tables.read_json_lines}
 FIELD_COUNTS = {"encoder-decoder": (2,), "decoder": (1, 2), "encoder": (1,)}
-DOCUMENT_CHARACTERS = 2**22  # a longer file is read as several documents, which bounds memory
+DOCUMENT_CHARACTERS = 2**21  # a longer file is read as several documents, which bounds memory
 
 
 class Example(NamedTuple):
@@ -75,16 +75,22 @@ def open_corpus(name: str, kind: str, columns: str = "") -> Corpus:
 
     if name.startswith(("tfds:", "demo:")):
         return corpus([name], tfds.read if name.startswith("tfds:") else demo.read)
-    if "," in name and not Path(name).exists():
+    if is_aligned(name):
         pair = [_existing(part.strip()) for part in name.split(",")]
         if len(pair) != 2 or 2 not in counts or any(_suffix(path) in TABLE_READERS for path in pair):
             raise InputError(f"{name}: a comma joins two aligned plain-text files; for several files use a * pattern")
+        if [pick.casefold() for pick in picks] not in ([], ["1", "2"], [_suffix(path)[1:] for path in pair]):
+            raise InputError(f"data.columns={columns} does not apply to aligned files: name the source file first")
         return corpus([name], lambda *_: _read_aligned(pair), pair)
     matches = [] if Path(name).exists() else sorted(glob.glob(str(Path(name).expanduser()), recursive=True))  # noqa: PTH207
     files = [_existing(match) for match in [m for m in matches if not Path(m).is_dir()] or [name]]
     if 1 not in counts and any(_suffix(path) not in TABLE_READERS for path in files):
         raise InputError(f"{name}: translation needs pairs: two aligned files as A,B or a .tsv, .csv or .jsonl file")
     return corpus(files, lambda path, *args: TABLE_READERS.get(_suffix(path), _read_document)(path, *args), files)
+
+
+def is_aligned(name: str) -> bool:
+    return "," in name and not name.startswith("tfds:") and not Path(name).exists()
 
 
 def _existing(name: str) -> Path:
@@ -99,19 +105,18 @@ def _suffix(path: Path) -> str:
 
 
 def _read_aligned(paths: Sequence[Path]) -> tables.Rows:
-    totals, last_filled = [0, 0], [0, 0]
+    last_filled = [0, 0]
     for number, pair in enumerate(itertools.zip_longest(*map(read_lines, paths)), 1):
         for side, line in enumerate(pair):
-            if line is not None:
-                totals[side] = number
-                if line.strip():
-                    last_filled[side] = number
+            if line and not line.isspace():
+                last_filled[side] = number
         if number in last_filled and None not in pair:
             yield number, pair
-    # Blank lines at the end of a file do not count against it.
-    if totals[0] != totals[1] and last_filled[0] != last_filled[1]:
-        a, b = last_filled
-        raise InputError(f"{paths[0]} has {a:,} lines but {paths[1]} has {b:,}: aligned files need the same number")
+    if last_filled[0] != last_filled[1]:
+        raise InputError(
+            f"{paths[0]} has {last_filled[0]:,} lines but {paths[1]} has {last_filled[1]:,}, "
+            "not counting blank ones at the end: aligned files need the same number"
+        )
 
 
 def _read_document(path: Path, _columns: Sequence[str], _counts: Sequence[int]) -> tables.Rows:

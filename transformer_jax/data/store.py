@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
@@ -15,6 +16,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.progress import progress_bar
 
 BLOCK_CHARACTERS = 2**22
+CORES = min(os.cpu_count() or 1, 16)  # a block has a text for each
 SAMPLE_CHARACTERS = 2**26  # at most this much of a corpus trains its tokenizer
 SAMPLE_LINE_CHARACTERS = 2000
 MAX_TOKEN_CHARACTERS = 64  # a text with more characters than this per allowed token is too long without tokenising it
@@ -33,7 +35,7 @@ class TokenStore:
     """Each example is a context and then the tokens to predict.
 
     translation        source END | target END
-    prompt and answer  START prompt | answer END
+    prompt and answer  prompt, as generation sees it | answer END
     document           START | text END
     """
 
@@ -118,7 +120,7 @@ def _blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
     block: list[Example] = []
     size = 0
     for example in examples:
-        if block and (size > BLOCK_CHARACTERS or len(example.texts) != len(block[0].texts)):
+        if block and ((size > BLOCK_CHARACTERS and len(block) >= CORES) or len(example.texts) != len(block[0].texts)):
             if len(example.texts) != len(block[0].texts):
                 raise InputError(f"{example.where}: a corpus cannot mix documents and pairs")
             yield block
@@ -142,5 +144,6 @@ def _encode(block: list[Example], tokenizer: Tokenizer, kind: str, limit: int) -
         if kind == "encoder-decoder":
             parts, slots = [first + end, second + end], max(len(first), len(second)) + 1
         else:
-            parts, slots = [start + first, second + end], len(first) + len(second) + 1
+            prompt = tokenizer.as_prompt(first)
+            parts, slots = [prompt, second + end], len(prompt) + len(second)
         yield parts if slots <= limit and max(map(len, example.texts)) <= cut else None

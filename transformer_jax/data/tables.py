@@ -13,7 +13,7 @@ from pathlib import Path
 from transformer_jax.data.lines import MAX_LINE_BYTES, read_lines
 from transformer_jax.errors import InputError
 
-_say_once = functools.cache(logging.getLogger(__name__).info)  # a corpus is read several times
+say_once = functools.cache(logging.getLogger(__name__).info)  # a corpus is read several times
 
 Rows = Iterator[tuple[int, Sequence[str]]]  # a line number and its cells
 
@@ -63,7 +63,7 @@ def read_json_lines(path: Path, columns: Sequence[str], counts: Sequence[int]) -
             raise InputError(f"{where}: not valid JSON ({getattr(error, 'msg', error)})") from None
         if not keys:
             keys = [list(fields)[i] for i in pick_columns(list(fields), columns, counts, where)]
-            _say_once(f"{path}: using the fields {', '.join(map(repr, keys))}.")
+            say_once(f"{path}: using the fields {', '.join(map(repr, keys))}.")
         texts = []
         for key in keys:
             if not isinstance(text := fields.get(key), str):
@@ -83,7 +83,12 @@ def _json_fields(value: object) -> dict[str, object]:
         return {"text": value}
     fields: dict[str, object] = {}
     for key, item in value.items():
-        fields |= _json_fields(item) if isinstance(item, dict) else {key.casefold(): item}
+        if not isinstance(item, dict):
+            fields[key.casefold()] = item  # over any inner field of its name
+            continue
+        for name, inner in _json_fields(item).items():
+            if name not in map(str.casefold, value) or name == key.casefold():
+                fields[name] = [fields[name], inner] if name in fields else inner  # two of a name are not a text
     return fields
 
 
@@ -158,7 +163,7 @@ def _select(rows: Rows, path: Path, columns: Sequence[str], counts: Sequence[int
     picked = pick_columns(first, columns, counts, f"{path}, line {number}")
     by_name = not all(column.isdecimal() for column in columns)
     if by_name or all(COLUMN_NAME.fullmatch(first[i].strip().casefold()) for i in picked):
-        _say_once(f"{path}: line {number} is a header; using the columns {', '.join(repr(first[i]) for i in picked)}.")
+        say_once(f"{path}: line {number} is a header; using the columns {', '.join(repr(first[i]) for i in picked)}.")
         head = head[1:]
     if not columns and len(first) > len(picked):
         for i in picked:

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from transformer_jax.data.tables import Rows, pick_columns
-from transformer_jax.errors import InputError
+from transformer_jax.data.tables import Rows, pick_columns, say_once
+from transformer_jax.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,7 @@ def read(name: str, columns: Sequence[str], counts: Sequence[int]) -> Rows:
             if picked is None:
                 keys = [key for key, value in record.items() if isinstance(value, bytes | str)]
                 picked = [keys[i] for i in pick_columns(keys, columns, counts, name)]
+                say_once(f"{name}: using the fields {', '.join(map(repr, picked))}; data.columns picks others.")
             try:
                 yield number, [text.decode() if isinstance(text := record[key], bytes) else text for key in picked]
             except UnicodeDecodeError:
@@ -41,7 +42,7 @@ def _data_source(name: str) -> Any:
     try:
         return builder.as_data_source(split)
     except (ValueError, KeyError, NotImplementedError) as error:
-        raise InputError(f"{name}: {str(error).strip().splitlines()[0]}") from None
+        raise InputError(f"{name}: {first_line(error)}") from None
 
 
 def _prepare(dataset: str, name: str) -> Any:
@@ -59,5 +60,5 @@ def _prepare(dataset: str, name: str) -> Any:
         log.info(f"Downloading and preparing {dataset} in {builder.data_dir}, once.")
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:  # a builder can fail in any way: the network, a checksum, a missing module
-        raise InputError(f"{name} cannot be prepared: {str(error).strip().splitlines()[0]}") from None
+        raise InputError(f"{name} cannot be prepared: {first_line(error)}") from None
     return builder

@@ -30,6 +30,9 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
 
+    def as_prompt(self, ids: list[int]) -> list[int]:
+        return [self.start_id, *ids] if self.prompts_need_start or not ids else ids
+
     def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
         """For the few tokenizers that cut the two languages differently."""
         return self.encode(texts)

@@ -77,7 +77,8 @@ def advance(
         token = jnp.where(state.done, end_id, lax.cond(greedy, lambda: state.logits.argmax(-1), lambda: draw(state)))
         lengths = state.lengths + (token != end_id)
         logits, cache = step(token[:, None], state.cache)
-        tokens, done = state.tokens.at[:, state.drawn].set(token), (token == end_id) | (lengths >= limit)
+        tokens = state.tokens.at[:, state.drawn].set(token)
+        done = (token == end_id) | (lengths >= limit) | jnp.isnan(logits[:, 0, 0])
         return State(logits[:, 0].astype(jnp.float32), tokens, lengths, done, state.drawn + 1, cache)
 
     return lax.while_loop(lambda s: (s.drawn < until) & ~s.done.all(), extend, state)
@@ -98,7 +99,8 @@ def sample(
     """Continues from the next-token `logits [batch, vocab]`. Temperature 0 is greedy, and `top_k=0` keeps all.
 
     `step(tokens [batch, 1], cache)` returns logits `[batch, 1, vocab]` and the next cache. Returns the tokens
-    `[batch, max_length]`, filled up with `end_id`, and how many come before it, `[batch]`.
+    `[batch, max_length]`, filled up with `end_id`, and how many come before it, `[batch]`. A row stops early if
+    its logits are NaN, which is how our models report a full cache.
     """
     sampling, keys = Sampling(temperature, top_k, top_p).checked(), jax.random.split(key, len(logits))
     state = advance(step, start(logits, cache, max_length, end_id), keys, sampling, end_id, max_length, max_length)

@@ -48,13 +48,12 @@ def _advance(
     return sampling.advance(step, state, keys, how, end_id, limits, until)
 
 
-def _row_seeds(prompts: Sequence[str], seed: int) -> np.ndarray:
+def _row_seeds(prompts: Sequence[str], seed: int, repeats: collections.Counter[int]) -> np.ndarray:
     """From the prompt, not its place, so that its neighbours change nothing. A repeated prompt gets a new draw."""
-    repeats: collections.Counter[str] = collections.Counter()
     seeds = []
-    for prompt in prompts:
-        seeds.append((seed, zlib.crc32(prompt.encode(), repeats[prompt])))
-        repeats[prompt] += 1
+    for digest in (zlib.crc32(prompt.encode()) for prompt in prompts):
+        seeds.append((seed, (digest + repeats[digest]) % 2**32))
+        repeats[digest] += 1
     return np.array(seeds, np.uint32)
 
 
@@ -67,6 +66,7 @@ def generate(
     how: Sampling,
     seed: int,
     where: Where,
+    repeats: collections.Counter[int],
     every: int | None = None,
 ) -> Iterator[tuple[int, str]]:
     """Yields each prompt's index and continuation: once, or as it grows by `every` tokens."""
@@ -75,12 +75,11 @@ def generate(
         raise InputError(f"max_tokens must be from 1 to {config.max_length - 1} for this model, not {max_tokens}")
     if not 0 <= seed < 2**32:
         raise InputError(f"the seed must be from 0 to 2**32 - 1, not {seed}")
-    start = [tokenizer.start_id] * tokenizer.prompts_need_start
-    room = config.max_length - len(start) - (max_tokens or 1)
+    room = config.max_length - tokenizer.prompts_need_start - (max_tokens or 1)
     beside = f" (with {max_tokens} new tokens to come)" if max_tokens else ""
     encoded = encode_within(tokenizer, prompts, room, lambda index: where(index) + beside)
-    encoded = [start + ids or [tokenizer.start_id] for ids in encoded]
-    seeds, wanted = _row_seeds(prompts, seed), max_tokens or DEFAULT_TOKENS
+    encoded = list(map(tokenizer.as_prompt, encoded))
+    seeds, wanted = _row_seeds(prompts, seed, repeats), max_tokens or DEFAULT_TOKENS
     steps = bucket(wanted, config.max_length)
 
     def width_of(index: int) -> int:

@@ -1,10 +1,12 @@
 """`tj.load`, and what it returns."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,6 +25,7 @@ from transformer_jax.storage.folders import load_model
 from transformer_jax.storage.saved import SavedModel
 
 SCORING_TOKENS = 2048  # in a batch
+TRIAL_LENGTH = 256
 MASK_TEXT = "[MASK]"
 
 
@@ -82,12 +85,15 @@ class Model:
         seed: int = 0,
         *,
         where: Where = line_number,
+        repeats: collections.Counter[int] | None = None,
     ) -> list[str]:
         """The continuation of each prompt, without the prompt. Temperature 0 is greedy.
 
-        It stops at the end token, or after `max_tokens`: by default 128, or as many as the model has room for.
+        It stops at the end token, or after `max_tokens`: by default 128, or as many as the model has room for. Calls
+        that share one Counter as `repeats` draw as if their prompts were one list.
         """
-        found = dict(self._generate(prompts, max_tokens, Sampling(temperature, top_k, top_p), seed, where))
+        how, repeats = Sampling(temperature, top_k, top_p), collections.Counter() if repeats is None else repeats
+        found = dict(self._generate(prompts, max_tokens, how, seed, where, repeats))
         return [found[index] for index in range(len(prompts))]
 
     def stream(
@@ -101,24 +107,18 @@ class Model:
     ) -> Iterator[str]:
         """`generate` for one prompt, in pieces as they come."""
         shown, text, how = 0, "", Sampling(temperature, top_k, top_p)
-        for _, text in self._generate([prompt], max_tokens, how, seed, lambda _: "the prompt", every=1):
+        for _, text in self._generate(
+            [prompt], max_tokens, how, seed, lambda _: "the prompt", collections.Counter(), 1
+        ):
             whole = text.rstrip("\ufffd")  # a character may still be waiting for its other bytes
             if len(whole) > shown:
                 yield whole[shown:]
                 shown = len(whole)
         yield text[shown:]
 
-    def _generate(
-        self,
-        prompts: Sequence[str],
-        limit: int | None,
-        how: Sampling,
-        seed: int,
-        where: Where,
-        every: int | None = None,
-    ) -> Iterator[tuple[int, str]]:
+    def _generate(self, *arguments: Any) -> Iterator[tuple[int, str]]:
         self.require("decoder", "generating")
-        return generate.generate(self.config, self._variables, self.tokenizer, prompts, limit, how, seed, where, every)
+        return generate.generate(self.config, self._variables, self.tokenizer, *arguments)
 
     def hidden_states(self, texts: Sequence[str]) -> list[Float[np.ndarray, "tokens width"]]:
         """An encoder's last layer for each text, `[tokens, width]`, with its start and end tokens."""
@@ -151,7 +151,7 @@ class Model:
         if config.kind == "encoder":
             sequences = self._masked_ids([text])
         elif config.kind == "decoder":
-            sequences = [[tokenizer.start_id] * tokenizer.prompts_need_start + ids]
+            sequences = [tokenizer.as_prompt(ids)]
         else:
             source = [*ids, tokenizer.end_id]
             sequences = [
@@ -195,4 +195,8 @@ def load(name: str | os.PathLike, dtype: str = "auto") -> Model:
     `dtype` is that of the matrix products: "float32", "bfloat16", or "auto" for bfloat16 on accelerators only.
     """
     saved = load_model(name)
-    return Model(dataclasses.replace(saved, config=dataclasses.replace(saved.config, dtype=dtype)))  # type: ignore[arg-type]
+    config = dataclasses.replace(saved.config, dtype=dtype)  # type: ignore[arg-type]
+    # As in training: a kernel is trusted only after it has matched the XLA path on this chip.
+    if dataclasses.replace(config, attention_dropout=0.0).verified_attention(TRIAL_LENGTH).name != "pallas":
+        config = dataclasses.replace(config, attention="xla")
+    return Model(dataclasses.replace(saved, config=config))

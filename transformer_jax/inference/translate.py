@@ -21,7 +21,7 @@ from transformer_jax.models import EncoderDecoder, ModelConfig
 
 log = logging.getLogger(__name__)
 
-POOL_TOKENS = {"cpu": 2**12, "accelerator": 2**15}  # rows x beams x source width
+POOL_TOKENS = {"cpu": 2**13, "accelerator": 2**15}  # rows x beams x source width
 REFILLS = 4  # the pool takes new sentences once this fraction of it is free
 
 

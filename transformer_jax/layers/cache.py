@@ -24,6 +24,10 @@ class Cache(NamedTuple):
     memory: tuple[KeyValues, ...] | None = None  # the source, projected once for each layer
     memory_visible: Bool[Array, "batch keys"] | None = None
 
+    def is_full(self) -> Bool[Array, " batch"]:
+        """Whether the next step would overwrite keys that a row still sees."""
+        return lax.dynamic_slice_in_dim(self.visible, self.next_slot[0], self.visible.shape[1], 2).any((1, 2))
+
     def claim_slots(self) -> tuple["Cache", Int[Array, ""]]:
         """Gives each beam the slot for its next token. Returns the first of them too."""
         (batch, beams, slots), slot = self.visible.shape, self.next_slot[0]

@@ -6,6 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+from transformer_jax.kernels.attention import Choice, verified_choice
 from transformer_jax.layers.attention import head_size
 from transformer_jax.settings import Count, Positive, Rate, Settings
 
@@ -51,6 +52,8 @@ class LayerConfig(Settings):
         super().__post_init__()
         if self.head_size % 2 and self.positions == "rope":
             raise ValueError(f"rotary positions need an even head size, not {self.head_size}")
+        if not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
+            raise ValueError("relative_buckets must be from 4 to below twice relative_max_distance")
         if not self.window_pattern or set(self.window_pattern) - set("wf"):
             raise ValueError(f"window_pattern must be letters w and f, not {self.window_pattern!r}")
 
@@ -63,6 +66,17 @@ class LayerConfig(Settings):
         if self.dtype == "auto":
             return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
         return jnp.dtype(self.dtype)
+
+    def verified_attention(self, length: int) -> Choice:
+        """The implementation for rows of that length, after a trial on this machine."""
+        return verified_choice(
+            self.attention,
+            dtype=self.compute_dtype,
+            head_dim=self.head_size,
+            length=length,
+            dropout=self.attention_dropout,
+            dense_bias=self.positions == "relative",
+        )
 
     def layer_windows(self, layers: int) -> list[int | None]:
         return [

@@ -86,7 +86,7 @@ class Stack(nn.Module):
             for window in dict.fromkeys(windows)
         }
         own = [{"ranges": ranges[w], "dropout_seeds": fold_optional(dropout_seeds, i)} for i, w in enumerate(windows)]
-        return self._run(x, shared, own, self.config.scan_layers)
+        return self._run(self.config, x, shared, own)
 
     def start(
         self,
@@ -114,8 +114,8 @@ class Stack(nn.Module):
     def step(
         self, x: Float[Array, "batch beams width"], cache: Cache
     ) -> tuple[Float[Array, "batch beams width"], Cache]:
-        """One more token in each beam. The beams of a row are simply its queries."""
-        position = cache.position[:, None]
+        """One more token in each beam. The beams of a row are simply its queries. A row with no room left gives NaN."""
+        position, full = cache.position[:, None], cache.is_full()
         cache, slot = cache.claim_slots()
         shared = self._position_options(position, position, cache.slot_positions) | {"slot": slot}
         if cache.memory_visible is not None:
@@ -124,17 +124,20 @@ class Stack(nn.Module):
         for i, window in enumerate(self.config.layer_windows(self.depth)):
             mask = cache.visible & (position - cache.slot_positions < window)[:, None] if window else cache.visible
             own.append({"mask": mask[:, None], "cache": cache.layers[i], "memory": cache.memory and cache.memory[i]})
-        x, layers = self._run(x, shared, own, scan=False)
-        return x, cache._replace(layers=layers)
+        # The fused kernels take no dense mask, and a few queries would gain nothing from them.
+        x, layers = self._run(dataclasses.replace(self.config, attention="xla", scan_layers=False), x, shared, own)
+        return jnp.where(full[:, None, None], jnp.nan, x), cache._replace(layers=layers)
 
-    def _run(self, x: Array, shared: dict[str, Any], own: list[dict[str, Any]], scan: bool) -> tuple[Array, Any]:
+    def _run(
+        self, config: LayerConfig, x: Array, shared: dict[str, Any], own: list[dict[str, Any]]
+    ) -> tuple[Array, Any]:
         """Applies the layers in turn, each with the `shared` options and its `own`."""
         record = self.is_mutable_collection("intermediates")
 
         def layer(x: Array, inputs: tuple[PyTree, dict[str, Any]]) -> Any:
-            return _apply_layer(self.config, record, inputs[0], x, shared | inputs[1])
+            return _apply_layer(config, record, inputs[0], x, shared | inputs[1])
 
-        if scan and not isinstance(self.layer_params, tuple):
+        if config.scan_layers and not isinstance(self.layer_params, tuple):
             x, stacked = lax.scan(layer, x, (self.layer_params, jax.tree.map(lambda *parts: jnp.stack(parts), *own)))
             outputs = [jax.tree.map(lambda y, i=i: y[i], stacked) for i in range(self.depth)]
         else:

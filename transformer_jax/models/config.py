@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from transformer_jax.layers.config import LayerConfig
-from transformer_jax.settings import Count, Natural
+from transformer_jax.settings import Count, Length, Natural
 
 ZERO_VECTOR = -1  # the token id whose embedding is zero
 
@@ -19,7 +19,7 @@ class ModelConfig(LayerConfig):
 
     kind: Literal["encoder-decoder", "decoder", "encoder"] = "encoder-decoder"
     vocab_size: Count = 37_000
-    max_length: Count = 1024  # the longest sequence that the model accepts
+    max_length: Length = 1024  # the longest sequence that the model accepts
     encoder_layers: Count = 6
     decoder_layers: Count = 6
 
@@ -31,3 +31,8 @@ class ModelConfig(LayerConfig):
     tie_embeddings: bool = True
     head: Literal["linear", "scaled", "transform"] = "linear"  # before the output table: nothing, T5's or BERT's
     output_bias: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not ZERO_VECTOR <= self.start_token < self.vocab_size:
+            raise ValueError(f"start_token must be -1 or a token below {self.vocab_size}, not {self.start_token}")

@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import PyTree
 
-from transformer_jax.errors import InputError
+from transformer_jax.errors import InputError, first_line
 from transformer_jax.storage.native import reading
 
 ITEMS = ("params", "optimizer")
@@ -29,7 +29,7 @@ class Checkpoints:
         self.directory = directory
         policies = ocp.checkpoint_managers
         kept = policies.AnyPreservationPolicy([policies.LatestN(keep), policies.CustomSteps(list(also_keep))])
-        options = ocp.CheckpointManagerOptions(preservation_policy=kept)
+        options = ocp.CheckpointManagerOptions(preservation_policy=kept, cleanup_tmp_directories=True)
         self.manager = ocp.CheckpointManager(directory, options=options, item_names=ITEMS)
 
     def save(self, step: int, params: PyTree, optimizer: PyTree) -> None:
@@ -53,7 +53,7 @@ class Checkpoints:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            cause = "No space left on device" if "No space left" in str(error) else str(error).split("\n")[0][:200]
+            cause = "No space left on device" if "No space left" in str(error) else first_line(error)
             raise InputError(
                 f"cannot save a checkpoint in {self.directory} ({cause}); the earlier ones are intact"
             ) from None

@@ -17,7 +17,7 @@ from transformer_jax import files
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data import pretrained_tokenizers
 from transformer_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
-from transformer_jax.errors import InputError
+from transformer_jax.errors import InputError, first_line, is_out_of_memory
 from transformer_jax.layers.config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.saved import SavedModel
@@ -39,10 +39,10 @@ def reading(path: epath.Path) -> Iterator[None]:
     """Turns whatever a reader makes of a damaged file into one message."""
     try:
         yield
-    except (InputError, MemoryError):
-        raise
     except Exception as error:
-        cause = str(error).strip().split("\n")[0][:200]
+        if isinstance(error, InputError | PermissionError) or is_out_of_memory(error):
+            raise
+        cause = first_line(error)
         raise InputError(f"{path} is damaged ({cause})" if path.exists() else f"{path} is missing") from None
 
 

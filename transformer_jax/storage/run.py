@@ -62,8 +62,6 @@ class RunFolder:
         if not changed and not altered:
             return description, native.read_tokenizer(self.path)
         if not (self.steps() or self.weights.exists() or (self.metrics.exists() and self.metrics.stat().length)):
-            for name in tokenizer_files:
-                (self.path / name).unlink(missing_ok=True)
             return None
         if not changed:
             raise InputError(f"{self.path / altered[0]} is missing or is not the tokenizer that this run trained with")
@@ -76,6 +74,9 @@ class RunFolder:
         )
 
     def begin(self, description: Description, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+        if (self.path / native.DESCRIPTION).exists():  # a run that never trained
+            for name in (native.read_description(self.path).run or {})["tokenizer"]:
+                (self.path / name).unlink(missing_ok=True)
         self._refuse_to_overwrite(list(tokenizer.files()))
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in tokenizer.files().items()}
         run = {"settings": settings, "tokenizer": digests}

@@ -4,16 +4,17 @@ import contextlib
 import os
 import signal
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from transformer_jax.errors import InputError
+from transformer_jax.errors import InputError, first_line
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ def join(coordinator: str | None = None, processes: int | None = None, process_i
     try:
         jax.distributed.initialize(coordinator, processes, process_id, cluster_detection_method=method)
     except (RuntimeError, ValueError) as error:
-        raise InputError(f"cannot join the other hosts: {str(error).splitlines()[0]}") from None
+        raise InputError(f"cannot join the other hosts: {first_line(error)}") from None
 
 
 def is_leader() -> bool:
@@ -55,21 +56,32 @@ def is_leader() -> bool:
 
 
 def leader_first(work: Callable[[], T]) -> T:
-    """Runs `work` on the first host and then on the others, which find its files ready, however long it took."""
+    """Runs `work` on the first host and then on the others, which find its files ready. An error stops them all."""
     if jax.process_count() == 1:
         return work()
-    running, succeeded, failed = range(3)
+    first = _while_others_wait(work if is_leader() else None, "the first host")
+    second = _while_others_wait(None if is_leader() else work, "another host")
+    return first if is_leader() else second
+
+
+def _while_others_wait(work: Callable[[], Any] | None, who: str) -> Any:
     with futures.ThreadPoolExecutor(1) as pool:
-        future, status = pool.submit(work if is_leader() else lambda: None), running  # type: ignore[arg-type]
-        while status == running:  # one long wait would time out
-            if futures.wait([future], timeout=1).done:
-                status = failed if future.exception() else succeeded
-            status = int(multihost_utils.broadcast_one_to_all(np.int32(status)))
-    if is_leader():
-        return future.result()  # type: ignore[return-value]
-    if status == failed:
-        raise InputError("the first host stopped with an error")
-    return work()
+        future, running = pool.submit(work or (lambda: None)), True
+        while running:  # one long wait would time out
+            done = bool(futures.wait([future], timeout=0.5).done)
+            running, failed = total(np.array([not done, done and future.exception() is not None], np.int32))
+    if failed and not future.exception():
+        raise InputError(f"{who} stopped with an error")
+    return future.result()
+
+
+def require_same(what: str, value: object) -> None:
+    """Hosts that disagree would wait for each other for ever."""
+    if (
+        jax.process_count() > 1
+        and len(set(multihost_utils.process_allgather(np.uint32(zlib.crc32(repr(value).encode()))))) > 1
+    ):
+        raise InputError(f"the hosts differ in their {what}: give all the same command and one shared --workdir")
 
 
 def total(values: np.ndarray) -> np.ndarray:

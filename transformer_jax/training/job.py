@@ -11,12 +11,11 @@ from jaxtyping import PyTree
 
 from transformer_jax import sharding
 from transformer_jax.config.schema import Config
-from transformer_jax.data.corpus import Corpus, open_corpus
+from transformer_jax.data.corpus import Corpus, is_aligned, open_corpus
 from transformer_jax.data.dataset import Dataset, evaluation_dataset, training_dataset
 from transformer_jax.data.store import train_tokenizer
 from transformer_jax.data.stream import ROW_MULTIPLE, batch_rows
 from transformer_jax.errors import InputError
-from transformer_jax.kernels.attention import verified_choice
 from transformer_jax.kernels.devices import kernel_name
 from transformer_jax.kernels.rows.verify import verified_row_kernels
 from transformer_jax.layers.config import EXECUTION_FIELDS, TRAINING_FIELDS
@@ -40,8 +39,8 @@ class Job:
     initial_params: PyTree | None
 
 
-def prepare(config: Config, run: RunFolder) -> Job:
-    """Finds the run in its folder, or starts it there."""
+def prepare(config: Config, run: RunFolder, may_begin: bool = True) -> Job:
+    """Finds the run in its folder, or begins it there."""
     started = bool(run.steps())
     base = load_model(config.train.init_from) if config.train.init_from and not started else None
     kind = base.config.kind if base else run.kind() if started and config.train.init_from else config.model.kind
@@ -50,6 +49,8 @@ def prepare(config: Config, run: RunFolder) -> Job:
     if resumed := run.resume(settings):
         description, tokenizer = resumed
         model = description.model
+    elif not may_begin:
+        raise InputError(f"the first host's run is not in {run.name}: all need the same folder, text and settings")
     else:
         if val_corpus:
             collections.deque(val_corpus.read(), maxlen=0)  # a broken one is refused before the long work
@@ -80,7 +81,8 @@ def open_corpora(config: Config, kind: str) -> tuple[Corpus, Corpus | None]:
     data = config.data
     if not data.train:
         raise InputError("this config has no corpus of its own: give one with --config.data.train=CORPUS")
-    return open_corpus(data.train, kind, data.columns), open_corpus(data.val, kind, data.columns) if data.val else None
+    val = open_corpus(data.val, kind, "" if is_aligned(data.val) else data.columns) if data.val else None
+    return open_corpus(data.train, kind, data.columns), val
 
 
 def _fixed_settings(config: Config, corpus: Corpus) -> dict[str, Any]:
@@ -106,7 +108,7 @@ def _describe(dataset: Dataset, max_length: int) -> None:
         log.warning(f"Dropped {summary.empty:,} empty and {summary.too_long:,} too long (over {max_length} tokens).")
 
 
-def check_fit(config: Config, mesh: Mesh, rows: int, widths: tuple[int, int]) -> None:
+def check_fit(config: Config, mesh: Mesh, rows: int, widths: tuple[int, int], resuming: bool = False) -> None:
     """Refuses a mesh that does not divide the work, and names a setting that would."""
     model, accumulate, shape = config.model, config.train.accumulate, mesh.shape
     if (whole := math.gcd(model.heads, model.ff_width)) % shape["tensor"]:
@@ -122,24 +124,19 @@ def check_fit(config: Config, mesh: Mesh, rows: int, widths: tuple[int, int]) ->
     shards = math.prod(shape[axis] for axis in sharding.BATCH)
     if rows % (shards * accumulate):
         unit = math.lcm(shards * accumulate, ROW_MULTIPLE)
+        fix = f"train.batch_tokens={max(1, round(rows / unit)) * unit * widths[0]}"
+        if resuming:  # the batch is part of the run
+            fix = f"train.accumulate=1 with {math.gcd(rows, shards)} such shard(s), and other devices on mesh.tensor"
         raise InputError(
             f"train.batch_tokens={config.train.batch_tokens} makes {rows} rows of {widths[0]}, which do not divide "
-            f"over {shards} data and fsdp shard(s) x train.accumulate={accumulate}. "
-            f"Try train.batch_tokens={max(1, round(rows / unit)) * unit * widths[0]}."
+            f"over {shards} data and fsdp shard(s) x train.accumulate={accumulate}. Try {fix}."
         )
 
 
 def with_verified_kernels(config: Config, length: int) -> tuple[ModelConfig, str]:
     """The model with the kernels that it will train on, each tried on this machine, and a line for the log."""
     model = config.model
-    choice = verified_choice(
-        model.attention,
-        dtype=model.compute_dtype,
-        head_dim=model.head_size,
-        length=length,
-        dropout=model.attention_dropout,
-        dense_bias=model.positions == "relative",
-    )
+    choice = model.verified_attention(length)
     row_kernels, why = False, "model.row_kernels is false"
     if model.row_kernels:
         row_kernels, why = verified_row_kernels(

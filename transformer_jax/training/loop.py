@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -16,61 +15,53 @@ from transformer_jax import sharding
 from transformer_jax.config.schema import Config
 from transformer_jax.data.masking import masking_for
 from transformer_jax.data.stream import device_batches, step_rows
-from transformer_jax.errors import InputError
+from transformer_jax.errors import InputError, memory_advice
 from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import costs, hosts
 from transformer_jax.training.job import Job, check_fit, open_corpora, prepare, with_verified_kernels
-from transformer_jax.training.reporting import Reporter, draw_curves
+from transformer_jax.training.reporting import Reporter, draw_curves, has_validation
 from transformer_jax.training.step import Metrics, Trainer, TrainState
 from transformer_jax.training.validation import validate
 
 log = logging.getLogger(__name__)
 
+MEMORY_ADVICE = (
+    "These give the same model in less: a higher train.accumulate, model.remat=full, or mesh.fsdp over more devices. "
+    "`transformer-jax plan` tries them."
+)
+
 
 def train(config: Config, workdir: str | os.PathLike) -> int:
     """Trains, or goes on training, in a run folder. Returns 0 when finished, or the signal that stopped it early."""
     run, mesh = RunFolder(workdir), sharding.make_mesh(**dataclasses.asdict(config.mesh))
-    if not config.train.init_from:
-        open_corpora(config, config.model.kind)  # a mistyped name leaves no folder behind
-
     with contextlib.ExitStack() as stack:
 
         def lock_and_prepare() -> Job:
+            if not config.train.init_from:
+                open_corpora(config, config.model.kind)  # a mistyped name leaves no folder behind
             if hosts.is_leader():
                 stack.enter_context(run.locked())
-            return prepare(config, run)
+            return prepare(config, run, may_begin=hosts.is_leader())
 
         job = hosts.leader_first(lock_and_prepare)
-        done = max(run.steps(), default=0)
-        if done >= job.steps:
-            log.info(f"{run.name} has already trained for {done:,} steps. Raise train.steps to go on.")
-        elif not done and run.weights.exists():
+        done, finished = max(run.steps(), default=0), run.weights.exists()
+        hosts.require_same("settings or view of the run folder", (job.config.train, job.config.mesh, done, finished))
+        if finished and not done:
             raise InputError(f"{run.name} holds a finished model but no checkpoint to go on from: use train.init_from")
+        if done > job.steps or (done == job.steps and finished):
+            log.info(f"{run.name} has already trained for {done:,} steps. Raise train.steps to go on.")
         else:
-            with memory_advice():
+            with memory_advice(MEMORY_ADVICE):
                 if stopped_by := _run_steps(job, run, mesh, done):
                     return stopped_by
         hosts.leader_first(lambda: _finish(job, run))
     return 0
 
 
-@contextlib.contextmanager
-def memory_advice() -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) or isinstance(error, InputError):
-            raise
-        raise InputError(
-            f"out of device memory ({str(error).splitlines()[0][:160]}). These give the same model in less: a higher "
-            "train.accumulate, model.remat=full, or mesh.fsdp over more devices. `transformer-jax plan` tries them."
-        ) from None
-
-
 def _run_steps(job: Job, run: RunFolder, mesh: Mesh, done: int) -> int:
     dataset, settings = job.dataset, job.config.train
-    check_fit(job.config, mesh, job.rows, (dataset.packing.width, dataset.packing.source_width))
+    check_fit(job.config, mesh, job.rows, (dataset.packing.width, dataset.packing.source_width), resuming=done > 0)
     model, kernels = with_verified_kernels(job.config, dataset.packing.width)
     job = dataclasses.replace(job, config=dataclasses.replace(job.config, model=model))
     _describe(job, mesh, kernels, done)
@@ -99,26 +90,35 @@ def _run_steps(job: Job, run: RunFolder, mesh: Mesh, done: int) -> int:
                     raise _diverged("loss or its gradient is", step)
                 reporter.step(step, metrics, record=step % settings.log_every == 0 or step == job.steps)
 
+        def validation_is_due(step: int) -> bool:
+            return job.validation is not None and (step == job.steps or step % settings.eval_every == 0)
+
+        def report_validation(step: int) -> None:
+            with reporter.paused():
+                reporter.validation(step, validate(job, state.params, mesh))
+
+        cut_short = done and validation_is_due(done) and not has_validation(run, done)
+        hosts.require_same("metrics.jsonl", cut_short)
         with reporter.open():
+            if cut_short:
+                report_validation(done)
             for step, batch in zip(steps, device_batches(dataset, map(rows_of, steps), mesh), strict=True):
                 state, metrics = update(state, batch, np.int32(step))
                 unread.append((step, metrics))
-                last, stopped_by = step == job.steps, stop.poll()
-                validates = job.validation and (last or step % settings.eval_every == 0)
-                saves = last or stopped_by or step % settings.checkpoint_every == 0
+                stopped_by, validates = stop.poll(), validation_is_due(step)
+                saves = stopped_by or step == job.steps or step % settings.checkpoint_every == 0
                 read_metrics(leave=0 if saves or validates else 1)  # one step behind, so the devices never wait
                 if (saves or validates) and not _all_finite(state):
                     raise _diverged("parameters are", step)
-                if validates and job.validation:
-                    with reporter.paused():
-                        reporter.validation(step, validate(job, *job.validation, state.params, mesh))
                 if saves:
                     if hosts.is_leader():
                         run.weights.unlink(missing_ok=True)  # those of an earlier, shorter run
                     checkpoints.save(step, *state)
-                if stopped_by and not last:
+                if stopped_by:
                     log.info(f"Stopping at step {step}, with a checkpoint. The same command goes on from there.")
                     return stopped_by
+                if validates:
+                    report_validation(step)
     return 0
 
 
@@ -130,7 +130,7 @@ def _all_finite(state: TrainState) -> jax.Array:
 def _diverged(what: str, step: int) -> InputError:
     return InputError(
         f"the {what} not finite at step {step}, so training stopped; the checkpoints are from before it. "
-        "A lower optimizer.learning_rate, a longer optimizer.warmup or optimizer.clip=1 may help."
+        "A lower optimizer.learning_rate, a longer optimizer.warmup or optimizer.clip=1 may help, in a new --workdir."
     )
 
 

@@ -10,6 +10,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
+
 from transformer_jax import files
 from transformer_jax.progress import progress_bar
 from transformer_jax.storage.native import reading
@@ -27,6 +31,10 @@ def read_metrics(run: RunFolder, up_to: int) -> list[dict[str, Any]]:
     lines = run.metrics.read_text().split("\n")[:-1] if run.metrics.exists() else []
     with reading(run.metrics):
         return [record for record in map(json.loads, filter(None, lines)) if record["step"] <= up_to]
+
+
+def has_validation(run: RunFolder, step: int) -> bool:
+    return any(record["step"] == step and "val_loss" in record for record in read_metrics(run, step))
 
 
 class Reporter:
@@ -50,15 +58,14 @@ class Reporter:
         if not self.active:
             yield
             return
-        from tensorboardX import SummaryWriter
-
         start = self.timed_from
         kept = "".join(json.dumps(record) + "\n" for record in read_metrics(self.run, start))
         files.write(self.run.metrics, kept.encode())
-        with (
-            SummaryWriter(os.fspath(self.run.tensorboard), purge_step=start + 1, flush_secs=30) as self.board,
-            progress_bar("Training", self.steps, start) as self.update_bar,
-        ):
+        self.run.tensorboard.mkdir(exist_ok=True)
+        # Not a SummaryWriter: its thread dies on a full disk, and its queue then blocks for ever.
+        self.board = EventsWriter(os.fspath(self.run.tensorboard / "events"))
+        with contextlib.closing(self.board), progress_bar("Training", self.steps, start) as self.update_bar:
+            self._event(start + 1, session_log=SessionLog(status=SessionLog.START))  # hides a killed job's later steps
             self.clock = time.perf_counter()
             yield
 
@@ -92,10 +99,12 @@ class Reporter:
 
     def _write(self, step: int, values: dict[str, float]) -> None:
         if self.active:
-            with self.run.metrics.open("a") as file:
-                file.write(json.dumps({"step": step, **values}) + "\n")
-            for name, value in values.items():
-                self.board.add_scalar(name, value, step)
+            files.append(self.run.metrics, json.dumps({"step": step, **values}).encode() + b"\n")
+            self._event(step, summary=Summary(value=[Summary.Value(tag=k, simple_value=v) for k, v in values.items()]))
+
+    def _event(self, step: int, **content: Any) -> None:
+        self.board.write_event(Event(wall_time=time.time(), step=step, **content))
+        self.board.flush()
 
 
 def draw_curves(run: RunFolder, steps: int) -> None:

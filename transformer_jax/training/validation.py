@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.dataset import Dataset
+from transformer_jax.errors import memory_advice
 from transformer_jax.inference.model import Model
 from transformer_jax.inference.score import likelihood
 from transformer_jax.storage.saved import SavedModel
@@ -19,8 +19,9 @@ from transformer_jax.training import hosts
 from transformer_jax.training.job import Job
 
 
-def validate(job: Job, corpus: Corpus, dataset: Dataset, params: PyTree, mesh: Mesh) -> dict[str, float]:
-    config = job.config
+def validate(job: Job, params: PyTree, mesh: Mesh) -> dict[str, float]:
+    assert job.validation
+    config, (corpus, dataset) = job.config, job.validation
     # No more slots at once than a training microbatch has, in a number of rows that the mesh divides.
     shards = mesh.shape["data"] * mesh.shape["fsdp"]
     fitting = job.rows // config.train.accumulate * job.dataset.packing.width // dataset.packing.width
@@ -31,9 +32,10 @@ def validate(job: Job, corpus: Corpus, dataset: Dataset, params: PyTree, mesh: M
     if config.model.kind == "decoder":
         scores["val_bits_per_byte"] = found.bits_per_byte
     if config.model.kind == "encoder-decoder" and config.train.bleu_sentences:
-        params = jax.tree.map(lambda x: multihost_utils.process_allgather(x, tiled=True), params)
-        model = Model(SavedModel(config.model, params, dataset.tokenizer, config.decode))
-        scores |= _bleu(model, corpus, config.train.bleu_sentences)
+        with memory_advice("Validation BLEU needs the whole model on one device: train.bleu_sentences=0 skips it."):
+            params = jax.tree.map(lambda x: multihost_utils.process_allgather(x, tiled=True), params)
+            model = Model(SavedModel(config.model, params, dataset.tokenizer, config.decode))
+            scores |= _bleu(model, corpus, config.train.bleu_sentences)
     return scores
 
 

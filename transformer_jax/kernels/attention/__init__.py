@@ -3,7 +3,7 @@
 from transformer_jax.kernels.attention.api import attention_weights, dot_product_attention
 from transformer_jax.kernels.attention.flax_adapter import flax_attention_fn
 from transformer_jax.kernels.attention.ranges import Ranges, key_ranges
-from transformer_jax.kernels.attention.selection import IMPLEMENTATIONS, Choice, choose_implementation, interpret
+from transformer_jax.kernels.attention.selection import IMPLEMENTATIONS, Choice, interpret
 from transformer_jax.kernels.attention.verify import verified_choice
 
 __all__ = [
@@ -11,7 +11,6 @@ __all__ = [
     "Choice",
     "Ranges",
     "attention_weights",
-    "choose_implementation",
     "dot_product_attention",
     "flax_attention_fn",
     "interpret",

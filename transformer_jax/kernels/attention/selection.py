@@ -39,18 +39,8 @@ class Needs(NamedTuple):
     plain: bool = False  # nothing is hidden, or only the future of equally long queries and keys
 
 
-def choose_implementation(
-    requested: str, *, dtype: DTypeLike, head_dim: int, length: int, dropout: bool | float, dense_bias: bool
-) -> Choice:
-    """The implementation for packed rows of `length` tokens with ready-made ranges.
-
-    `requested` is "auto", "pallas", "cudnn" or "xla". One that cannot run raises a `ValueError` that says why.
-    """
-    return choose(requested, Needs(dtype, head_dim, head_dim, length, length, bool(dropout), bias=dense_bias))
-
-
 def choose(requested: str, needs: Needs) -> Choice:
-    """`choose_implementation` for any call."""
+    """What serves a call. An implementation that is asked for by name but cannot run raises, and says why."""
     if requested not in IMPLEMENTATIONS:
         raise InputError(f"the attention implementation must be one of {', '.join(IMPLEMENTATIONS)}, not {requested!r}")
     if requested != "auto":

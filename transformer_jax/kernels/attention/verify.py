@@ -20,7 +20,7 @@ TRIAL_LENGTH = 640  # more than one block in every kernel
 def verified_choice(
     requested: str, *, dtype: DTypeLike, head_dim: int, length: int, dropout: bool | float, dense_bias: bool
 ) -> Choice:
-    """`choose_implementation`, after comparing the chosen kernel with the XLA path on a small packed case.
+    """The implementation for packed rows of `length` tokens, after comparing it with the XLA path on a small case.
 
     If the outputs or gradients differ, or the kernel does not compile, the result is a path that is right, and its
     reason says what happened. Call it outside `jit`.
