@@ -35,6 +35,7 @@ def set_up() -> None:
     logger = logging.getLogger("transformer_jax")
     logger.handlers, logger.propagate = [_ToStderr()], False
     logger.setLevel(logging.INFO)
+    _silence_orbax()
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "transformer-jax"
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
@@ -42,6 +43,18 @@ def set_up() -> None:
     os.environ.setdefault("NO_GCE_CHECK", "true")
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = " ".join([*(f"--{k}={v}" for k, v in XLA_FLAGS.items() if k not in flags), flags]).strip()
+
+
+def _silence_orbax() -> None:
+    """An error that Orbax raises is also printed, with a traceback, by its log and by each write that was under way."""
+
+    def unless_abandoned_write(report: "sys.UnraisableHookArgs") -> None:
+        if str(report.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(report)
+
+    sys.unraisablehook = unless_abandoned_write
+    for name in "absl", "asyncio":
+        logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
 def restart_with_tuned_malloc() -> None:

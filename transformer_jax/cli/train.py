@@ -1,7 +1,6 @@
 """Train a model, or resume the run in its folder."""
 
 import argparse
-import logging
 import shlex
 import shutil
 import sys
@@ -25,7 +24,6 @@ def run(args: argparse.Namespace) -> int:
     leads = options.join_hosts(args)
     from transformer_jax.training.loop import train
 
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, with tracebacks, the errors that it also raises
     if stopped_by := train(config, workdir):
         return 128 + stopped_by
     if (

@@ -1,0 +1,44 @@
+"""Times preparing a large corpus for `base`, and streaming its batches.
+
+    python benchmarks/data.py sample.en sample.de PAIRS
+
+The two aligned files are repeated until they hold that many pairs.
+"""
+
+import itertools
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from transformer_jax import sharding
+from transformer_jax.config import load_config
+from transformer_jax.data.stream import device_batches, step_rows
+from transformer_jax.storage.run import RunFolder
+from transformer_jax.training.costs import peak_memory
+from transformer_jax.training.job import prepare
+
+STEPS, BATCH_TOKENS = 200, 8 * 25_000  # a batch of the paper's size for each of 8 devices
+
+
+def main(folder, source, target, pairs):
+    for name, path in {"source": source, "target": target}.items():
+        with Path(path).open("rb") as lines, (folder / name).open("wb") as out:
+            out.writelines(itertools.islice(itertools.cycle(lines), int(pairs)))
+    config = load_config("base", {"data.train": f"{folder}/source,{folder}/target", "train.batch_tokens": BATCH_TOKENS})
+    for attempt in "preparing", "finding it prepared":
+        began = time.perf_counter()
+        job = prepare(config, RunFolder(folder))
+        print(f"{attempt}: {time.perf_counter() - began:.1f} s, peak memory {peak_memory() >> 20:,} MiB")
+
+    dataset, began = job.dataset, time.perf_counter()
+    rows = (step_rows(0, step, job.rows, len(dataset)) for step in range(1, STEPS + 1))
+    batches = sum(1 for _ in device_batches(dataset, rows, sharding.make_mesh()))
+    tokens = batches * job.rows * dataset.store.lengths.sum() / len(dataset)
+    print(f"streaming: {tokens / (time.perf_counter() - began) / 1e6:.1f} M source and target tokens/s")
+    print(f"target slots filled: {dataset.fill:.1%}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch), *sys.argv[1:])
