@@ -245,7 +245,7 @@ def test_older_names_buffers_and_copies_of_tied_weights_load(name, tensors, edit
         ("bert", {"architectures": ["BertForTokenClassification"]}, "BertForTokenClassification is not supported"),
         ("marian", {"decoder_attention_heads": 4}, "decoder_attention_heads=4 with encoder_attention_heads=2"),
         ("marian", {"share_encoder_decoder_embeddings": False}, "share_encoder_decoder_embeddings=false"),
-        ("marian", {"decoder_start_token_id": 96}, "decoder_start_token_id=96 is outside the vocabulary"),
+        ("marian", {"decoder_start_token_id": 96}, "start_token must be -1 or a token below 96, not 96"),
         ("flan-t5", {"feed_forward_proj": "gated-mish"}, "activation 'mish' is not supported"),
     ],
 )

@@ -16,6 +16,8 @@ from transformer_jax.training import costs
 
 USABLE_MEMORY = 0.75  # the share of a GPU that JAX takes by default; as good a margin for a TPU
 COLLECTIVE = re.compile(r" = (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?\(")
+# Over a mesh axis of size 1, in the two ways that XLA prints it.
+WITHIN_ONE_DEVICE = re.compile(r"replica_groups=(\{\{0\},\{1\}|mesh\[\S*('\w+')=1\b\S* \{\2\})")
 ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
 
 
@@ -50,7 +52,7 @@ def collective_bytes(hlo: str) -> dict[str, int]:
     for line in hlo.split("\n"):  # a computation is printed after those that it calls, and the entry last
         if header := re.match(r"(?:ENTRY )?%(\S+) \(.*\{$", line):
             current = totals[header[1]] = collections.Counter()
-        elif "replica_groups={{0},{1}" in line:  # over a mesh axis of size 1
+        elif WITHIN_ONE_DEVICE.search(line):
             continue
         elif found := COLLECTIVE.search(line):
             for bits, shape in ARRAY.findall(found[1]):

@@ -91,10 +91,7 @@ def _ours(family: Family, theirs: dict[str, Any]) -> ModelConfig:
         raise ValueError(f"the activation {fields['activation']!r} is not supported, only {', '.join(ACTIVATIONS)}")
 
     fields["activation"] = ACTIVATIONS[fields["activation"]]
-    config = ModelConfig(**fields)
-    if "start_token" in fields and not 0 <= config.start_token < config.vocab_size:
-        raise ValueError(f"decoder_start_token_id={config.start_token} is outside the vocabulary")
-    return config
+    return ModelConfig(**fields)
 
 
 def _plain_rope(theirs: dict[str, Any]) -> dict[str, Any]:
