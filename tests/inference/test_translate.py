@@ -111,7 +111,7 @@ def test_evaluate_scores_every_pair_once(model, command, tmp_path):
         ):
             array[row, : len(values)] = values
     log_p = jax.nn.log_softmax(jax.jit(model.module.apply)({"params": model.params}, *arrays[:4]))
-    nats = -(np.take_along_axis(log_p, arrays[4][..., None], -1)[..., 0] * arrays[3]).sum()
+    nats = -(np.take_along_axis(np.asarray(log_p), arrays[4][..., None], -1)[..., 0] * arrays[3]).sum()
     assert scores["perplexity"] == pytest.approx(np.exp(nats / arrays[3].sum()), rel=1e-4)
     assert scores["bits_per_byte"] == pytest.approx(nats / np.log(2) / len("".join(references).encode()), rel=1e-4)
 
