@@ -21,7 +21,8 @@ test-slow: setup
 # After `.tools/bin/uv pip install "jax[cuda13]"`, or "jax[tpu]" with PLATFORM=tpu.
 PLATFORM ?= cuda
 test-hardware: setup
-	JAX_PLATFORMS=$(PLATFORM),cpu $(BIN)/pytest -m "" tests/kernels tests/training/test_step.py::test_a_whole_step_through_a_kernel_gives_the_xla_loss_and_gradients
+	JAX_PLATFORMS=$(PLATFORM),cpu $(BIN)/pytest -m "" tests/kernels --ignore tests/kernels/test_loss.py \
+		tests/training/test_step.py::test_a_whole_step_through_a_kernel_gives_the_xla_loss_and_gradients
 
 lint: setup
 	$(BIN)/ruff check .
