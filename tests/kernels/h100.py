@@ -1,12 +1,21 @@
 """Compiling to machine code for an H100. It needs `jax[cuda13-local]` and nvcc, but no GPU."""
 
+import functools
 import importlib.util
+import json
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
 from jax.experimental import topologies
+from jax.stages import Lowered
 
+from transformer_jax import sharding
+from transformer_jax.benchmark import synthetic
+from transformer_jax.benchmark.train import trainer_for
+from transformer_jax.cli.process import XLA_FLAGS
+from transformer_jax.config import load_config
 from transformer_jax.kernels import mosaic
 
 HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
@@ -25,3 +34,21 @@ def dump_reports(folder, monkeypatch):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(folder))
     jax.clear_caches()
     return folder
+
+
+def one_layer_step(recipe, count=1, mesh=None, **model):
+    """A recipe's trainer, and the optimised HLO of its step on 32,768 tokens, under the commands' compiler flags."""
+    fields = {f"model.{name}": value for name, value in ({"encoder_layers": 1, "decoder_layers": 1} | model).items()}
+    flags = {name: json.loads(value) for name, value in XLA_FLAGS.items()}
+    with (
+        mock.patch.object(jax, "default_backend", lambda: "gpu"),
+        mock.patch.object(Lowered, "compile", functools.partialmethod(Lowered.compile, flags)),
+    ):
+        jax.clear_caches()  # a layer that was traced for the CPU must not be reused, nor these afterwards
+        config = load_config(recipe, fields | {"train.batch_tokens": 32_768})
+        batch = synthetic.training_batch(config)
+        trainer = trainer_for(config, batch, sharding.make_mesh(**mesh or {}, devices=devices(count)))
+        try:
+            return trainer, trainer.compile(batch).as_text()
+        finally:
+            jax.clear_caches()

@@ -12,10 +12,27 @@ from jaxtyping import Array, Float
 from transformer_jax import sharding
 from transformer_jax.layers.dense import dense
 
+
+@jax.custom_jvp
+def _relu(x: Array) -> Array:
+    """On a GPU, XLA makes a ReLU part of the product before it only if nothing else reads that product."""
+    return jax.nn.relu(x)
+
+
+# XLA would rewrite `out > 0` to read the input again.
+_relu.defjvps(lambda tangent, out, _: jnp.where(out == 0, 0, tangent))
+
+
+def _gelu_tanh(x: Array) -> Array:
+    """On a GPU, XLA makes this part of the product before it only if the gradient shares none of its terms."""
+    gelu = functools.partial(jax.nn.gelu, approximate=True)
+    return jax.checkpoint(gelu)(x) if jax.default_backend() == "gpu" else gelu(x)
+
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
+    "relu": _relu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_tanh": _gelu_tanh,
     "silu": jax.nn.silu,
 }
 
