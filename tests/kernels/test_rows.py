@@ -55,7 +55,7 @@ def with_kernel_and_twin(run, *arrays):
     return (jax.tree.leaves(jax.device_get(jax.jit(function)(*arrays))) for function in (kernel, twin))
 
 
-def norm_case(shape=(2, 8, 128), centred=True, pre=True, rate=0.25, epsilon=0.5, dtype=jnp.bfloat16):
+def norm_case(shape=(2, 8, 128), centred=True, pre=True, rate=0.25, epsilon=0.5, dtype=jnp.bfloat16, adds=True):
     rng = np.random.default_rng(0)
     x, branch, *cotangents = rng.normal(0.5, 1, (4, *shape)).astype(dtype)
     scale, bias = rng.normal(1, 0.5, (2, shape[2])).astype(np.float32)
@@ -67,7 +67,7 @@ def norm_case(shape=(2, 8, 128), centred=True, pre=True, rate=0.25, epsilon=0.5,
         d_x, d_branch, *others = pull_back((*cotangents[not pre :],))
         return d_branch, d_x, others, results
 
-    return run, x, branch, scale, bias if centred else None
+    return run, x, branch if adds else None, scale, bias if centred else None
 
 
 def loss_case(vocab, shape=(1, 4), smoothing=0.1, passes=1, bias=None):
@@ -106,6 +106,8 @@ def check_loss(*arguments, **case):
     [
         {"shape": (2, 16, 128), "pre": False},
         {"shape": (1, 16, 384), "centred": False, "rate": 0.0},
+        {"shape": (1, 16, 128), "adds": False},
+        slow({"shape": (1, 16, 256), "adds": False, "centred": False, "pre": False}),
         slow({"shape": (3, 16, 1024), "epsilon": 1e-12}),
         slow({"shape": (2, 8, rows.MAX_WIDTH), "centred": False, "pre": False}),
     ],
@@ -132,6 +134,7 @@ def test_both_equal_their_twins_on_a_mesh(axes):
 def test_a_split_vocabulary_leaves_only_the_loss_to_its_twin():
     with on_mesh({"tensor": 2}):
         check_norm()
+        check_norm(adds=False)
         run, *arrays = loss_case(300)
         assert not uses_kernel(functools.partial(run, True), *arrays)
 

@@ -10,10 +10,7 @@ from jax.sharding import NamedSharding
 
 from tests.kernels import h100
 from transformer_jax import sharding
-from transformer_jax.benchmark import synthetic
 from transformer_jax.benchmark.plan import collective_bytes
-from transformer_jax.benchmark.train import trainer_for
-from transformer_jax.config import load_config
 from transformer_jax.kernels import rows
 from transformer_jax.kernels.norm import add_norm
 
@@ -46,6 +43,7 @@ def test_the_norm_compiles_without_spills(dump, width, centred, rate):
     def run(x, seeds, scale):
         options = {"epsilon": 1e-5, "rate": rate}
         total, normed = forward(x, x, seeds, scale, scale if centred else None, **options)
+        _, normed = forward(normed, None, None, scale, scale if centred else None, **options)
         return backward(total, normed, x, seeds, scale, centred=centred, **options)
 
     x, scale = jax.ShapeDtypeStruct((8, 256, width), jnp.bfloat16), jax.ShapeDtypeStruct((width,), jnp.float32)
@@ -79,12 +77,8 @@ def test_the_norm_on_a_mesh_only_sums_the_gradients_of_its_parameters(dump):
 
 
 @pytest.mark.parametrize(("count", "chunk"), [(1, 4096), (8, 2048)])
-def test_the_base_step_runs_on_kernels_and_only_sums_gradients(dump, monkeypatch, count, chunk):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    config = load_config("base", {"model.encoder_layers": 1, "model.decoder_layers": 1, "train.batch_tokens": 32_768})
-    batch = synthetic.training_batch(config)
-    trainer = trainer_for(config, batch, sharding.make_mesh(devices=h100.devices(count)))
-    hlo = trainer.compile(batch).as_text()
+def test_the_base_step_runs_on_kernels_and_only_sums_gradients(dump, count, chunk):
+    trainer, hlo = h100.one_layer_step("base", count)
 
     attention = {"attention_forward", "attention_backward_keys", "attention_backward_queries"}
     assert kernels_without_spills(dump) == {"add_norm_forward", "add_norm_backward", "softmax_loss", *attention}
@@ -99,3 +93,9 @@ def test_the_base_step_runs_on_kernels_and_only_sums_gradients(dump, monkeypatch
     # The tied table has a gradient from each of its three uses.
     floats = sum(x.size for x in jax.tree.leaves(params)) + 2 * params["embedding"]["tokens"].size
     assert sum(traffic.values()) <= 4 * floats
+
+
+def test_both_norms_of_a_pre_ln_block_run_on_kernels(dump):
+    _, hlo = h100.one_layer_step("gpt2")
+    assert {"add_norm_forward", "add_norm_backward"} <= kernels_without_spills(dump)
+    assert not re.search(r'rsqrt\(.*op_name="[^"]*(attention|feed_forward)_norm', hlo)

@@ -37,7 +37,7 @@ def add(x: Hidden, branch: Hidden, seeds: Seeds | None, rate: float) -> Hidden:
 
 def add_norm(
     x: Hidden,
-    branch: Hidden,
+    branch: Hidden | None,
     scale: Vector,
     bias: Vector | None,
     seeds: Seeds | None,
@@ -46,21 +46,26 @@ def add_norm(
     rate: float,
     row_kernels: bool,
 ) -> tuple[Hidden, Hidden]:
-    """`add`, and `normalize` of that. With `row_kernels`, a kernel does both under a gradient, where it can."""
+    """`add`, and `normalize` of that. With `row_kernels`, a kernel does both under a gradient, where it can.
+
+    Without a branch the sum is x itself. Use it in place of x, and the kernel adds up the gradients of both results.
+    """
     batch, length, width = x.shape
     tokens = batch * length // math.prod(sharding.token_shards(batch, length))
-    fits = rows.takes_width(width) and tokens % rows.TOKEN_MULTIPLE == 0 and x.dtype == branch.dtype
+    one_type = branch is None or branch.dtype == x.dtype
+    fits = rows.takes_width(width) and tokens % rows.TOKEN_MULTIPLE == 0 and one_type
     placement = rows.place(x, batch, length) if row_kernels and fits else None
     if placement is None:
         return _plain(x, branch, scale, bias, seeds, epsilon, rate)
     scale, bias = jax.tree.map(lambda p: jnp.asarray(p, jnp.float32), (scale, bias))
-    return _fused(_Options(placement, epsilon, rate), x, branch, scale, bias, seeds if rate else None)
+    options = _Options(placement, epsilon, rate, adds=branch is not None)
+    return _fused(options, x, branch, scale, bias, seeds if rate and options.adds else None)
 
 
 def _plain(
-    x: Array, branch: Array, scale: Array, bias: Array | None, seeds: Seeds | None, epsilon: float, rate: float
+    x: Array, branch: Array | None, scale: Array, bias: Array | None, seeds: Seeds | None, epsilon: float, rate: float
 ) -> tuple[Array, Array]:
-    total = add(x, branch, seeds, rate)
+    total = x if branch is None else add(x, branch, seeds, rate)
     return total, normalize(total, scale, bias, epsilon)
 
 
@@ -68,11 +73,12 @@ class _Options(NamedTuple):
     placement: rows.Placement
     epsilon: float
     rate: float
+    adds: bool  # whether there is a branch
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _fused(
-    options: _Options, x: Array, branch: Array, scale: Array, bias: Array | None, seeds: Seeds | None
+    options: _Options, x: Array, branch: Array | None, scale: Array, bias: Array | None, seeds: Seeds | None
 ) -> tuple[Array, Array]:
     return _plain(x, branch, scale, bias, seeds, options.epsilon, options.rate)
 
@@ -97,7 +103,8 @@ def _backward(options: _Options, saved: tuple, cotangents: tuple[Any, Any]) -> t
     by_token = total, jnp.zeros_like(total) if d_normed is None else d_normed, d_total, seeds
     kernel = functools.partial(backward, centred=bias is not None, epsilon=options.epsilon, rate=options.rate)
     d_x, d_branch, *by_device = options.placement.run(kernel, TOKENS, by_token, (scale,))
-    return d_x, d_x if d_branch is None else d_branch, *jax.tree.map(lambda d: d.sum((0, 1)), by_device), None
+    d_branch = d_x if options.adds and d_branch is None else d_branch
+    return d_x, d_branch, *jax.tree.map(lambda d: d.sum((0, 1)), by_device), None
 
 
 _fused.defvjp(_forward, _backward, symbolic_zeros=True)

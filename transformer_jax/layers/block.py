@@ -69,7 +69,7 @@ class Block(nn.Module):
         seeds = [fold_optional(dropout_seeds, site) for site in range(5)]
         second_norm = self.feed_forward_norm if memory is None else self.cross_attention_norm
 
-        y = self.attention_norm(x) if self.config.pre_norm else x
+        x, y = self.attention_norm.of_sum(x) if self.config.pre_norm else (x, x)
         seen = self.attention.keys_values(y, rotation)
         seen = seen if cache is None else cache.write(seen, slot)
         y = self.attention(y, seen, rotation=rotation, dropout_seeds=seeds[0], **visibility)

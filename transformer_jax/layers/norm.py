@@ -17,8 +17,10 @@ class Norm(nn.Module):
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         return normalize(x, *self._scale_and_bias(x.shape[-1]), self.epsilon)
 
-    def of_sum(self, x: Hidden, branch: Hidden, seeds: Seeds | None, rate: float) -> tuple[Hidden, Hidden]:
-        """x + dropout(branch), and its norm."""
+    def of_sum(
+        self, x: Hidden, branch: Hidden | None = None, seeds: Seeds | None = None, rate: float = 0.0
+    ) -> tuple[Hidden, Hidden]:
+        """x + dropout(branch), or without a branch x, and its norm. Only this form can use the row kernels."""
         scale, bias = self._scale_and_bias(x.shape[-1])
         return add_norm(x, branch, scale, bias, seeds, epsilon=self.epsilon, rate=rate, row_kernels=self.row_kernels)
 

@@ -1,6 +1,7 @@
 """x + dropout(branch) and its norm in one pass, and their gradients in another.
 
 Arrays are one device's `[batch, length, width]`. `seeds` has one for each token, and is None without dropout.
+Without a branch the sum is x, and is not written again.
 """
 
 import functools
@@ -17,25 +18,32 @@ from transformer_jax.kernels.rows.vectors import Ref, filled, indices, launch, r
 
 @functools.partial(jax.jit, static_argnames=("epsilon", "rate"))
 def forward(
-    x: Array, branch: Array, seeds: Array | None, scale: Array, bias: Array | None, *, epsilon: float, rate: float
+    x: Array,
+    branch: Array | None,
+    seeds: Array | None,
+    scale: Array,
+    bias: Array | None,
+    *,
+    epsilon: float,
+    rate: float,
 ) -> tuple[Array, Array]:
     """The sum and its norm: LayerNorm, or without a bias RMSNorm."""
     together = _tokens_in_flight(len(scale))
 
     def add_norm_forward(program: Array, inputs: tuple[Ref, ...], outputs: tuple[Ref, ...]) -> None:
-        (x_ref, branch_ref, seeds_ref, scale_ref, bias_ref), (total_ref, normed_ref) = inputs, outputs
+        (*vector_refs, seeds_ref, scale_ref, bias_ref), (total_ref, normed_ref) = inputs, outputs
         gain, shift = read(scale_ref), None if bias is None else read(bias_ref)
         tokens = [program * together + i for i in range(together)]
-        loaded = [(read(x_ref.at[t]), read(branch_ref.at[t]), _seed(seeds_ref, t)) for t in tokens]
-        for token, (stream, update, seed) in zip(tokens, loaded, strict=True):
-            total = (stream + _dropout(update, seed, rate)).astype(x.dtype)
-            total_ref[token] = total
+        for token, (total, *update), seed in _load(tokens, vector_refs, seeds_ref):
+            if update:
+                total = (total + _dropout(update[0], seed, rate)).astype(x.dtype)
+                total_ref[token] = total
             normed = _standardize(total.astype(jnp.float32), bias is not None, epsilon)[0] * gain
             normed_ref[token] = (normed if shift is None else normed + shift).astype(x.dtype)
 
     flat = _by_token(x, branch, seeds)
-    total, normed = launch(add_norm_forward, len(flat[0]) // together, (*flat, scale, bias), flat[:2])
-    return total.reshape(x.shape), normed.reshape(x.shape)
+    total, normed = launch(add_norm_forward, len(flat[0]) // together, (*flat, scale, bias), (flat[1], flat[0]))
+    return x if total is None else total.reshape(x.shape), normed.reshape(x.shape)
 
 
 @functools.partial(jax.jit, static_argnames=("centred", "epsilon", "rate"))
@@ -61,8 +69,7 @@ def backward(
         def step(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             d_scale, d_bias = sums
             tokens = [program * TOKEN_MULTIPLE + index * together + i for i in range(together)]
-            loaded = [([read(r.at[t]) for r in vector_refs if r is not None], _seed(seeds_ref, t)) for t in tokens]
-            for token, ((x, d_out, *d_stream), seed) in zip(tokens, loaded, strict=True):
+            for token, (x, d_out, *d_stream), seed in _load(tokens, vector_refs, seeds_ref):
                 unit, inverse_deviation = _standardize(x, centred, epsilon)
                 d_unit = d_out * gain
                 d_x = d_unit - unit * _mean(d_unit * unit)
@@ -97,8 +104,10 @@ def _by_token(*arrays: Array | None) -> tuple[Array, ...]:
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), arrays)
 
 
-def _seed(seeds_ref: Ref, token: Array) -> Array | None:
-    return None if seeds_ref is None else seeds_ref[token]
+def _load(tokens: list[Array], vector_refs: list[Ref], seeds_ref: Ref) -> list[tuple[Array, list[Array], Array | None]]:
+    """Each token with its vectors, of the arrays that are there, and its seed."""
+    present = [ref for ref in vector_refs if ref is not None]
+    return [(t, [read(ref.at[t]) for ref in present], None if seeds_ref is None else seeds_ref[t]) for t in tokens]
 
 
 def _dropout(x: Array, seed: Array | None, rate: float) -> Array:

@@ -47,7 +47,9 @@ def _norm_case(dtype: DTypeLike, width: int, centred: bool, epsilon: float, rate
         # Pre-LN uses both results and Post-LN only the norm, and each has its own backward kernel.
         results, pre = jax.vjp(both, *arrays)
         _, post = jax.vjp(lambda *arrays: both(*arrays)[1], *arrays)
-        return jax.tree.leaves((results, pre(cotangents), post(cotangents[1])))
+        # The first norm of a Pre-LN block has no branch.
+        first_results, first = jax.vjp(both, arrays[0], None, *arrays[2:])
+        return jax.tree.leaves((results, pre(cotangents), post(cotangents[1]), first_results, first(cotangents)))
 
     return lambda row_kernels: run(row_kernels, (x, branch, scale, bias if centred else None), seeds, (*cotangents,))
 
