@@ -1,7 +1,8 @@
-"""The peers' side of gpu_peers.py, which runs it: it needs torch and transformers, and no JAX. It prints milliseconds.
+"""PyTorch's side of gpu_peers.py, which runs it: it needs torch and transformers, and no JAX. It prints milliseconds.
 
 Training is what a PyTorch user gets from torch.compile, fused attention and fused AdamW. Its blocks are Pre-LN with no
-biases in attention. Packed rows attend through variable-length FlashAttention-2, so no padding is computed.
+biases in attention. Packed rows attend through variable-length FlashAttention-2, so no padding is computed. A CPU,
+which only tries the script, has no such kernel and attends over whole rows.
 """
 
 import json
@@ -80,43 +81,49 @@ class Model(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=self.smoothing)
 
 
-def median_ms(call, calls, repeats):
+def median_ms(device, call, calls, repeats):
     def sample():
         start = time.perf_counter()
         for _ in range(calls):
             call()
-        torch.cuda.synchronize()
+        torch.get_device_module(device).synchronize()
         return (time.perf_counter() - start) / calls
 
     sample(), sample()  # these compile, and record CUDA graphs
     return 1e3 * statistics.median(sample() for _ in range(repeats))
 
 
-def train(shape, path):
+def train(device, shape, path):
     rows, translates = np.load(path), shape.kind == "encoder-decoder"
-    positions = torch.tensor(rows["positions"], device="cuda")
-    starts = torch.tensor(rows["starts"], dtype=torch.int32, device="cuda") if translates else None
-    tokens = torch.randint(3, shape.vocab_size, (3, *positions.shape), device="cuda").unbind()
-    model = Model(shape, translates).cuda()
+    positions = torch.tensor(rows["positions"], device=device)
+    starts = torch.tensor(rows["starts"], dtype=torch.int32, device=device) if translates and device == "cuda" else None
+    tokens = torch.randint(3, shape.vocab_size, (3, *positions.shape), device=device).unbind()
+    model = Model(shape, translates).to(device)
     optimizer, compiled = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), torch.compile(model, dynamic=False)
 
     def step():
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16):
             loss = compiled(*tokens, positions, starts)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return median_ms(step, calls=10, repeats=5)
+    return median_ms(device, step, calls=10, repeats=5)
 
 
-def decode(shape, batch, length, beams):
+def decode(device, shape, batch, length, beams):
     """transformers' `generate` with random weights: `length` tokens in, and as many out."""
     import transformers
 
     if shape.kind == "decoder":
         config = transformers.GPT2Config(
-            vocab_size=shape.vocab_size, n_embd=shape.width, n_layer=shape.decoder_layers, n_head=shape.heads
+            vocab_size=shape.vocab_size,
+            n_embd=shape.width,
+            n_inner=shape.ff_width,
+            n_layer=shape.decoder_layers,
+            n_head=shape.heads,
+            bos_token_id=0,
+            eos_token_id=0,
         )
         model, cache = transformers.GPT2LMHeadModel(config), "static"  # a static cache is compiled, with CUDA graphs
     else:
@@ -130,20 +137,22 @@ def decode(shape, batch, length, beams):
             decoder_attention_heads=shape.heads,
             encoder_ffn_dim=shape.ff_width,
             decoder_ffn_dim=shape.ff_width,
+            activation_function=shape.activation,
             pad_token_id=1,
             decoder_start_token_id=1,
         )
         model, cache = transformers.MarianMTModel(config), None
-    model, ids = model.cuda().bfloat16().eval(), torch.randint(3, shape.vocab_size, (batch, length), device="cuda")
+    model, ids = model.to(device).bfloat16().eval(), torch.randint(3, shape.vocab_size, (batch, length), device=device)
     options = {"min_new_tokens": length, "max_new_tokens": length, "pad_token_id": 1, "cache_implementation": cache}
 
     def call():
-        model.generate(ids, attention_mask=torch.ones_like(ids), num_beams=beams, do_sample=False, **options)
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), num_beams=beams, do_sample=False, **options)
+        assert out.shape[1] == length + (length if shape.kind == "decoder" else 1), "the peer stopped early"
 
-    return median_ms(call, calls=1, repeats=3)
+    return median_ms(device, call, calls=1, repeats=3)
 
 
 if __name__ == "__main__":
-    task, fields, *arguments = sys.argv[1:]
+    device, task, fields, *arguments = sys.argv[1:]
     shape = SimpleNamespace(**json.loads(fields))
-    print(train(shape, *arguments) if task == "train" else decode(shape, *map(int, arguments)))
+    print(train(device, shape, *arguments) if task == "train" else decode(device, shape, *map(int, arguments)))

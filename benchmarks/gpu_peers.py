@@ -1,9 +1,10 @@
-"""Times our training step and decoding beside torch.compile and transformers, on one NVIDIA GPU, in bfloat16.
+"""Times our training step and decoding beside the peers, on one NVIDIA GPU, in bfloat16.
 
-    PEER_PYTHON=/path/to/python python benchmarks/gpu_peers.py [--rows NAME ...] [--json]
+    PEER_PYTHON=/path/to/python python benchmarks/gpu_peers.py --flax /path/to/flax [--rows NAME ...] [--json]
 
-That Python needs a CUDA build of torch, and transformers. Each contender runs in a process of its own, one after
-another, so that none holds memory while another is timed. One that fails is reported, and the rest go on.
+The peers are torch.compile, transformers and Flax's WMT example. That Python needs a CUDA build of torch, and
+transformers. Each contender runs in a process of its own, one after another, so that none holds memory while another
+is timed. One that fails is reported, and the rest go on. Ratios are to the fastest peer that ran.
 """
 
 import argparse
@@ -20,11 +21,15 @@ import numpy as np
 from transformer_jax.benchmark import decode, synthetic, workloads
 from transformer_jax.config import load_config
 
-PEER = [os.environ.get("PEER_PYTHON", sys.executable), Path(__file__).with_name("gpu_peer_side.py")]
+TORCH = [os.environ.get("PEER_PYTHON", sys.executable), Path(__file__).with_name("gpu_peer_side.py")]
+FLAX = [sys.executable, Path(__file__).with_name("gpu_peer_flax.py")]
 OURS = [sys.executable, "-m", "transformer_jax", "benchmark"]
+DEVICE = "import jax, json; print(json.dumps([jax.default_backend(), jax.devices()[0].device_kind, jax.__version__]))"
 
 TRANSLATION = {"model.vocab_size": 32_768, "train.batch_tokens": 32_768, "optimizer.name": "adamw"}
 SETTINGS = {"base": TRANSLATION, "big": TRANSLATION, "gpt2": {}}
+TINY = {"model.width": 128, "model.heads": 2, "model.ff_width": 256, "model.vocab_size": 512, "data.max_length": 64}
+TINY |= {"model.encoder_layers": 1, "model.decoder_layers": 1, "train.batch_tokens": 512}
 # A row is a recipe, and a batch size if it decodes.
 ROWS = {f"{recipe}-step": (recipe, None) for recipe in SETTINGS}
 ROWS |= {f"base-beam-{batch}": ("base", batch) for batch in (1, 128)}
@@ -37,72 +42,93 @@ def result_of(*command):
     command = list(map(str, command))
     try:
         done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
+        return json.loads(done.stdout.strip().rpartition("\n")[2])
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
         print(f"{' '.join(command[:3])} failed: {getattr(error, 'returncode', error)}", file=sys.stderr)
         return None
-    return json.loads(done.stdout.splitlines()[-1])
 
 
-def ours(kind, recipe, *options):
-    settings = (f"--config.{key}={value}" for key, value in SETTINGS[recipe].items())
-    rows = result_of(*OURS, kind, "--config", recipe, *settings, *options, "--json")
-    return rows and rows[0].get("step_ms", rows[0].get("ms"))
+def ours(kind, recipe, settings, *options):
+    overrides = (f"--config.{key}={value}" for key, value in settings.items())
+    rows = result_of(*OURS, kind, "--config", recipe, *overrides, *options, "--json")
+    return rows and rows[0]["step_ms" if kind == "train" else "ms"]
 
 
-def time_step(recipe, config):
+def torch_step(torch, config, shape):
     batch = synthetic.training_batch(config)
     segments = batch.inputs.get("target_segment_ids", batch.inputs.get("segment_ids"))
     starts = np.r_[0, np.concatenate(workloads.segment_lengths(segments)).cumsum()]
-    shape = json.dumps(dataclasses.asdict(config.model) | {"smoothing": config.train.label_smoothing})
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := Path(folder, "rows.npz"), starts=starts, positions=workloads.positions(segments))
-        peer = result_of(*PEER, "train", shape, path)
-    return {
-        "torch.compile": peer,
-        "ours": ours("train", recipe),
-        "ours, no row kernels": ours("train", recipe, "--config.model.row_kernels=false"),
-    }
+        return result_of(*torch, "train", shape, path)
 
 
-def time_decoding(recipe, config, batch):
-    length, beams = (decode.PROMPT, 1) if config.model.kind == "decoder" else (decode.SENTENCE, config.decode.beams)
-    return {
-        "transformers": result_of(*PEER, "decode", json.dumps(dataclasses.asdict(config.model)), batch, length, beams),
-        "ours": ours("decode", recipe, "--batch", batch),
-    }
-
-
-def time_row(name):
-    """Milliseconds for each contender, the peer first."""
+def time_row(name, on_gpu, example, tiny):
+    """Milliseconds for each peer, and for us. A contender that failed has None."""
     print(f"timing {name}", file=sys.stderr)
     recipe, batch = ROWS[name]
-    config = load_config(recipe, SETTINGS[recipe])
-    return time_decoding(recipe, config, batch) if batch else time_step(recipe, config)
+    settings = SETTINGS[recipe] | (TINY if tiny else {})
+    config = load_config(recipe, settings)
+    shape = json.dumps(dataclasses.asdict(config.model) | {"smoothing": config.train.label_smoothing})
+    torch, translates = [*TORCH, "cuda" if on_gpu else "cpu"], config.model.kind == "encoder-decoder"
+    if batch:
+        length, beams = (decode.SENTENCE, config.decode.beams) if translates else (decode.PROMPT, 1)
+        task, sizes = "decode", (batch, length)
+        own = {"ours": ours(task, recipe, settings, "--batch", batch)}
+        peers = {"transformers": result_of(*torch, task, shape, *sizes, beams)}
+    else:
+        task, sizes = "train", ()
+        own = {"ours": ours(task, recipe, settings)}
+        own["ours, no row kernels"] = ours(task, recipe, settings | {"model.row_kernels": "false"})
+        peers = {"torch.compile": torch_step(torch, config, shape)}
+    if example and translates:
+        peers["Flax's WMT example"] = result_of(*FLAX, example, task, recipe, json.dumps(settings), *sizes)
+    return peers, own
 
 
-def print_table(results):
-    for row, times in results.items():
-        peer = next(iter(times))
-        print(row)
-        for name, ms in times.items():
-            ratio = f"   {times[peer] / ms:.2f}x {peer}" if ms and times[peer] and name != peer else ""
-            print(f"  {name:22}{f'{ms:9.1f} ms' if ms else '   failed'}{ratio}")
+def compare(peers, own):
+    best = min((name for name, ms in peers.items() if ms), key=peers.get, default=None)
+    ratios = {name: peers[best] / ms for name, ms in own.items() if ms and best}
+    return {"ms": peers | own, "best_peer": best, "ratios": ratios}
+
+
+def table(row, result):
+    lines = [row]
+    for name, ms in result["ms"].items():
+        ratio = f"   {result['ratios'][name]:.2f}x {result['best_peer']}" if name in result["ratios"] else ""
+        lines.append(f"  {name:22}{f'{ms:9.1f} ms' if ms else '   failed'}{ratio}")
+    return "\n".join(lines)
+
+
+def wmt_example(checkout):
+    folder = Path(checkout, "examples", "wmt").resolve()
+    if not all((folder / name).is_file() for name in ("models.py", "decode.py")):
+        raise argparse.ArgumentTypeError(f"{folder} lacks models.py or decode.py: give a checkout of google/flax")
+    return folder
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--flax", type=wmt_example, metavar="DIR", help="a checkout of github.com/google/flax")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="NAME", help=", ".join(ROWS))
+    parser.add_argument("--tiny", action="store_true", help="only try the set-up, with tiny models; a CPU will do")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     # Asked in another process, as this one must not take the GPU's memory.
-    if result_of(sys.executable, "-c", "import jax, json; print(json.dumps(jax.default_backend()))") != "gpu":
-        sys.exit('JAX finds no GPU here. It needs an NVIDIA GPU and `pip install "jax[cuda13]"`.')
-    results = {name: time_row(name) for name in args.rows}
+    backend, device, version = result_of(sys.executable, "-c", DEVICE) or (None, None, None)
+    if backend != "gpu" and not args.tiny:
+        sys.exit('JAX finds no GPU here. It needs an NVIDIA GPU and `pip install "jax[cuda13]"`, or else --tiny.')
+    print(f"{device}, JAX {version}{'; tiny models, whose times mean nothing' if args.tiny else ''}", file=sys.stderr)
+    if not args.flax:
+        print("Without --flax, the strongest peer in beam search is left out.", file=sys.stderr)
+    results = {}
+    for row in args.rows:
+        results[row] = compare(*time_row(row, backend == "gpu", args.flax, args.tiny))
+        # Row by row, so that a run that is cut short still leaves its figures.
+        print(table(row, results[row]), file=sys.stderr if args.json else sys.stdout, flush=True)
     if args.json:
         print(json.dumps(results, indent=2))
-    else:
-        print_table(results)
-    sys.exit(any(ms is None for times in results.values() for ms in times.values()))
+    sys.exit(any(ms is None for result in results.values() for ms in result["ms"].values()))
 
 
 if __name__ == "__main__":
