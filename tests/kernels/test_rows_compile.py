@@ -95,7 +95,8 @@ def test_the_base_step_runs_on_kernels_and_only_sums_gradients(dump, count, chun
     assert sum(traffic.values()) <= 4 * floats
 
 
-def test_both_norms_of_a_pre_ln_block_run_on_kernels(dump):
+def test_a_pre_ln_block_leaves_no_norm_and_no_sum_of_gradients_to_xla(dump):
     _, hlo = h100.one_layer_step("gpt2")
     assert {"add_norm_forward", "add_norm_backward"} <= kernels_without_spills(dump)
     assert not re.search(r'rsqrt\(.*op_name="[^"]*(attention|feed_forward)_norm', hlo)
+    assert not re.search(r'= bf16\[(32768|32,1024),768\]\S* add\(.*op_name="[^"]*add_any', hlo)

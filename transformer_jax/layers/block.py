@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
@@ -70,7 +71,8 @@ class Block(nn.Module):
         second_norm = self.feed_forward_norm if memory is None else self.cross_attention_norm
 
         x, y = self.attention_norm.of_sum(x) if self.config.pre_norm else (x, x)
-        seen = self.attention.keys_values(y, rotation)
+        # The copy is free. It regroups the sum of y's gradients, so that XLA can make the additions inside products.
+        seen = self.attention.keys_values(jnp.copy(y), rotation)
         seen = seen if cache is None else cache.write(seen, slot)
         y = self.attention(y, seen, rotation=rotation, dropout_seeds=seeds[0], **visibility)
         x, y = self._add_and_norm(x, y, seeds[1], post=self.attention_norm, pre=second_norm)
