@@ -37,7 +37,8 @@ class Rotation(NamedTuple):
     @classmethod
     def at(cls, positions: Int[Array, "batch length"], head_dim: int, base: float) -> "Rotation":
         angles = _angles(positions, head_dim, base)[..., None, :]
-        return cls(jnp.cos(angles), jnp.sin(angles))
+        # XLA would otherwise compute these again for every head of every layer.
+        return cls(*lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles))))
 
     def __call__(self, x: Float[Array, "batch length heads dim"]) -> Float[Array, "batch length heads dim"]:
         a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
