@@ -12,6 +12,7 @@ import numpy as np
 
 from transformer_jax.data import demo
 from transformer_jax.data.tokenizer import SentencePieceTokenizer
+from transformer_jax.inference import pool
 from transformer_jax.inference.model import Model
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.saved import SavedModel
@@ -43,6 +44,10 @@ def random_model(**fields):
     pieces = tokenizer(fields.get("kind") == "encoder")
     config = small_config(**{"vocab_size": pieces.vocab_size} | fields)
     return Model(SavedModel(config, random_params(config), pieces))
+
+
+def resize_pools(monkeypatch, **sizes):
+    monkeypatch.setitem(pool.SIZING, "cpu", pool.SIZING["cpu"]._replace(**sizes))
 
 
 def write_corpus(folder):

@@ -24,6 +24,7 @@ TABLE = P("tensor", None)  # [vocabulary, width], while in use
 TABLES = P((*BATCH, "context"), None, "tensor")  # [token shards, width, vocabulary]
 QUERIES = P(BATCH, "context", "tensor", None)  # [batch, length, heads, head_dim]
 KEYS = P(BATCH, None, "tensor", None)  # every query needs all the keys
+CACHE = P(BATCH, "tensor", None, None)  # [batch, heads, slots, head_dim]
 
 # Specs for the last axes of a parameter; the first match wins, and anything else is replicated.
 PARAMETERS = (
@@ -31,6 +32,7 @@ PARAMETERS = (
     (r"(query|key|value|up|gate)/bias$", ("tensor",)),
     (r"(out|down)/kernel$", ("tensor", "fsdp")),
     (r"(tokens|unembedding)$", ("tensor", "fsdp")),
+    (r"output_matrix$", ("fsdp", "tensor")),
     (r"(kernel|positions)$", (None, "fsdp")),
 )
 
@@ -79,12 +81,26 @@ def constrain(x: Array, spec: P) -> Array:
     return jax.lax.with_sharding_constraint(x, fit(spec, x.shape, jax.sharding.get_abstract_mesh()))
 
 
+def constrain_decoding(state: PyTree) -> PyTree:
+    """Splits every array by rows, and the keys and values, `[batch, heads, slots, head_dim]`, by heads too."""
+    return jax.tree.map(lambda x: constrain(x, CACHE if x.ndim == 4 else P(*(BATCH, None, None)[: x.ndim])), state)
+
+
+def replicate(tree: PyTree) -> PyTree:
+    """For results that every host reads."""
+    return jax.tree.map(lambda x: constrain(x, P()), tree)
+
+
+def row_shards(mesh: Mesh | None = None) -> int:
+    """Over how many devices a mesh of ours, by default the one in force, spreads rows."""
+    return math.prod((mesh or jax.sharding.get_abstract_mesh()).shape[axis] for axis in BATCH)
+
+
 def token_shards(batch: int, length: int) -> tuple[int, int]:
     """Into how many parts our mesh cuts a batch's rows, and each row."""
     if not on_our_mesh():
         return 1, 1
-    shape = jax.sharding.get_abstract_mesh().shape
-    return math.gcd(batch, shape["data"] * shape["fsdp"]), math.gcd(length, shape["context"])
+    return math.gcd(batch, row_shards()), math.gcd(length, jax.sharding.get_abstract_mesh().shape["context"])
 
 
 def state_shardings(state: PyTree, mesh: Mesh) -> PyTree:
@@ -96,6 +112,11 @@ def state_shardings(state: PyTree, mesh: Mesh) -> PyTree:
         return NamedSharding(mesh, fit(spec, x.shape, mesh))
 
     return jax.tree.map_with_path(sharding, state)
+
+
+def put(tree: PyTree, shardings: PyTree) -> PyTree:
+    """Arrays that every host has whole, of which each device takes its part."""
+    return jax.tree.map(lambda x, s: jax.make_array_from_callback(x.shape, s, x.__getitem__), tree, shardings)
 
 
 def mesh_of(*arrays: Any) -> AbstractMesh:

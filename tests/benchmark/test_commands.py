@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -15,9 +16,11 @@ def test_benchmark_train_reports_consistent_figures(command, tmp_path):
 
 @pytest.mark.parametrize("kind", ["encoder-decoder", "decoder"])
 def test_benchmark_decode_prints_a_table(command, kind):
-    out = command("benchmark", "decode", "--config", MICRO, f"--config.model.kind={kind}", "--batch", 3)[1]
-    row = dict(zip(*map(str.split, out.splitlines()), strict=True))
-    assert (row["batch"], row["length"]) == ("3", "32") and float(row["ms"]) > 0
+    settings = f"--config.model.kind={kind}", "--config.mesh.tensor=2"
+    out = command("benchmark", "decode", "--config", MICRO, *settings, "--batch", 3)[1]
+    row = dict(zip(*(re.split(" {2,}", line) for line in out.splitlines()), strict=True))
+    assert (row["device"], row["batch"], row["length"]) == ("8 x cpu", "3", "32")
+    assert float(row["step_ms"]) == pytest.approx(float(row["ms"].replace(",", "")) / 32, rel=0.02)
 
 
 def test_plan_divides_the_state_over_the_devices():

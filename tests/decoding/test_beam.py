@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.decoding.beam import top_k
+from transformer_jax.decoding.beam import best_children
 
 
 def search(table, first=(1,), **options):
@@ -66,8 +66,13 @@ def test_one_beam_is_greedy():
         assert tokens.tolist() == expected[1:]
 
 
-def test_two_stage_top_k_is_exact():
+def test_two_stage_top_k_is_exact_and_leaves_banned_tokens_out_of_the_softmax():
     rng = np.random.default_rng(0)
     x, offsets = rng.normal(size=(5, 3, 1000)).astype(np.float32), rng.normal(size=(5, 3)).astype(np.float32)
-    _, beams, tokens = top_k(jnp.asarray(x), jnp.asarray(offsets), 6)
-    np.testing.assert_array_equal(beams * 1000 + tokens, np.argsort(-(x + offsets[..., None]).reshape(5, -1))[:, :6])
+    allowed = rng.random(1000) < 0.7
+    x[..., np.argmin(allowed)] = 200  # its exponential overflows
+    values, beams, tokens = best_children(jnp.asarray(x), jnp.asarray(offsets), allowed, 6)
+    x = np.where(allowed, x, -np.inf)
+    scores = (x - np.log(np.exp(x).sum(-1, keepdims=True)) + offsets[..., None]).reshape(5, -1)
+    np.testing.assert_array_equal(beams * 1000 + tokens, np.argsort(-scores)[:, :6])
+    np.testing.assert_allclose(values, -np.sort(-scores)[:, :6], atol=1e-5)

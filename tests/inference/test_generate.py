@@ -2,9 +2,11 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support import MODERN, random_model
+from tests.support import MODERN, random_model, resize_pools
+from transformer_jax import sharding
 from transformer_jax.errors import InputError
-from transformer_jax.inference import generate
+from transformer_jax.inference import generate, pool
+from transformer_jax.inference.model import Model
 from transformer_jax.storage.folders import export_model
 from transformer_jax.storage.saved import SavedModel
 
@@ -42,12 +44,33 @@ def test_a_prompt_gives_the_same_text_alone_in_a_batch_and_streamed(model):
     assert "".join(pieces) == together[0] and len(pieces) > 3
 
 
+def test_rows_that_end_early_take_new_prompts(model, monkeypatch):
+    """The end token's logit is scaled up, so that continuations differ in length."""
+    params = jax.tree.map(np.copy, model.params)
+    params["embedding"]["tokens"][model.tokenizer.end_id] *= 8
+    model, prompts = Model(SavedModel(model.config, params, model.tokenizer)), [f"The {n} men" for n in range(40)]
+    at_once, advance, calls = model.generate(prompts, 30), generate._advance, []
+    assert len({len(ids) for ids in model.tokenizer.encode(at_once)}) > 4
+
+    resize_pools(monkeypatch, beams=4, refills=4)
+    monkeypatch.setattr(generate, "_advance", lambda *args: calls.append(int(args[2].done.sum())) or advance(*args))
+    assert model.generate(prompts, 30) == at_once
+    assert len(calls) > 40 / 4 and not any(calls)  # it went on only with every row at work
+
+
+def test_a_mesh_gives_what_one_device_gives(model, monkeypatch):
+    saved, prompts = SavedModel(model.config, model.params, model.tokenizer), [f"The {n} men" for n in range(9)]
+    expected = model.generate(prompts, 12)
+    resize_pools(monkeypatch, beams=2, refills=2)
+    assert Model(saved, sharding.make_mesh(data=2, tensor=4)).generate(prompts, 12) == expected
+
+
 def test_new_sampling_values_compile_nothing(model):
     texts = model.generate(["The"], 12)
-    compiled = generate._advance._cache_size(), generate._prefill._cache_size()
+    compiled = generate._advance._cache_size(), pool._start._cache_size()
     for how in {"seed": 1}, {"temperature": 3}, {"temperature": 0}, {"top_k": 5, "top_p": 0.9, "seed": 2}:
         texts += model.generate(["The"], 12, **how)
-    assert (generate._advance._cache_size(), generate._prefill._cache_size()) == compiled and len(set(texts)) == 5
+    assert (generate._advance._cache_size(), pool._start._cache_size()) == compiled and len(set(texts)) == 5
 
 
 def test_what_does_not_fit_is_refused(model):

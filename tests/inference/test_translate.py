@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import transformer_jax as tj
-from tests.support import FIXTURES, assert_refused, finish, random_model, start
+from tests.support import FIXTURES, assert_refused, finish, random_model, resize_pools, start
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data import demo
-from transformer_jax.inference import score, translate
+from transformer_jax.inference import score, search
 
 EXPORT = FIXTURES / "format1" / "export"
 SOURCES, REFERENCES = zip(*demo.pairs("val"), strict=True)
@@ -46,17 +46,56 @@ def test_a_line_translates_the_same_in_any_company(model):
 
 def test_finished_rows_do_not_spoil_their_successors(monkeypatch):
     """They keep stepping, here past the end of the position table."""
-    monkeypatch.setitem(translate.POOL_TOKENS, "cpu", 12 * 16 * 2)
+    resize_pools(monkeypatch, beams=24, refills=4)
     model = random_model(positions="learned", max_length=16, encoder_layers=1, decoder_layers=1)
     model.decode = DecodeConfig(beams=2, extra_length=3)
     lines = [" ".join(line.split()[: 1 + i % 5]) for i, line in enumerate(SOURCES[:60])]
     assert model.translate(lines, warn=False) == [model.translate([line], warn=False)[0] for line in lines]
 
 
+@pytest.fixture
+def searches(monkeypatch):
+    """For each search, its number of sentences and the pools that it worked in."""
+    seen, run, advance = [], search._search, search._advance
+    monkeypatch.setattr(search, "_search", lambda *args: seen.append((len(args[2]), set())) or run(*args))
+    monkeypatch.setattr(search, "_advance", lambda *args: seen[-1][1].add(args[0]) or advance(*args))
+    return seen
+
+
+def test_moving_to_a_narrower_pool_or_outgrowing_it_changes_no_translation(model, monkeypatch, searches):
+    lines = [" ".join(SOURCES[:3]), *SOURCES]
+    in_one_pool = model.translate(lines, warn=False)
+    resize_pools(monkeypatch, cached=2**19, compilation=1e5)
+    monkeypatch.setattr(search, "_usual_steps", lambda width: 14)
+    assert model.translate(lines, warn=False) == in_one_pool
+    _, (_, pools), (outgrown, _) = searches
+    assert len({p.width for p in pools}) == len({p.rows for p in pools}) == 2 and 0 < outgrown < 100
+
+
+def test_widths_are_added_only_where_enough_sentences_gain():
+    lengths = np.array([500] + [45] * 300 + [20] * 2000 + [10] * 10)
+    assert [search._widths(lengths, 512, worth) for worth in (1e9, 1e7, 1e5)] == [[512], [512, 48], [512, 48, 24]]
+
+
+@pytest.mark.parametrize("mesh", [{"data": 8}, {"fsdp": 2, "context": 2, "tensor": 2}], ids=str)
+def test_a_mesh_gives_what_one_device_gives(model, mesh, monkeypatch):
+    resize_pools(monkeypatch, beams=2 * model.decode.beams, refills=2)
+    assert tj.load(EXPORT, mesh=mesh).translate(SOURCES[:40]) == model.translate(SOURCES[:40])
+
+
+def test_the_commands_take_a_mesh(model, command, tmp_path):
+    (tmp_path / "a.tsv").write_text(f"{SOURCES[0]}\t{REFERENCES[0]}\n")
+    scores = json.loads(command("evaluate", EXPORT, tmp_path / "a.tsv", "--mesh", "tensor=2", "--json")[1])
+    expected = model.evaluate(str(tmp_path / "a.tsv"))
+    assert all(scores[name] == pytest.approx(expected[name], rel=1e-5) for name in ("bleu", "perplexity"))
+    for mesh, cause in {"model=2": "no axis 'model'", "tensor=0": "mesh.tensor must be", "data=3": "8 device"}.items():
+        assert_refused(command("translate", EXPORT, "--mesh", mesh), cause)
+
+
 def test_lines_of_every_length_compile_few_shapes(model):
-    before = translate._advance._cache_size()
+    before = search._advance._cache_size()
     model.translate([" ".join(["the"] * n) for n in range(1, 64)], beams=1, warn=False)
-    assert translate._advance._cache_size() - before <= 2
+    assert search._advance._cache_size() - before <= 2
 
 
 def test_a_generated_line_break_adds_no_line(model, monkeypatch):

@@ -1,5 +1,6 @@
 """Real processes on loopback, with real signals."""
 
+import json
 import os
 import random
 import shutil
@@ -11,7 +12,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.support import finish, metrics, start, train_arguments
+from tests.support import MICRO, finish, metrics, start, train_arguments
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import hosts
 
@@ -88,6 +89,14 @@ def test_two_hosts_validate_each_example_once(corpus, tmp_path, uninterrupted, t
         finish(process)
     assert_same_run(tmp_path, uninterrupted)
     assert metrics(tmp_path, "val_bleu")[0][1] == pytest.approx(metrics(uninterrupted, "val_bleu")[0][1])
+
+
+@pytest.mark.parametrize("kind", ["encoder-decoder", pytest.param("decoder", marks=pytest.mark.slow)])
+def test_two_hosts_benchmark_decoding_together(two_hosts, kind):
+    settings = f"--config.model.kind={kind}", "--config.mesh.tensor=2"
+    both = two_hosts("benchmark", "decode", "--config", MICRO, *settings, "--batch", 4, "--json")
+    first, second = (finish(process)[0] for process in both)
+    assert json.loads(first)[0]["device"] == "4 x cpu" and not second
 
 
 def test_ctrl_c_saves_and_a_new_process_goes_on_bitwise(corpus, tmp_path, uninterrupted):

@@ -14,7 +14,7 @@ from transformer_jax.benchmark.train import trainer_for
 from transformer_jax.config.schema import Config, OptimizerConfig, TrainConfig
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.attention import gpu, interpret
-from transformer_jax.training.costs import step_flops
+from transformer_jax.training.costs import decoding_flops, step_flops
 
 needs_gpu_interpreter = pytest.mark.skipif(gpu.uninterpretable() is not None, reason=f"{gpu.uninterpretable()}")
 KERNELS = ["tpu", pytest.param("gpu", marks=needs_gpu_interpreter)]
@@ -152,3 +152,12 @@ def test_flops_count_real_tokens_and_visible_pairs():
     layer, pairs = 4 * 16 * 16 + 2 * 16 * 24, (4 + 1) + (1 + 6) + (2 + 3)
     products = (3 + 4) * (layer + 2 * 16 * 16) + 4 * 16 * 20 + pairs * 2 * 16
     assert step_flops(trainer.config, batch._replace(inputs=ids)) == 6 * products
+
+
+def test_decoding_flops_count_each_beam_and_the_source_once():
+    layer, table, pair = 4 * 16 * 16 + 2 * 16 * 24, 16 * 20, 2 * 16
+    translator = small_config(encoder_layers=1, decoder_layers=1)
+    source, beam = 3 * (layer + 2 * 16 * 16) + 9 * pair, 2 * (layer + 2 * 16 * 16 + table) + (3 + 6) * pair
+    assert decoding_flops(translator, given=3, made=[2], beams=4) == 2 * (source + 4 * beam)
+    decoder = small_config(kind="decoder", decoder_layers=1)
+    assert decoding_flops(decoder, given=3, made=[2], beams=1) == 2 * (4 * layer + 2 * table + 10 * pair)

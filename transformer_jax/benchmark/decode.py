@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer_jax.benchmark.synthetic import NumberTokenizer
+from transformer_jax import sharding
+from transformer_jax.benchmark import synthetic
 from transformer_jax.benchmark.timing import median_ms
 from transformer_jax.config.schema import Config
-from transformer_jax.errors import InputError
-from transformer_jax.inference.model import Model
-from transformer_jax.models import initial_params
+from transformer_jax.errors import InputError, memory_advice
+from transformer_jax.inference.model import Model, with_verified_attention
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.training import costs
 
@@ -24,34 +24,43 @@ SENTENCE, PROMPT = 32, 128  # tokens in, and as many out
 def run(config: Config, batches: Sequence[int] = (), profile: str | None = None) -> list[dict[str, Any]]:
     if config.model.kind == "encoder":
         raise InputError("an encoder-only model does not decode")
-    translates, tokenizer = config.model.kind == "encoder-decoder", NumberTokenizer(config.model.vocab_size)
-    params = jax.device_get(jax.jit(initial_params, static_argnums=0)(config.model, jax.random.key(0)))
-    model = Model(SavedModel(config.model, params, tokenizer, dataclasses.replace(config.decode, extra_length=0)))
-    length, rows = min(SENTENCE if translates else PROMPT, config.model.max_length // 2), []
-    for batch in batches or (1, 128 if translates else 64):
-        ids = np.random.default_rng(0).integers(2, tokenizer.vocab_size, (batch, length - translates))
-        texts = tokenizer.decode(ids.tolist())
-        if translates:
-            call = functools.partial(model.translate, texts, warn=False)
-        else:
-            call = functools.partial(model.generate, texts, length, temperature=0)
-        began = time.perf_counter()
-        tokens = sum(map(len, tokenizer.encode(call())))
-        first, ms = time.perf_counter() - began, median_ms(call, repeats=3)
-        if profile:
-            with jax.profiler.trace(profile):
-                call()
-        rows.append(
-            {
-                "device": jax.local_devices()[0].device_kind,
-                "dtype": str(config.model.compute_dtype),
-                "batch": batch,
-                "beams": config.decode.beams if translates else 1,
-                "length": length,
-                "compile_s": max(first - ms / 1e3, 0),
-                "ms": ms,
-                "tokens_per_second": round(tokens / ms * 1e3),
-                "peak_memory_mib": costs.peak_memory() >> 20,
-            }
-        )
-    return rows
+    mesh, translates = sharding.make_mesh(**dataclasses.asdict(config.mesh)), config.model.kind == "encoder-decoder"
+    saved = SavedModel(
+        with_verified_attention(config.model),
+        synthetic.params(config.model),
+        synthetic.NumberTokenizer(config.model.vocab_size),
+        dataclasses.replace(config.decode, extra_length=0),
+    )
+    model, length = Model(saved, mesh), min(SENTENCE if translates else PROMPT, config.model.max_length // 2)
+    with memory_advice("A smaller --batch needs less, and so does mesh.tensor over more devices."):
+        return [_measure(model, batch, length, profile) for batch in batches or (1, 128 if translates else 64)]
+
+
+def _measure(model: Model, batch: int, length: int, profile: str | None) -> dict[str, Any]:
+    translates, tokenizer = model.config.kind == "encoder-decoder", model.tokenizer
+    ids = np.random.default_rng(0).integers(2, tokenizer.vocab_size, (batch, length - translates))
+    if translates:
+        call = functools.partial(model.translate, tokenizer.decode(ids.tolist()), warn=False)
+    else:
+        call = functools.partial(model.generate, tokenizer.decode(ids.tolist()), length, temperature=0)
+    began = time.perf_counter()
+    lengths = list(map(len, tokenizer.encode(call())))
+    first = time.perf_counter() - began
+    ms = median_ms(call, repeats=3, sample_seconds=0)  # every host must make the same number of calls
+    if profile:
+        with jax.profiler.trace(profile):
+            call()
+    beams = model.decode.beams if translates else 1
+    return {
+        "device": f"{model.mesh.size} x {jax.devices()[0].device_kind}",
+        "dtype": str(model.config.compute_dtype),
+        "batch": batch,
+        "beams": beams,
+        "length": length,
+        "compile_s": max(first - ms / 1e3, 0),
+        "ms": ms,
+        "step_ms": ms / max(*lengths, 1),
+        "tokens_per_second": round(sum(lengths) / ms * 1e3),
+        "utilisation": costs.utilisation(costs.decoding_flops(model.config, length, lengths, beams) / ms * 1e3),
+        "peak_memory_mib": costs.peak_memory() >> 20,
+    }

@@ -1,14 +1,17 @@
-"""Random text in the shape of real text, for the product's own code to work on."""
+"""Random text and weights in the shape of real ones, for the product's own code to work on."""
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from transformer_jax.benchmark import workloads
 from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch
 from transformer_jax.data.stream import batch_rows
 from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.models import ModelConfig, param_shapes
 
 SENTENCE_TOKENS = 30  # WMT's mean
 
@@ -32,6 +35,19 @@ class NumberTokenizer(Tokenizer):
 
     def files(self) -> dict[str, bytes]:
         return {}
+
+
+def params(config: ModelConfig) -> PyTree:
+    """Made on the host, so that a model needs to fit only the whole mesh."""
+    rng = np.random.default_rng(0)
+
+    def draw(path: tuple, x: jax.ShapeDtypeStruct) -> np.ndarray:
+        values = (rng.random(x.shape, np.float32) - 0.5) * 0.1 + (path[-1].key == "scale")
+        if path[-1].key in ("tokens", "unembedding"):
+            values[NumberTokenizer.end_id] = 0  # a middling logit, so that no text ends early
+        return values
+
+    return jax.tree.map_with_path(draw, param_shapes(config))
 
 
 def training_batch(config: Config, sentence_tokens: int = SENTENCE_TOKENS) -> Batch:

@@ -35,17 +35,12 @@ def trainer_for(config: Config, batch: Batch, mesh: Mesh) -> Trainer:
 def run(
     config: Config, sentence_tokens: int = synthetic.SENTENCE_TOKENS, profile: str | None = None
 ) -> list[dict[str, Any]]:
-    mesh, on_host = (
-        sharding.make_mesh(**dataclasses.asdict(config.mesh)),
-        synthetic.training_batch(config, sentence_tokens),
-    )
+    mesh = sharding.make_mesh(**dataclasses.asdict(config.mesh))
+    on_host = synthetic.training_batch(config, sentence_tokens)
     model, kernels = with_verified_kernels(config, config.max_length)
     log.info(kernels)
-    trainer, rows = (
-        trainer_for(dataclasses.replace(config, model=model), on_host, mesh),
-        NamedSharding(mesh, sharding.ROWS),
-    )
-    batch = jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, rows, x.__getitem__), on_host)
+    trainer = trainer_for(dataclasses.replace(config, model=model), on_host, mesh)
+    batch = sharding.put(on_host, jax.tree.map(lambda _: NamedSharding(mesh, sharding.ROWS), on_host))
     with memory_advice(MEMORY_ADVICE):
         began = time.perf_counter()
         update = trainer.compile(batch)

@@ -40,7 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.overrides = overrides
     try:
         process.set_up()
-        with memory_advice("The model must fit on one device: --dtype bfloat16 or a smaller --beam needs less."):
+        with memory_advice(
+            "These need less: --dtype bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
+        ):
             return args.run(args) or 0
     except BrokenPipeError:  # the reader has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -13,9 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from transformer_jax.inference import pictures
-    from transformer_jax.inference.model import load
 
     pictures.file_format(args.output)
-    model = load(args.model, args.dtype)
+    model = options.load_model(args)
     pictures.check_length(len(model.tokenizer.encode([args.text])[0]))
     pictures.draw_attention(model.attention(args.text), args.output)

@@ -16,11 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     train.add_argument(
         "--sentence-tokens", type=options.count, default=30, metavar="N", help="their mean (default: 30)"
     )
-    options.add_hosts(train)
-    decode = kinds.add_parser("decode", help="beam search or greedy generation, with random weights")
+    decode = kinds.add_parser(
+        "decode", help="beam search or greedy generation, with random weights, for any config and mesh"
+    )
     decode.add_argument("--batch", type=options.count, nargs="+", default=(), metavar="N", help="default: 1 and many")
     for kind in train, decode:
         options.add_config(kind, default="base")
+        options.add_hosts(kind)
         kind.add_argument("--profile", metavar="DIR", help="write a trace for XProf or TensorBoard")
     for kind in attention, train, decode:
         kind.add_argument("--json", action="store_true", help="print a JSON list of rows")
@@ -35,15 +37,14 @@ def run(args: argparse.Namespace) -> None:
         if args.plot:
             attention.plot(args.plot)
         rows = attention.run(args.cases or None)
-    elif args.kind == "decode":
-        from transformer_jax.benchmark import decode
-
-        rows = decode.run(load_config(args.config, args.overrides), args.batch, args.profile)
     else:
         config, leads = load_config(args.config, args.overrides), options.join_hosts(args)
-        from transformer_jax.benchmark import train
+        from transformer_jax.benchmark import decode, train
 
-        rows = train.run(config, args.sentence_tokens, args.profile)
+        if args.kind == "train":
+            rows = train.run(config, args.sentence_tokens, args.profile)
+        else:
+            rows = decode.run(config, args.batch, args.profile)
         if not leads:
             return
     print(json.dumps(rows) if args.json else _table(rows))

@@ -17,9 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from transformer_jax.inference.model import load
-
-    scores = load(args.model, args.dtype).evaluate(args.corpus, args.prefix, args.columns, args.beam)
+    scores = options.load_model(args).evaluate(args.corpus, args.prefix, args.columns, args.beam)
     if args.json:
         print(json.dumps(scores))
         return

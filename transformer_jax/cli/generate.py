@@ -22,12 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from transformer_jax.inference.model import load
-
-    model, settings = (
-        load(args.model, args.dtype),
-        (args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed),
-    )
+    model = options.load_model(args)
+    settings = args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed
     model.require("decoder", "generating")
     if args.prompt is not None:
         for piece in model.stream(args.prompt, *settings):

@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from transformer_jax.cli import process
+
 if TYPE_CHECKING:
+    from transformer_jax.inference.model import Model
     from transformer_jax.inference.shapes import Where
 
 OVERRIDE = "--config."
@@ -40,11 +43,27 @@ def text(value: str) -> str:
     return value
 
 
+def mesh_sizes(value: str) -> dict[str, int]:
+    try:
+        return {axis.strip(): int(size) for axis, size in (part.split("=") for part in value.split(","))}
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must look like data=2,tensor=4, not {value!r}") from None
+
+
 def add_model(parser: argparse.ArgumentParser, computes: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, an exported or Hugging Face folder, or hf:NAME")
     if computes:
         choices = "auto", "float32", "bfloat16"
         parser.add_argument("--dtype", choices=choices, default="auto", help="of matrix products (auto: by the device)")
+        parser.add_argument(
+            "--mesh", type=mesh_sizes, metavar="AXIS=N,...", help="use all devices, as in data=-1 or tensor=4"
+        )
+
+
+def load_model(args: argparse.Namespace) -> "Model":
+    from transformer_jax.inference.model import load
+
+    return load(args.model, args.dtype, args.mesh)
 
 
 def add_beam_search(parser: argparse.ArgumentParser) -> None:
@@ -66,9 +85,13 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
 
 def join_hosts(args: argparse.Namespace) -> bool:
     """Returns whether this is the host that speaks for all."""
+    import jax
+
     from transformer_jax.training import hosts
 
     hosts.join(args.coordinator, args.num_processes, args.process_id)
+    if jax.distributed.is_initialized():
+        process.keep_stdout_for_results()
     if not hosts.is_leader():
         logging.getLogger("transformer_jax").setLevel(logging.ERROR)
     return hosts.is_leader()

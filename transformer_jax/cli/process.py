@@ -57,6 +57,12 @@ def _silence_orbax() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
+def keep_stdout_for_results() -> None:
+    """Gloo, which joins CPU hosts, prints its progress on stdout. From here on, only Python writes there."""
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+
+
 def restart_with_tuned_malloc() -> None:
     """glibc reads its settings only as a process starts."""
     is_the_program = sys.argv[0] in sys.orig_argv or "transformer_jax" in sys.orig_argv  # and not, say, a notebook

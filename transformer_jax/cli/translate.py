@@ -13,10 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from transformer_jax.inference.model import load
     from transformer_jax.progress import progress_bar
 
-    model, done = load(args.model, args.dtype), 0
+    model, done = options.load_model(args), 0
     model.require("encoder-decoder", "translating")
     shows_bar = bool(args.input and args.output)
     with options.output_lines(args.output) as write, progress_bar("Translating", None, show=shows_bar) as update:

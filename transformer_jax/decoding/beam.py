@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
@@ -39,20 +40,31 @@ def gather_beams(tree: PyTree, parents: Int[Array, "batch n"]) -> PyTree:
     return jax.tree.map(lambda x: x[jnp.arange(len(parents))[:, None], parents], tree)
 
 
-def top_k(
-    x: Float[Array, "batch beams vocab"], offsets: Float[Array, "batch beams"], k: int
+def best_children(
+    logits: Float[Array, "batch beams vocab"],
+    log_probs: Float[Array, "batch beams"],
+    allowed: Bool[np.ndarray, " vocab"],
+    k: int,
 ) -> tuple[Array, Array, Array]:
-    """The k largest of `x + offsets` in each row, with their beams and tokens.
+    """The k largest of `log_probs + log_softmax(logits)` over the allowed tokens, with their beams and tokens.
 
     They lie in the k blocks with the largest maxima, which spares sorting the whole vocabulary.
     """
-    batch, beams, vocab = x.shape
-    x = jnp.pad(x, ((0, 0), (0, 0), (0, -vocab % TOP_K_BLOCK)), constant_values=-jnp.inf)
-    x = x.reshape(batch, beams, -1, TOP_K_BLOCK)
+    (batch, beams, vocab), padding = logits.shape, -logits.shape[2] % TOP_K_BLOCK
+    x = jnp.pad(logits, ((0, 0), (0, 0), (0, padding))).reshape(batch, beams, -1, TOP_K_BLOCK)
     per_beam, rows = x.shape[2], jnp.arange(batch)[:, None]
-    _, blocks = lax.top_k((x.max(-1) + offsets[..., None]).reshape(batch, -1), min(k, beams * per_beam))
+    # Each reader of x masks it in a way of its own, so that XLA writes no masked copy for them to share.
+    allowed = np.pad(allowed, (0, padding)).reshape(per_beam, -1)
+    ban, ceiling = (jnp.asarray(np.where(allowed, value, -np.inf), jnp.float32) for value in (0, np.inf))
+    maxima = lax.optimization_barrier(jnp.minimum(x, ceiling).max(-1))  # or the peak would take a second pass over x
+    peak = maxima.max(-1)
+    log_total = peak + jnp.log(jnp.exp(x - peak[..., None, None] + ban).sum((2, 3)))
+    offsets = jnp.where(log_probs > -jnp.inf, log_probs - log_total, -jnp.inf)
+
+    _, blocks = lax.top_k((maxima + offsets[..., None]).reshape(batch, -1), min(k, beams * per_beam))
     beam, block = jnp.divmod(blocks, per_beam)
-    values, index = lax.top_k((x[rows, beam, block] + offsets[rows, beam][..., None]).reshape(batch, -1), k)
+    candidates = x[rows, beam, block] + ban[block] + offsets[rows, beam][..., None]
+    values, index = lax.top_k(candidates.reshape(batch, -1), k)
     which, within = jnp.divmod(index, TOP_K_BLOCK)
     return values, beam[rows, which], jnp.minimum(block[rows, which] * TOP_K_BLOCK + within, vocab - 1)
 
@@ -67,15 +79,18 @@ class BeamSearch:
     min_length: int = 1
     n_best: int = 1
     follow: Callable[[Any, Array], Any] = gather_beams
+    banned: frozenset[int] = frozenset()
+    vocabulary: int | None = None  # logits past it belong to no token
 
     def penalty(self, length: Array) -> Array:
         return ((5 + length) / 6) ** self.alpha
 
     def start(self, first: Int[Array, " batch"], cache: PyTree, steps: int, limit: ArrayLike) -> State:
+        """Rows that may grow to `limit` tokens. One that is still undecided after `steps` stops there too."""
         batch = len(first)
         nothing = jnp.full((batch, self.n_best), -jnp.inf, jnp.float32)
         tokens = jnp.full((batch, self.beams, steps), self.end_id, jnp.int32)
-        limit = jnp.broadcast_to(jnp.minimum(limit, steps), batch).astype(jnp.int32)
+        limit = jnp.broadcast_to(limit, batch).astype(jnp.int32)
         return State(
             last=jnp.broadcast_to(first[:, None], (batch, self.beams)).astype(jnp.int32),
             tokens=tokens,
@@ -95,9 +110,10 @@ class BeamSearch:
     def _extend(self, step: Step, state: State) -> State:
         logits, cache = step(state.last, state.cache)
         logits, beams, length = logits.astype(jnp.float32), self.beams, state.length + 1
-        offsets = state.log_probs - jax.nn.logsumexp(logits, axis=-1)
+        ids = np.arange(logits.shape[-1])
+        allowed = (ids < (self.vocabulary or len(ids))) & ~np.isin(ids, list(self.banned))
         # At most `beams` candidates end here, so twice as many leave enough to go on with.
-        log_probs, parents, last = top_k(logits, jnp.where(state.log_probs > -jnp.inf, offsets, -jnp.inf), 2 * beams)
+        log_probs, parents, last = best_children(logits, state.log_probs, allowed, 2 * beams)
         here = jnp.arange(state.tokens.shape[-1]) == state.length[:, None, None]
         tokens = jnp.where(here, last[..., None], gather_beams(state.tokens, parents))
 
@@ -112,7 +128,8 @@ class BeamSearch:
         tokens, parents, last = gather_beams((tokens, parents, last), alive)
         # A log-probability only falls, so the longest length allowed bounds what a live beam can still score.
         hope, worst = log_probs[:, 0] / self.penalty(state.limit), finished.scores[:, -1]
-        done = (length >= state.limit) | (worst > -jnp.inf if beams == 1 else worst >= hope)
+        decided = worst > -jnp.inf if beams == 1 else worst >= hope
+        done = decided | (length >= jnp.minimum(state.limit, tokens.shape[-1]))
 
         def unless_done(old: Array, new: Array) -> Array:
             return jnp.where(state.done.reshape(-1, *[1] * (new.ndim - 1)), old, new)

@@ -27,11 +27,13 @@ class Sampling(NamedTuple):
 
 
 class State(NamedTuple):
+    """Rows are independent and each has its own clock, so a finished one can be replaced."""
+
     logits: Float[Array, "batch vocab"]  # for the next token
     tokens: Int[Array, "batch steps"]
     lengths: Int[Array, " batch"]  # without the end token
+    limits: Int[Array, " batch"]
     done: Bool[Array, " batch"]
-    drawn: Int[Array, ""]
     cache: PyTree
 
 
@@ -55,33 +57,43 @@ def probabilities(logits: Float[Array, "batch vocab"], sampling: Sampling) -> Fl
     return lax.cond(top_p < 1, lambda p: _largest(p, p, top_p * (1 - 1e-6)), lambda p: p, p)
 
 
-def start(logits: Float[Array, "batch vocab"], cache: PyTree, steps: int, end_id: int) -> State:
-    zeros = jnp.zeros(len(logits), jnp.int32)
+def start(logits: Float[Array, "batch vocab"], cache: PyTree, steps: int, end_id: int, limits: ArrayLike) -> State:
+    limits = jnp.broadcast_to(limits, len(logits)).astype(jnp.int32)
     tokens = jnp.full((len(logits), steps), end_id, jnp.int32)
-    return State(logits.astype(jnp.float32), tokens, zeros, zeros != 0, jnp.int32(0), cache)
+    return State(logits.astype(jnp.float32), tokens, jnp.zeros_like(limits), limits, limits < 1, cache)
 
 
 def advance(
-    step: Step, state: State, keys: PRNGKeyArray, sampling: Sampling, end_id: int, limit: ArrayLike, until: ArrayLike
+    step: Step,
+    state: State,
+    keys: PRNGKeyArray,
+    sampling: Sampling,
+    end_id: int,
+    until_done: ArrayLike,
+    draws: ArrayLike,
 ) -> State:
-    """Draws tokens until there are `until`, or each row has ended or has its `limit`. Each row has its own key."""
+    """Draws at most `draws` tokens, until that many rows are done. Each row has its own key."""
 
     def draw(state: State) -> Array:
-        uniform = jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, state.drawn)))(keys)
+        uniform = jax.vmap(lambda key, n: jax.random.uniform(jax.random.fold_in(key, n)))(keys, state.lengths)
         p = probabilities(state.logits, sampling)
         cumulative = p.cumsum(-1)
         return jnp.argmax((cumulative >= uniform[:, None] * cumulative[:, -1:]) & (p > 0), axis=-1)
 
-    def extend(state: State) -> State:
+    def extend(carry: tuple[Array, State]) -> tuple[Array, State]:
+        drawn, state = carry
         greedy = jnp.equal(sampling.temperature, 0) | jnp.equal(sampling.top_k, 1)
         token = jnp.where(state.done, end_id, lax.cond(greedy, lambda: state.logits.argmax(-1), lambda: draw(state)))
+        tokens = jnp.where(jnp.arange(state.tokens.shape[1]) == state.lengths[:, None], token[:, None], state.tokens)
         lengths = state.lengths + (token != end_id)
         logits, cache = step(token[:, None], state.cache)
-        tokens = state.tokens.at[:, state.drawn].set(token)
-        done = (token == end_id) | (lengths >= limit) | jnp.isnan(logits[:, 0, 0])
-        return State(logits[:, 0].astype(jnp.float32), tokens, lengths, done, state.drawn + 1, cache)
+        done = (token == end_id) | (lengths >= state.limits) | jnp.isnan(logits[:, 0, 0])
+        return drawn + 1, State(logits[:, 0].astype(jnp.float32), tokens, lengths, state.limits, done, cache)
 
-    return lax.while_loop(lambda s: (s.drawn < until) & ~s.done.all(), extend, state)
+    def goes_on(carry: tuple[Array, State]) -> Array:
+        return (carry[0] < draws) & (carry[1].done.sum() < until_done)
+
+    return lax.while_loop(goes_on, extend, (jnp.int32(0), state))[1]
 
 
 def sample(
@@ -103,5 +115,6 @@ def sample(
     its logits are NaN, which is how our models report a full cache.
     """
     sampling, keys = Sampling(temperature, top_k, top_p).checked(), jax.random.split(key, len(logits))
-    state = advance(step, start(logits, cache, max_length, end_id), keys, sampling, end_id, max_length, max_length)
+    state = start(logits, cache, max_length, end_id, max_length)
+    state = advance(step, state, keys, sampling, end_id, len(logits), max_length)
     return state.tokens, state.lengths

@@ -1,51 +1,51 @@
-"""Continuing prompts: one fused prefill, then a cached loop on the device."""
+"""Continuing prompts: a fused prefill, then a cached loop on the device."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from transformer_jax import sharding
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding import sampling
 from transformer_jax.decoding.sampling import Sampling, State
 from transformer_jax.errors import InputError
+from transformer_jax.inference.pool import Pool, Queue, shape_for
 from transformer_jax.inference.shapes import Where, bucket, encode_within, padded
 from transformer_jax.models import DecoderOnly, ModelConfig
 
 DEFAULT_TOKENS = 128
-BATCH_SLOTS = {"cpu": 2**13, "accelerator": 2**16}  # rows x cache slots
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _prefill(
-    config: ModelConfig, known: int, end_id: int, steps: int, variables: PyTree, tokens: Array, lengths: Array
-) -> State:
-    logits, cache = DecoderOnly(config).apply(variables, tokens, lengths, steps, method="prefill")
-    return sampling.start(logits[:, :known], cache, steps, end_id)._replace(done=lengths == 0)
+@dataclasses.dataclass(frozen=True)
+class _Prompts(Pool):
+    end_id: int
+    vocabulary: int  # the table may have rows that no token uses
+
+    def start(self, variables: PyTree, *inputs: Array) -> State:
+        tokens, lengths, limits = inputs
+        logits, cache = DecoderOnly(self.config).apply(variables, tokens, lengths, self.steps, method="prefill")
+        return sampling.start(logits[:, : self.vocabulary], cache, self.steps, self.end_id, limits)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def _advance(
-    config: ModelConfig,
-    end_id: int,
-    variables: PyTree,
-    state: State,
-    seeds: Array,
-    how: Sampling,
-    limits: Array,
-    until: Array,
-) -> State:
+    pool: _Prompts, variables: PyTree, state: State, until_done: Array, seeds: Array, how: Sampling, draws: Array
+) -> tuple[State, Any]:
     def step(tokens: Array, cache: PyTree) -> tuple[Array, PyTree]:
-        logits, cache = DecoderOnly(config).apply(variables, tokens, cache, method="step")
-        return logits[..., : state.logits.shape[-1]], cache  # the table may have rows that no token uses
+        logits, cache = DecoderOnly(pool.config).apply(variables, tokens, cache, method="step")
+        return logits[..., : pool.vocabulary], cache
 
     keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-    return sampling.advance(step, state, keys, how, end_id, limits, until)
+    state = sampling.advance(step, state, keys, how, pool.end_id, until_done, draws)
+    return sharding.constrain_decoding(state), sharding.replicate((state.done, state.tokens, state.lengths))
 
 
 def _row_seeds(prompts: Sequence[str], seed: int, repeats: collections.Counter[int]) -> np.ndarray:
@@ -85,22 +85,20 @@ def generate(
     def width_of(index: int) -> int:
         return bucket(len(encoded[index]), config.max_length)
 
+    def inputs(pool: Pool, indices: list[int]) -> tuple[np.ndarray, ...]:
+        tokens, lengths = padded([encoded[index] for index in indices], len(indices), pool.width)
+        return tokens, lengths, np.minimum(wanted, config.max_length - lengths)
+
     for width, same_width in itertools.groupby(sorted(range(len(prompts)), key=width_of), key=width_of):
-        indices = list(same_width)
-        most = max(1, BATCH_SLOTS["cpu" if jax.default_backend() == "cpu" else "accelerator"] // (width + steps))
-        rows = min(1 << (len(indices) - 1).bit_length(), 1 << (most.bit_length() - 1))
-        for group in (indices[i : i + rows] for i in range(0, len(indices), rows)):
-            tokens, lengths = padded([encoded[index] for index in group], rows, width)
-            limits = np.minimum(wanted, config.max_length - lengths).astype(np.int32)
-            state = _prefill(config, tokenizer.vocab_size, end, steps, variables, tokens, lengths)
-            row_seeds = np.resize(seeds[group], (rows, 2))
-            for until in itertools.count(every or wanted, every or wanted):
-                state = _advance(config, end, variables, state, row_seeds, how, limits, np.int32(until))
-                new, counts, done = jax.device_get((state.tokens, state.lengths, state.done))
-                for row, index in enumerate(group):
-                    yield index, _continuation(tokenizer, encoded[index], new[row, : counts[row]].tolist())
-                if done.all():
-                    break
+        queue, state = Queue(list(same_width), inputs), None
+        pool = _Prompts(config, *shape_for(config, len(queue.waiting), 1, width, steps), end, tokenizer.vocab_size)
+        while queue.waiting or queue.working:
+            filled = queue.fill(pool, variables, state)
+            row_seeds = seeds[[queue.working.get(row, 0) for row in range(pool.rows)]]
+            state, results = _advance(pool, variables, *filled, row_seeds, how, np.int32(every or wanted))
+            done, tokens, lengths = jax.device_get(results)
+            for row, index in [*queue.release(done), *(queue.working.items() if every else ())]:
+                yield index, _continuation(tokenizer, encoded[index], tokens[row, : lengths[row]].tolist())
 
 
 def _continuation(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:

@@ -5,22 +5,24 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Float, PyTree
 
 from transformer_jax import sharding
+from transformer_jax.config.schema import MeshConfig
 from transformer_jax.data.corpus import open_corpus
 from transformer_jax.data.dataset import evaluation_dataset
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.errors import InputError
-from transformer_jax.inference import generate, inspect, score, translate
+from transformer_jax.inference import generate, inspect, score, search, translate
 from transformer_jax.inference.shapes import Where, encode_within, line_number
-from transformer_jax.inference.weights import decoding_variables
-from transformer_jax.models import build
+from transformer_jax.inference.weights import inference_variables, with_output_matrix
+from transformer_jax.models import ModelConfig, build
 from transformer_jax.storage.folders import load_model
 from transformer_jax.storage.saved import SavedModel
 
@@ -32,7 +34,7 @@ MASK_TEXT = "[MASK]"
 class Model:
     """A trained model with its tokenizer. `module.apply({"params": params}, ...)` runs it as a plain Flax module."""
 
-    def __init__(self, saved: SavedModel) -> None:
+    def __init__(self, saved: SavedModel, mesh: Mesh | None = None) -> None:
         self.config, self.params, self.tokenizer, self.decode = (
             saved.config,
             saved.params,
@@ -40,14 +42,20 @@ class Model:
             saved.decode,
         )
         self.module, self.columns = build(saved.config), saved.columns
+        self.mesh = mesh or sharding.make_mesh(devices=jax.local_devices()[:1])
 
     def __setattr__(self, name: str, value: object) -> None:
-        self.__dict__.pop("_variables", None)  # made from `params` and `config`
+        for derived in "_variables", "_decoding_variables":
+            self.__dict__.pop(derived, None)
         super().__setattr__(name, value)
 
     @functools.cached_property
     def _variables(self) -> PyTree:
-        return decoding_variables(self.params, self.config)
+        return inference_variables(self.params, self.config, self.mesh)
+
+    @functools.cached_property
+    def _decoding_variables(self) -> PyTree:
+        return with_output_matrix(self._variables, self.config, self.mesh)
 
     def require(self, kind: str, action: str) -> None:
         """Raises unless the model is of the `kind` that `action` needs."""
@@ -71,9 +79,10 @@ class Model:
             decode = self.decode if beams is None else dataclasses.replace(self.decode, beams=beams)
         except ValueError as error:
             raise InputError(str(error)) from None
-        return translate.translate(
-            self.config, self._variables, self.tokenizer, decode, list(lines), prefix, where, warn
-        )
+        with jax.set_mesh(self.mesh):
+            return translate.translate(
+                self.config, self._decoding_variables, self.tokenizer, decode, list(lines), prefix, where, warn
+            )
 
     def generate(
         self,
@@ -118,7 +127,13 @@ class Model:
 
     def _generate(self, *arguments: Any) -> Iterator[tuple[int, str]]:
         self.require("decoder", "generating")
-        return generate.generate(self.config, self._variables, self.tokenizer, *arguments)
+        found = generate.generate(self.config, self._decoding_variables, self.tokenizer, *arguments)
+        while True:
+            with jax.set_mesh(self.mesh):  # left before each yield, so that the caller's own code stays off it
+                item = next(found, None)
+            if item is None:
+                return
+            yield item
 
     def hidden_states(self, texts: Sequence[str]) -> list[Float[np.ndarray, "tokens width"]]:
         """An encoder's last layer for each text, `[tokens, width]`, with its start and end tokens."""
@@ -154,10 +169,9 @@ class Model:
             sequences = [tokenizer.as_prompt(ids)]
         else:
             source = [*ids, tokenizer.end_id]
-            sequences = [
-                source,
-                translate.translate_ids(config, self._variables, tokenizer, self.decode, {0: source})[0],
-            ]
+            with jax.set_mesh(self.mesh):
+                found = search.translate_ids(config, self._decoding_variables, tokenizer, self.decode, {0: source})
+            sequences = [source, found[0]]
         return inspect.attention_maps(config, self._variables, tokenizer, *sequences)
 
     def evaluate(
@@ -177,8 +191,8 @@ class Model:
         if prefix:
             opened = opened.with_prefix(prefix)
         dataset = evaluation_dataset(opened, self.config, self.tokenizer)
-        rows = max(1, min(len(dataset), SCORING_TOKENS // dataset.packing.width))
-        found = score.likelihood(self._variables, dataset, rows, sharding.make_mesh(devices=jax.local_devices()[:1]))
+        rows = max(1, min(len(dataset), SCORING_TOKENS // dataset.packing.width)) * sharding.row_shards(self.mesh)
+        found = score.likelihood(self._variables, dataset, rows, self.mesh)
         scores: dict[str, float | str] = {"perplexity": found.perplexity}
         if self.config.kind != "encoder":  # a masked model gives the text as a whole no probability
             scores["bits_per_byte"] = found.bits_per_byte
@@ -189,14 +203,29 @@ class Model:
         return score.translation_scores(outputs, [e.texts[1] for e in examples]) | scores
 
 
-def load(name: str | os.PathLike, dtype: str = "auto") -> Model:
+def load(name: str | os.PathLike, dtype: str = "auto", mesh: Mapping[str, int] | None = None) -> Model:
     """Opens a run folder, an exported folder, a Hugging Face folder or `hf:NAME`.
 
-    `dtype` is that of the matrix products: "float32", "bfloat16", or "auto" for bfloat16 on accelerators only.
+    `dtype` is that of the matrix products: "float32", "bfloat16", or "auto" for bfloat16 on accelerators only. The
+    model works on one device, or on all of them if `mesh` gives sizes for training's axes, as in `{"tensor": 4}`.
     """
+    devices = None if mesh is None else _mesh_from(mesh)
     saved = load_model(name)
     config = dataclasses.replace(saved.config, dtype=dtype)  # type: ignore[arg-type]
-    # As in training: a kernel is trusted only after it has matched the XLA path on this chip.
-    if dataclasses.replace(config, attention_dropout=0.0).verified_attention(TRIAL_LENGTH).name != "pallas":
-        config = dataclasses.replace(config, attention="xla")
-    return Model(dataclasses.replace(saved, config=config))
+    return Model(dataclasses.replace(saved, config=with_verified_attention(config)), devices)
+
+
+def with_verified_attention(config: ModelConfig) -> ModelConfig:
+    """As in training, a kernel is trusted only after it has matched the XLA path on this chip."""
+    choice = dataclasses.replace(config, attention_dropout=0.0).verified_attention(TRIAL_LENGTH)
+    return config if choice.name == "pallas" else dataclasses.replace(config, attention="xla")
+
+
+def _mesh_from(sizes: Mapping[str, int]) -> Mesh:
+    if unknown := sorted(set(sizes) - set(sharding.AXES)):
+        raise InputError(f"a mesh has no axis {unknown[0]!r}: its axes are {', '.join(sharding.AXES)}")
+    try:
+        axes = MeshConfig(**sizes)
+    except ValueError as error:
+        raise InputError(f"mesh.{error}") from None
+    return sharding.make_mesh(**dataclasses.asdict(axes))

@@ -1,15 +1,19 @@
 """Parameters in the form that decodes fastest."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
+from transformer_jax import sharding
+from transformer_jax.kernels.loss import VOCABULARY_MULTIPLE
 from transformer_jax.layers.stack import unstack
 from transformer_jax.models import ModelConfig
 
 
-def decoding_variables(params: PyTree, config: ModelConfig) -> PyTree:
-    """On one local device, a tree per layer, with the matrices already in the type that they are multiplied in."""
+def inference_variables(params: PyTree, config: ModelConfig, mesh: Mesh) -> PyTree:
+    """On the mesh, a tree per layer, with the matrices already in the type that they are multiplied in."""
 
     def cast(path: tuple, x: np.ndarray) -> np.ndarray:
         is_matrix = path[-1].key in ("kernel", "tokens", "unembedding")
@@ -17,4 +21,16 @@ def decoding_variables(params: PyTree, config: ModelConfig) -> PyTree:
 
     params = jax.tree.map_with_path(cast, params)
     params = {k: part | {"layers": unstack(part["layers"])} if "layers" in part else part for k, part in params.items()}
-    return jax.device_put({"params": params}, jax.local_devices()[0])
+    return sharding.put({"params": params}, sharding.state_shardings({"params": params}, mesh))
+
+
+def with_output_matrix(variables: PyTree, config: ModelConfig, mesh: Mesh) -> PyTree:
+    """Adds the output table as `[width, a round vocabulary]`, so that no step has to transpose or pad it."""
+    params = variables["params"]
+    table = params["embedding"]["tokens"] if config.tie_embeddings else params["head"]["unembedding"]
+    shardings = sharding.state_shardings(jax.eval_shape(_output_matrix, table), mesh)
+    return variables | {"decoding": jax.jit(_output_matrix, out_shardings=shardings)(table)}
+
+
+def _output_matrix(table: jax.Array) -> PyTree:
+    return {"output_matrix": jnp.pad(table, ((0, -len(table) % VOCABULARY_MULTIPLE), (0, 0))).T}

@@ -22,9 +22,9 @@ class KeyValues(NamedTuple):
     values: Float[Array, "batch kv_heads length dim"]
 
     def write(self, new: "KeyValues", slot: Array | int) -> "KeyValues":
-        return KeyValues(
-            *(lax.dynamic_update_slice_in_dim(a, b.astype(a.dtype), slot, 2) for a, b in zip(self, new, strict=True))
-        )
+        parts = (lax.dynamic_update_slice_in_dim(a, b.astype(a.dtype), slot, 2) for a, b in zip(self, new, strict=True))
+        # XLA may otherwise repeat the write for each reader, each time in a copy of the whole cache.
+        return KeyValues(*map(lax.optimization_barrier, parts))
 
 
 def head_size(width: int, heads: int, kv_heads: int | None, head_dim: int | None) -> int:

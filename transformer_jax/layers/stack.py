@@ -57,7 +57,7 @@ class Stack(nn.Module):
         c = self.config
         self.layer_params = self.variable("params", "layers", self._initial_layers).value
         if c.pre_norm:
-            self.final_norm = Norm(c.norm, c.norm_epsilon)
+            self.final_norm = Norm(c.norm, c.norm_epsilon, c.row_kernels)
         if c.positions == "relative":
             self.relative_bias = self.param("relative_bias", nn.initializers.zeros, (c.relative_buckets, c.heads))
 
@@ -97,13 +97,17 @@ class Stack(nn.Module):
         memory_visible: Bool[Array, "batch keys"] | None = None,
     ) -> Cache:
         """An empty cache with room for `steps` tokens in each beam."""
-        c, slots, zeros = self.config, steps * beams, jnp.zeros(batch, jnp.int32)
-        # A CPU would convert a narrower cache, all of it, at every step.
-        dtype = jnp.float32 if jax.default_backend() == "cpu" else c.compute_dtype
+        c, slots = self.config, steps * beams
+        # On a CPU, older XLA would convert a narrower cache, all of it, at every step.
+        converts = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11, 2)
+        dtype = jnp.float32 if converts else c.compute_dtype
         empty = jnp.zeros((batch, c.kv_heads or c.heads, slots, c.head_size), dtype)
-        layers = (KeyValues(empty, empty),) * self.depth
         cache = Cache(
-            layers, jnp.zeros((batch, beams, slots), bool), jnp.zeros((batch, slots), jnp.int32), zeros, zeros
+            layers=(KeyValues(empty, empty),) * self.depth,
+            visible=jnp.zeros((batch, beams, slots), bool),
+            slot_positions=jnp.zeros((batch, slots), jnp.int32),
+            position=jnp.zeros(batch, jnp.int32),
+            next_slot=jnp.int32(0),
         )
         if memory is None:
             return cache
@@ -148,7 +152,7 @@ class Stack(nn.Module):
         seen, recorded = zip(*outputs, strict=True)
         if record:
             self.put_variable("intermediates", "layers", jax.tree.map(lambda *parts: jnp.stack(parts), *recorded))
-        return self.final_norm(x) if self.config.pre_norm else x, seen
+        return self.final_norm.of_sum(x)[1] if self.config.pre_norm else x, seen
 
     def _position_options(self, positions: Array, query_index: Array, key_index: Array) -> dict[str, Any]:
         c = self.config

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from transformer_jax.kernels.dropout import Seeds, fold, fold_optional
 from transformer_jax.kernels.loss import Losses, cross_entropy
 from transformer_jax.layers.cache import Cache
+from transformer_jax.layers.dense import product
 from transformer_jax.layers.positions import segment_positions
 from transformer_jax.layers.stack import Stack
 from transformer_jax.models.config import ModelConfig
@@ -38,8 +39,11 @@ class Transformer(nn.Module):
     def logits(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         """Float32 logits for hidden states."""
         x = self.head(hidden)
-        logits = jnp.einsum("...d,vd->...v", x, self._table().astype(x.dtype), preferred_element_type=jnp.float32)
-        return logits if self.head.bias is None else logits + self.head.bias
+        prepared: Array | None = self.get_variable("decoding", "output_matrix")
+        matrix = self._table().T if prepared is None else prepared  # which may have more columns than there are tokens
+        logits = product(x, matrix.astype(x.dtype), jnp.float32)
+        bias = self.head.bias
+        return logits if bias is None else logits + jnp.pad(bias, (0, matrix.shape[1] - len(bias)))
 
     def loss(
         self,

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -52,8 +53,23 @@ def parameter_count(model: ModelConfig) -> int:
 
 def step_flops(config: Config, batch: Batch) -> float:
     """Model FLOPs, forward and backward: real tokens and visible attention pairs only, and nothing recomputed."""
-    c, ids = config.model, [np.asarray(x) for name, x in sorted(batch.inputs.items()) if name.endswith("segment_ids")]
-    source, target = ids[0], ids[-1]
+    ids = [np.asarray(x) for name, x in sorted(batch.inputs.items()) if name.endswith("segment_ids")]
+    return 3 * _forward_flops(config.model, ids[0], ids[-1]) * (2 if config.train.rdrop else 1)
+
+
+def decoding_flops(c: ModelConfig, given: int, made: Sequence[int], beams: int) -> float:
+    """Model FLOPs for rows of `given` tokens, each of which gets its number in `made` of new ones in every beam."""
+    prompt = given - 1 if c.kind == "decoder" else 0  # the last token of a prompt gives the first new one
+    source = np.ones((len(made), given), np.int32)
+    target = (np.arange(prompt + max(made) + 1) < prompt + np.array(made)[:, None]).astype(np.int32)
+    if c.kind == "decoder":
+        return _forward_flops(c, target, target) - 2.0 * len(made) * prompt * c.width * c.vocab_size
+    shared = _forward_flops(c, source, 0 * target)
+    return shared + beams * (_forward_flops(c, source, target) - shared)
+
+
+def _forward_flops(c: ModelConfig, source: np.ndarray, target: np.ndarray) -> float:
+    """For rows with these segment ids."""
     queries, keys = (c.width * heads * c.head_size for heads in (c.heads, c.kv_heads or c.heads))
     per_layer, per_pair = 2 * (queries + keys) + (2 + c.gated) * c.width * c.ff_width, 2 * c.heads * c.head_size
 
@@ -73,4 +89,4 @@ def step_flops(config: Config, batch: Batch) -> float:
         )
         projections = 2 * (queries * int(np.count_nonzero(target)) + keys * int(np.count_nonzero(source)))
         products += c.decoder_layers * (projections + per_pair * pairs)
-    return float(6 * products * (2 if config.train.rdrop else 1))
+    return float(2 * products)

@@ -121,7 +121,7 @@ def check_fit(config: Config, mesh: Mesh, rows: int, widths: tuple[int, int], re
             f"mesh.context={shape['context']} must divide rows of {' and '.join(str(w) for w in widths if w)} tokens. "
             f"Try mesh.context={math.gcd(whole, shape['context'])}."
         )
-    shards = math.prod(shape[axis] for axis in sharding.BATCH)
+    shards = sharding.row_shards(mesh)
     if rows % (shards * accumulate):
         unit = math.lcm(shards * accumulate, ROW_MULTIPLE)
         fix = f"train.batch_tokens={max(1, round(rows / unit)) * unit * widths[0]}"

@@ -60,9 +60,7 @@ class Trainer:
     def initial_state(self, params: PyTree | None = None) -> TrainState:
         """Born sharded: no device ever holds more than its part."""
         if params is not None:
-            params = jax.tree.map(
-                lambda x, s: jax.make_array_from_callback(x.shape, s, x.__getitem__), params, self.shardings.params
-            )
+            params = sharding.put(params, self.shardings.params)
         return jax.jit(self._initial_state, out_shardings=self.shardings)(params)
 
     def gradients(self, params: PyTree, batch: Batch, step: ArrayLike) -> tuple[Array, PyTree]:

@@ -10,6 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
+from transformer_jax import sharding
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.errors import memory_advice
 from transformer_jax.inference.model import Model
@@ -23,7 +24,7 @@ def validate(job: Job, params: PyTree, mesh: Mesh) -> dict[str, float]:
     assert job.validation
     config, (corpus, dataset) = job.config, job.validation
     # No more slots at once than a training microbatch has, in a number of rows that the mesh divides.
-    shards = mesh.shape["data"] * mesh.shape["fsdp"]
+    shards = sharding.row_shards(mesh)
     fitting = job.rows // config.train.accumulate * job.dataset.packing.width // dataset.packing.width
     found = likelihood(
         {"params": params}, dataclasses.replace(dataset, model=config.model), max(1, fitting // shards) * shards, mesh

@@ -174,7 +174,7 @@ def _over_keys(
 def _sum_over_queries(weights: Array, x: Array, kv_heads: int) -> Array:
     """weights^T x in float32, summed over the heads that share their keys."""
     weights, x = dense.grouped(weights.astype(x.dtype), kv_heads), dense.grouped(x, kv_heads)
-    return jnp.einsum("bnqk,bnqd->bnkd", weights, x, preferred_element_type=jnp.float32)
+    return dense.float32_einsum("bnqk,bnqd->bnkd", weights, x)
 
 
 def _rows(x: Array, start: Array, size: int) -> Array:

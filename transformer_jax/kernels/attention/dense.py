@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, UInt32
 
 from transformer_jax.kernels.attention.ranges import Span
@@ -68,7 +69,7 @@ def dot_products(
     x: Float[Array, "batch heads queries dim"], k: Float[Array, "batch kv_heads keys dim"]
 ) -> Float[Array, "batch heads queries keys"]:
     """x k^T in float32."""
-    result = jnp.einsum("bnqd,bnkd->bnqk", grouped(x, k.shape[1]), k, preferred_element_type=jnp.float32)
+    result = float32_einsum("bnqd,bnkd->bnqk", grouped(x, k.shape[1]), k)
     return result.reshape(*x.shape[:3], -1)
 
 
@@ -77,7 +78,15 @@ def weighted_sum(
 ) -> Float[Array, "batch heads queries dim"]:
     """weights v in float32."""
     stacked = grouped(weights.astype(v.dtype), v.shape[1])
-    return jnp.einsum("bnqk,bnkd->bnqd", stacked, v, preferred_element_type=jnp.float32).reshape(*weights.shape[:3], -1)
+    return float32_einsum("bnqk,bnkd->bnqd", stacked, v).reshape(*weights.shape[:3], -1)
+
+
+def float32_einsum(formula: str, *operands: Array) -> Array:
+    """Of two `[batch, heads, rows, columns]` arrays."""
+    if jax.default_backend() == "cpu" and operands[0].dtype == jnp.bfloat16:
+        # XLA would first widen both sides, a whole cache included, if one comes from a transpose and not a reshape.
+        operands = tuple(lax.optimization_barrier(x.reshape(*x.shape[:2], -1)).reshape(x.shape) for x in operands)
+    return jnp.einsum(formula, *operands, preferred_element_type=jnp.float32)
 
 
 def grouped(x: Float[Array, "batch heads queries n"], kv_heads: int) -> Float[Array, "batch kv_heads stacked n"]:
