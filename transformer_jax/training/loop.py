@@ -81,45 +81,62 @@ def _run_steps(job: Job, run: RunFolder, mesh: Mesh, done: int) -> int:
             else trainer.initial_state(job.initial_params)
         )
         update, steps = trainer.compile(example), range(done + 1, job.steps + 1)
-        unread: list[tuple[int, Metrics]] = []
-
-        def read_metrics(leave: int) -> None:
-            while len(unread) > leave:
-                step, metrics = jax.device_get(unread.pop(0))
-                if not math.isfinite(metrics.loss + metrics.gradient_norm):
-                    raise _diverged("loss or its gradient is", step)
-                reporter.step(step, metrics, record=step % settings.log_every == 0 or step == job.steps)
-
-        def validation_is_due(step: int) -> bool:
-            return job.validation is not None and (step == job.steps or step % settings.eval_every == 0)
-
-        def report_validation(step: int) -> None:
-            with reporter.paused():
-                reporter.validation(step, validate(job, state.params, mesh))
-
-        cut_short = done and validation_is_due(done) and not has_validation(run, done)
+        chores = _Chores(job, run, mesh, reporter, checkpoints)
+        cut_short = done and chores.validation_is_due(done) and not has_validation(run, done)
         hosts.require_same("metrics.jsonl", cut_short)
         with reporter.open():
             if cut_short:
-                report_validation(done)
+                chores.validate(done, state)
             for step, batch in zip(steps, device_batches(dataset, map(rows_of, steps), mesh), strict=True):
                 state, metrics = update(state, batch, np.int32(step))
-                unread.append((step, metrics))
-                stopped_by, validates = stop.poll(), validation_is_due(step)
-                saves = stopped_by or step == job.steps or step % settings.checkpoint_every == 0
-                read_metrics(leave=0 if saves or validates else 1)  # one step behind, so the devices never wait
-                if (saves or validates) and not _all_finite(state):
-                    raise _diverged("parameters are", step)
-                if saves:
-                    if hosts.is_leader():
-                        run.weights.unlink(missing_ok=True)  # those of an earlier, shorter run
-                    checkpoints.save(step, *state)
+                stopped_by = stop.poll()
+                chores.after(step, state, metrics, stopping=bool(stopped_by))
                 if stopped_by:
                     log.info(f"Stopping at step {step}, with a checkpoint. The same command goes on from there.")
                     return stopped_by
-                if validates:
-                    report_validation(step)
     return 0
+
+
+@dataclasses.dataclass
+class _Chores:
+    """What happens between steps: reports, checkpoints and validation."""
+
+    job: Job
+    run: RunFolder
+    mesh: Mesh
+    reporter: Reporter
+    checkpoints: Checkpoints
+    unread: list[tuple[int, Metrics]] = dataclasses.field(default_factory=list)
+
+    def after(self, step: int, state: TrainState, metrics: Metrics, stopping: bool) -> None:
+        saves = stopping or step == self.job.steps or step % self.job.config.train.checkpoint_every == 0
+        validates = not stopping and self.validation_is_due(step)
+        self.unread.append((step, metrics))
+        self._read_metrics(leave=0 if saves or validates else 1)  # one step behind, so the devices never wait
+        if (saves or validates) and not _all_finite(state):
+            raise _diverged("parameters are", step)
+        if saves:
+            if hosts.is_leader():
+                self.run.weights.unlink(missing_ok=True)  # those of an earlier, shorter run
+            self.checkpoints.save(step, *state)
+        if validates:
+            self.validate(step, state)
+
+    def validation_is_due(self, step: int) -> bool:
+        job = self.job
+        return job.validation is not None and (step == job.steps or step % job.config.train.eval_every == 0)
+
+    def validate(self, step: int, state: TrainState) -> None:
+        with self.reporter.paused():
+            self.reporter.validation(step, validate(self.job, state.params, self.mesh))
+
+    def _read_metrics(self, leave: int) -> None:
+        while len(self.unread) > leave:
+            step, metrics = jax.device_get(self.unread.pop(0))
+            if not math.isfinite(metrics.loss + metrics.gradient_norm):
+                raise _diverged("loss or its gradient is", step)
+            record = step % self.job.config.train.log_every == 0 or step == self.job.steps
+            self.reporter.step(step, metrics, record=record)
 
 
 @jax.jit
