@@ -7,6 +7,7 @@ That Python needs torch, transformers and ctranslate2. Everything runs in a proc
 """
 
 import argparse
+import collections
 import json
 import os
 import subprocess
@@ -26,6 +27,7 @@ PEER = [os.environ.get("PEER_PYTHON", sys.executable), str(Path(__file__).with_n
 OURS = [sys.executable, "-m", "transformer_jax"]
 MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
 WIDTH, SENTENCE_TOKENS = 64, 16  # about Multi30k's
+ROUNDS = 3  # the contenders take turns, since a shared machine's speed drifts
 
 
 def output_of(*command, **environment):
@@ -38,18 +40,18 @@ def train(folder):
     """The `tiny` shape on the same packed batch. We step with Muon; the peer gets the cheaper AdamW."""
     batch = synthetic.training_batch(load_config("tiny", {"data.max_length": WIDTH}), SENTENCE_TOKENS)
     np.savez(folder / "batch.npz", **batch.inputs, labels=batch.labels)
-    speeds = {}
     for dtype in "float32", "bfloat16":
         settings = f"--config.data.max_length={WIDTH}", f"--config.model.dtype={dtype}", "--json"
-        rows = output_of(
-            *OURS, "benchmark", "train", "--config", "tiny", "--sentence-tokens", SENTENCE_TOKENS, *settings
-        )
-        speeds[f"ours, {dtype}"] = json.loads(rows)[0]["tokens_per_second"]
-        for mode in "eager", "compiled":
-            speeds[f"PyTorch {mode}, {dtype}"] = float(output_of(*PEER, "train", folder / "batch.npz", mode, dtype))
-    best = max(speed for name, speed in speeds.items() if name.startswith("PyTorch") and name.endswith("float32"))
-    for name, speed in speeds.items():
-        print(f"{name:28}{speed:9,.0f} target tokens/s  {speed / best:.2f}x the faster float32 peer")
+        ours = *OURS, "benchmark", "train", "--config", "tiny", "--sentence-tokens", SENTENCE_TOKENS, *settings
+        rounds = collections.defaultdict(list)
+        for _ in range(ROUNDS):
+            rounds["ours"].append(json.loads(output_of(*ours))[0]["tokens_per_second"])
+            for mode in "eager", "compiled":
+                rounds[f"PyTorch {mode}"].append(float(output_of(*PEER, "train", folder / "batch.npz", mode, dtype)))
+        best = max(np.median(speeds) for name, speeds in rounds.items() if name != "ours")
+        for name, speeds in rounds.items():
+            speed, spread = np.median(speeds), f"{min(speeds):,.0f} to {max(speeds):,.0f}"
+            print(f"{dtype:9}{name:17}{speed:7,.0f} target tokens/s ({spread})  {speed / best:.2f}x", flush=True)
 
 
 def translate(folder, source, reference, lines):
