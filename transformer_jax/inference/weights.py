@@ -1,5 +1,7 @@
 """Parameters in the form that decodes fastest."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,13 +15,14 @@ from transformer_jax.models import ModelConfig
 
 
 def inference_variables(params: PyTree, config: ModelConfig, mesh: Mesh) -> PyTree:
-    """On the mesh, a tree per layer, with the matrices already in the type that they are multiplied in."""
+    """On the mesh, a tree per layer, with everything already in the type that it is used in."""
 
-    def cast(path: tuple, x: np.ndarray) -> np.ndarray:
-        is_matrix = path[-1].key in ("kernel", "tokens", "unembedding")
-        return np.asarray(x, config.compute_dtype if is_matrix else np.float32)
+    def cast(tree: PyTree, name: str = "", in_product: bool = False) -> PyTree:
+        if isinstance(tree, Mapping):
+            return {key: cast(part, key, "kernel" in tree) for key, part in tree.items()}
+        return np.asarray(tree, config.compute_dtype if in_product or name in ("tokens", "unembedding") else np.float32)
 
-    params = jax.tree.map_with_path(cast, params)
+    params = cast(params)
     params = {k: part | {"layers": unstack(part["layers"])} if "layers" in part else part for k, part in params.items()}
     return sharding.put({"params": params}, sharding.state_shardings({"params": params}, mesh))
 
