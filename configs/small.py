@@ -14,5 +14,5 @@ def get_config() -> ConfigDict:
     config.optimizer.update(name="muon", schedule="trapezoid", learning_rate=0.01, warmup=0.05)
     config.optimizer.update(weight_decay=0.2, clip=1.0)
     config.train.update(epochs=30, batch_tokens=8192, rdrop=5.0, log_every=50, eval_every=500, checkpoint_every=250)
-    config.decode.update(beams=5, alpha=1.4)
+    config.decode.update(beams=5, alpha=1.4, lookahead=10)
     return config

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.decoding.beam import best_children
+from transformer_jax.decoding.beam import BeamSearch, best_children
 
 
 def search(table, first=(1,), **options):
@@ -36,13 +36,27 @@ def test_a_wide_beam_finds_what_trying_everything_finds(seed):
     np.testing.assert_allclose(found.scores[0], [scores[o] for o in best], rtol=1e-5)
 
 
-@pytest.mark.parametrize(("alpha", "length", "score"), [(0.6, 10, -0.4608), (0.0, 2, np.log(0.55))])
-def test_a_longer_output_can_still_win(alpha, length, score):
+def short_or_long():
+    """Only two outputs: 2 tokens with probability 0.55, and 10 with 0.45."""
     table = np.zeros((12, 3, 3))
     table[0, 1], table[1:, 1, 0], table[:9, 2, 2], table[9:, 2, 0], table[:, 0, 0] = [0, 0.55, 0.45], 1, 1, 1, 1
-    found = search(table, first=(1, 2), beams=2, alpha=alpha)
+    return table
+
+
+@pytest.mark.parametrize(("alpha", "length", "score"), [(0.6, 10, -0.4608), (0.0, 2, np.log(0.55))])
+def test_a_longer_output_can_still_win(alpha, length, score):
+    found = search(short_or_long(), first=(1, 2), beams=2, alpha=alpha)
     assert found.lengths[:, 0].tolist() == [length, 10]
     assert found.scores[0, 0] == pytest.approx(score, abs=1e-4)
+
+
+@pytest.mark.parametrize(("lookahead", "steps", "length"), [(4, 2, 2), (5, 10, 10)])
+def test_a_lookahead_gives_up_on_beams_that_cannot_win_within_it(lookahead, steps, length):
+    """When the short output ends, with -0.5450, the long one would score -0.5550 at 6 tokens and -0.5268 at 7."""
+    log_p, searcher = jnp.log(short_or_long()), BeamSearch(end_id=0, beams=2, alpha=0.6, lookahead=lookahead)
+    state = searcher.start(jnp.array([1]), jnp.zeros((1, 2), int), 12, 12)
+    state = searcher.advance(lambda tokens, position: (log_p[position, tokens], position + 1), state, 1)
+    assert (state.length[0], searcher.best(state).lengths[0, 0]) == (steps, length)
 
 
 def test_outputs_are_neither_empty_nor_repeated():

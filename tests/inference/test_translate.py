@@ -62,19 +62,27 @@ def searches(monkeypatch):
     return seen
 
 
-def test_moving_to_a_narrower_pool_or_outgrowing_it_changes_no_translation(model, monkeypatch, searches):
-    lines = [" ".join(SOURCES[:3]), *SOURCES]
+@pytest.mark.parametrize(("steps", "gives_up"), [(18, False), pytest.param(12, True, marks=pytest.mark.slow)])
+def test_moving_to_a_narrower_pool_or_outgrowing_it_changes_no_translation(
+    model, monkeypatch, searches, steps, gives_up
+):
+    lines = [" ".join(SOURCES[:3]), *SOURCES * 3]
     in_one_pool = model.translate(lines, warn=False)
     resize_pools(monkeypatch, cached=2**19, compilation=1e5)
-    monkeypatch.setattr(search, "_usual_steps", lambda width: 14)
+    monkeypatch.setattr(search, "_usual_steps", lambda *_: steps)
     assert model.translate(lines, warn=False) == in_one_pool
     _, (_, pools), (outgrown, _) = searches
-    assert len({p.width for p in pools}) == len({p.rows for p in pools}) == 2 and 0 < outgrown < 100
+    assert len({p.width for p in pools}) == len({p.rows for p in pools}) == 2
+    assert outgrown > 400 if gives_up else 0 < outgrown < 60
 
 
 def test_widths_are_added_only_where_enough_sentences_gain():
     lengths = np.array([500] + [45] * 300 + [20] * 2000 + [10] * 10)
-    assert [search._widths(lengths, 512, worth) for worth in (1e9, 1e7, 1e5)] == [[512], [512, 48], [512, 48, 24]]
+    assert [search._widths(lengths, lengths, 512, worth) for worth in (1e9, 1e7, 1e5)] == [
+        [512],
+        [512, 48],
+        [512, 48, 24],
+    ]
 
 
 @pytest.mark.parametrize("mesh", [{"data": 8}, {"fsdp": 2, "context": 2, "tensor": 2}], ids=str)

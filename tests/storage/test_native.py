@@ -1,4 +1,4 @@
-"""The fixtures are what format 1 looks like. They must never be made again."""
+"""The fixtures are what each format looks like. They must never be made again."""
 
 import json
 import shutil
@@ -20,6 +20,14 @@ def run(tmp_path):
 @pytest.mark.parametrize("folder", ["run", "export"])
 def test_format_1_still_translates(folder):
     assert tj.load(FORMAT_1 / folder).translate(list(EXPECTED)) == list(EXPECTED.values())
+
+
+def test_format_2_adds_only_the_lookahead(tmp_path):
+    export = shutil.copytree(FORMAT_1 / "export", tmp_path / "export")
+    assert tj.load(export).decode.lookahead is None
+    shutil.copy(FIXTURES / "format2" / "model.json", export)
+    model = tj.load(export)
+    assert model.decode.lookahead == 10 and model.translate(list(EXPECTED)) == list(EXPECTED.values())
 
 
 def test_format_1_still_resumes(run, command, corpus):
@@ -46,8 +54,8 @@ def test_missing_and_newer_folders_say_which_they_are(run, command, tmp_path):
     assert_refused(command("translate", export), "tokenizer")
     (export / "params.safetensors").unlink()
     assert_refused(command("translate", export), "params.safetensors is missing")
-    (export / "model.json").write_text('{"format": 2}')
-    assert_refused(command("translate", export), "newer format 2")
+    (export / "model.json").write_text('{"format": 3}')
+    assert_refused(command("translate", export), "newer format 3")
     (run / "params.safetensors").unlink()
     shutil.rmtree(run / "checkpoints" / "1500" / "params" / "ocdbt.process_0")
     assert_refused(command("translate", run), "1500/params is damaged")

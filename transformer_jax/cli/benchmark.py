@@ -54,7 +54,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
     def show(value: Any) -> str:
         if isinstance(value, float):
             return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
-        return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+        return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
 
     names = list(dict.fromkeys(name for row in rows for name in row))
     cells = [names, *([show(row.get(name)) for name in names] for row in rows)]

@@ -60,6 +60,7 @@ class DecodeConfig(Settings):
     beams: Beams = 4
     alpha: NonNegative = 0.6
     extra_length: Natural = 50  # an output may be this many tokens longer than its input
+    lookahead: Natural | None = None  # stop once no beam can win within this many more tokens; none: within any
 
 
 @dataclasses.dataclass(frozen=True)

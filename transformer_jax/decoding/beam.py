@@ -79,6 +79,7 @@ class BeamSearch:
     min_length: int = 1
     n_best: int = 1
     follow: Callable[[Any, Array], Any] = gather_beams
+    lookahead: int | None = None  # gives up on beams that would need more further tokens than this to win
     banned: frozenset[int] = frozenset()
     vocabulary: int | None = None  # logits past it belong to no token
 
@@ -127,7 +128,8 @@ class BeamSearch:
         log_probs, alive = lax.top_k(jnp.where(ends, -jnp.inf, log_probs), beams)
         tokens, parents, last = gather_beams((tokens, parents, last), alive)
         # A log-probability only falls, so the longest length allowed bounds what a live beam can still score.
-        hope, worst = log_probs[:, 0] / self.penalty(state.limit), finished.scores[:, -1]
+        longest = state.limit if self.lookahead is None else jnp.minimum(state.limit, length + self.lookahead)
+        hope, worst = log_probs[:, 0] / self.penalty(longest), finished.scores[:, -1]
         decided = worst > -jnp.inf if beams == 1 else worst >= hope
         done = decided | (length >= jnp.minimum(state.limit, tokens.shape[-1]))
 

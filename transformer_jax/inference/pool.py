@@ -26,7 +26,7 @@ class Sizing(NamedTuple):
     compilation: float  # takes as long as attending to this many numbers
 
 
-SIZING = {"cpu": Sizing(512, 2**28, 3, 16, 7e9), "accelerator": Sizing(2048, 2**31, 1, 4, 7e10)}
+SIZING = {"cpu": Sizing(512, 2**28, 3, 16, 4e9), "accelerator": Sizing(2048, 2**31, 1, 4, 4e10)}
 FEW_BEAMS = 64  # up to here, a step's time is mostly that of reading the weights
 
 

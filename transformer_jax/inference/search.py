@@ -20,6 +20,7 @@ from transformer_jax.layers.cache import Cache
 from transformer_jax.models import EncoderDecoder, ModelConfig
 
 NARROW_WIDTHS = sorted(base << doublings for base in (16, 24) for doublings in range(12))
+MOST_OUTGROWN = 0.1  # past this share, outputs are so long that the rest had better wait for roomy pools
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +40,15 @@ def translate_ids(
     config: ModelConfig, variables: PyTree, tokenizer: Tokenizer, decode: DecodeConfig, sources: dict[int, list[int]]
 ) -> dict[int, list[int]]:
     """The best hypothesis for each source."""
-    end, vocabulary = tokenizer.end_id, tokenizer.vocab_size
-    banned = frozenset(tokenizer.special_ids - {end})
-    search = BeamSearch(end, decode.beams, decode.alpha, follow=Cache.follow, banned=banned, vocabulary=vocabulary)
+    search = BeamSearch(
+        tokenizer.end_id,
+        decode.beams,
+        decode.alpha,
+        follow=Cache.follow,
+        lookahead=decode.lookahead,
+        banned=frozenset(tokenizer.special_ids - {tokenizer.end_id}),
+        vocabulary=tokenizer.vocab_size,
+    )
     limits = {index: min(len(ids) + decode.extra_length, config.max_length) for index, ids in sources.items()}
     found: dict[int, list[int]] = {}
     for roomy in False, True:  # the few sentences that outgrow their pool start again
@@ -56,25 +63,27 @@ def _pools(
 ) -> list[_Beams]:
     """Every step reads the whole cache, so unless they must be `roomy`, only the first fits every output allowed."""
     worth = sizing().compilation * sharding.row_shards() / (search.beams * config.decoder_layers * config.width)
-    pools: list[_Beams] = []
-    for width in _widths(lengths, bucket(int(lengths.max()), config.max_length), worth):
+    # The last beams give up about this many steps after the best one ends: later, the more that length is rewarded.
+    horizon = extra if search.lookahead is None else min(extra, search.lookahead)
+    overrun, pools = round(horizon * min(search.alpha**2 / 4, 1)), list[_Beams]()
+    for width in _widths(lengths, lengths + overrun, bucket(int(lengths.max()), config.max_length), worth):
         steps = min(width + extra, config.max_length)
-        steps = min(steps, _usual_steps(width)) if pools and not roomy else steps
+        steps = min(steps, _usual_steps(width, overrun)) if pools and not roomy else steps
         pools.append(_Beams(config, *shape_for(config, len(lengths), search.beams, width, steps), search))
     return pools
 
 
-def _usual_steps(width: int) -> int:
-    """Enough for nearly all sources of up to `width` tokens, and for their last beams to give up."""
-    return width * 5 // 4 + 12
+def _usual_steps(width: int, overrun: int) -> int:
+    """Enough for nearly all sources of up to `width` tokens."""
+    return width * 5 // 4 + 2 * overrun + 4
 
 
-def _widths(lengths: Int[np.ndarray, " sources"], widest: int, worth: float) -> list[int]:
-    """Widest first. A source costs its length times its pool's width, and each further pool must save `worth`."""
+def _widths(lengths: np.ndarray, steps: np.ndarray, widest: int, worth: float) -> list[int]:
+    """Widest first. A source costs its steps times its pool's width, and each further pool must save `worth`."""
 
     def cost(*widths: int) -> int:
         ascending = np.sort(widths)
-        return int(lengths @ ascending[np.searchsorted(ascending, lengths)])
+        return int(steps @ ascending[np.searchsorted(ascending, lengths)])
 
     chosen = [widest]
     while True:
@@ -98,13 +107,17 @@ def _search(
         return tokens, lengths, np.array([limits[index] for index in indices], np.int32)
 
     queue = Queue(sorted(sources, key=lambda index: -len(sources[index])), inputs)
-    pool, state = pools[0], None
+    pool, state, outgrown = pools[0], None, 0
     while queue.waiting or queue.working:
         state, results = _advance(pool, variables, *queue.fill(pool, variables, state))
         done, steps, tokens, lengths = jax.device_get(results)
         for row, index in queue.release(done):
-            if not steps[row] == pool.steps < limits[index]:
+            if steps[row] == pool.steps < limits[index]:
+                outgrown += 1
+            else:
                 yield index, tokens[row, : lengths[row]].tolist()
+        if outgrown > MOST_OUTGROWN * (len(sources) - len(queue.waiting)):
+            queue.waiting.clear()
         if queue.waiting:
             longest = max(len(sources[index]) for index in (queue.waiting[-1], *queue.working.values()))
             oldest = steps[~done].max(initial=0)

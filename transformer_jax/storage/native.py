@@ -22,7 +22,7 @@ from transformer_jax.layers.config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.saved import SavedModel
 
-FORMAT = 1
+FORMAT = 2
 DESCRIPTION, WEIGHTS = "model.json", "params.safetensors"
 
 
