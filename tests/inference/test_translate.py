@@ -7,6 +7,7 @@ import pytest
 
 import transformer_jax as tj
 from tests.support import FIXTURES, assert_refused, finish, random_model, resize_pools, start
+from transformer_jax import sharding
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data import demo
 from transformer_jax.inference import score, search
@@ -66,7 +67,7 @@ def searches(monkeypatch):
 def test_moving_to_a_narrower_pool_or_outgrowing_it_changes_no_translation(
     model, monkeypatch, searches, steps, gives_up
 ):
-    lines = [" ".join(SOURCES[:3]), *SOURCES * 3]
+    lines = [*(" ".join(SOURCES[i : i + 3]) for i in range(9)), *SOURCES * 3]
     in_one_pool = model.translate(lines, warn=False)
     resize_pools(monkeypatch, cached=2**19, compilation=1e5)
     monkeypatch.setattr(search, "_usual_steps", lambda *_: steps)
@@ -76,9 +77,16 @@ def test_moving_to_a_narrower_pool_or_outgrowing_it_changes_no_translation(
     assert outgrown > 400 if gives_up else 0 < outgrown < 60
 
 
+def test_one_long_line_gets_a_row_of_its_own():
+    lengths, beams = np.array([500] + [20] * 15), search.BeamSearch(0, beams=4, alpha=0.6)
+    with jax.set_mesh(sharding.make_mesh(devices=jax.devices()[:1])):
+        pools = search._pools(tj.ModelConfig(max_length=512), beams, lengths, extra=50, roomy=False)
+    assert [(p.rows, p.width) for p in pools] == [(1, 512), (16, 24)]
+
+
 def test_widths_are_added_only_where_enough_sentences_gain():
     lengths = np.array([500] + [45] * 300 + [20] * 2000 + [10] * 10)
-    assert [search._widths(lengths, lengths, 512, worth) for worth in (1e9, 1e7, 1e5)] == [
+    assert [search._widths(lengths, 0, 1, 512, worth) for worth in (1e9, 1e7, 1e5)] == [
         [512],
         [512, 48],
         [512, 48, 24],

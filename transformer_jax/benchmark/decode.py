@@ -12,7 +12,7 @@ import numpy as np
 from transformer_jax import sharding
 from transformer_jax.benchmark import synthetic
 from transformer_jax.benchmark.timing import median_ms
-from transformer_jax.config.schema import Config
+from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.errors import InputError, memory_advice
 from transformer_jax.inference.model import Model, with_verified_attention
 from transformer_jax.storage.saved import SavedModel
@@ -24,7 +24,9 @@ SENTENCE, PROMPT = 32, 128  # tokens in, and as many out
 def run(config: Config, batches: Sequence[int] = (), profile: str | None = None) -> list[dict[str, Any]]:
     if config.model.kind == "encoder":
         raise InputError("an encoder-only model does not decode")
-    mesh, translates = sharding.make_mesh(**dataclasses.asdict(config.mesh)), config.model.kind == "encoder-decoder"
+    one_device = config.mesh == MeshConfig() and jax.process_count() == 1  # as `translate` and `generate` by default
+    mesh = None if one_device else sharding.make_mesh(**dataclasses.asdict(config.mesh))
+    translates = config.model.kind == "encoder-decoder"
     saved = SavedModel(
         with_verified_attention(config.model),
         synthetic.params(config.model),

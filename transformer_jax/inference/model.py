@@ -127,7 +127,8 @@ class Model:
 
     def _generate(self, *arguments: Any) -> Iterator[tuple[int, str]]:
         self.require("decoder", "generating")
-        found = generate.generate(self.config, self._decoding_variables, self.tokenizer, *arguments)
+        with jax.set_mesh(self.mesh):
+            found = generate.generate(self.config, self._decoding_variables, self.tokenizer, *arguments)
         while True:
             with jax.set_mesh(self.mesh):  # left before each yield, so that the caller's own code stays off it
                 item = next(found, None)
@@ -138,12 +139,14 @@ class Model:
     def hidden_states(self, texts: Sequence[str]) -> list[Float[np.ndarray, "tokens width"]]:
         """An encoder's last layer for each text, `[tokens, width]`, with its start and end tokens."""
         self.require("encoder", "giving hidden states")
-        return list(inspect.hidden_states(self.config, self._variables, self._masked_ids(texts)))
+        with jax.set_mesh(self.mesh):
+            return list(inspect.hidden_states(self.config, self._variables, self._masked_ids(texts)))
 
     def fill_masks(self, texts: Sequence[str]) -> list[str]:
         """Each text with every `[MASK]` replaced by its likeliest token."""
         self.require("encoder", "filling masks")
-        return inspect.fill_masks(self.config, self._variables, self.tokenizer, self._masked_ids(texts))
+        with jax.set_mesh(self.mesh):
+            return inspect.fill_masks(self.config, self._variables, self.tokenizer, self._masked_ids(texts))
 
     def _masked_ids(self, texts: Sequence[str]) -> list[list[int]]:
         tokenizer, sequences = self.tokenizer, []
@@ -172,7 +175,8 @@ class Model:
             with jax.set_mesh(self.mesh):
                 found = search.translate_ids(config, self._decoding_variables, tokenizer, self.decode, {0: source})
             sequences = [source, found[0]]
-        return inspect.attention_maps(config, self._variables, tokenizer, *sequences)
+        with jax.set_mesh(self.mesh):
+            return inspect.attention_maps(config, self._variables, tokenizer, *sequences)
 
     def evaluate(
         self, corpus: str, prefix: str = "", columns: str = "", beams: int | None = None

@@ -20,13 +20,14 @@ class Sizing(NamedTuple):
     """Of the pools on one device."""
 
     beams: int  # in all rows: enough to keep the matrix products efficient
-    cached: int  # numbers in all rows' caches: this bounds the memory
+    cached: int  # numbers in all rows' caches, or for a large model about half as many as it has weights
+    tokens: int  # of the sources or prompts that are read at once
     turns: int  # the texts that a row should get. A CPU pays for each idle row, an accelerator for each step.
     refills: int  # a pool takes new texts once this fraction of it is free
     compilation: float  # takes as long as attending to this many numbers
 
 
-SIZING = {"cpu": Sizing(512, 2**28, 3, 16, 4e9), "accelerator": Sizing(2048, 2**31, 1, 4, 4e10)}
+SIZING = {"cpu": Sizing(512, 2**28, 2**13, 3, 16, 4e9), "accelerator": Sizing(2048, 2**30, 2**16, 1, 4, 4e10)}
 FEW_BEAMS = 64  # up to here, a step's time is mostly that of reading the weights
 
 
@@ -55,8 +56,9 @@ def shape_for(config: ModelConfig, texts: int, beams: int, width: int, steps: in
     own = -(-texts // shards)
     wanted = max(1, min(own, FEW_BEAMS // beams), -(-own // size.turns))
     per_row = (beams * steps + width) * 2 * config.decoder_layers * (config.kv_heads or config.heads) * config.head_size
-    rows = max(1, min(1 << (wanted - 1).bit_length(), size.beams // beams, size.cached // per_row))
-    group = rows if own <= rows else max(1, rows // size.refills)
+    cached = max(size.cached, 2 * config.decoder_layers * config.width * config.ff_width)
+    rows = max(1, min(1 << (wanted - 1).bit_length(), size.beams // beams, cached // per_row))
+    group = max(1, min(rows if own <= rows else rows // size.refills, size.tokens // width))
     return rows * shards, group * shards, width, steps
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,13 +15,14 @@ from transformer_jax import sharding
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.beam import BeamSearch, State
-from transformer_jax.inference.pool import Pool, Queue, shape_for, sizing, with_free_rows
+from transformer_jax.inference.pool import FEW_BEAMS, Pool, Queue, shape_for, sizing, with_free_rows
 from transformer_jax.inference.shapes import bucket, padded
 from transformer_jax.layers.cache import Cache
 from transformer_jax.models import EncoderDecoder, ModelConfig
 
 NARROW_WIDTHS = sorted(base << doublings for base in (16, 24) for doublings in range(12))
-MOST_OUTGROWN = 0.1  # past this share, outputs are so long that the rest had better wait for roomy pools
+# Once this share of a sample has outgrown its pools, the rest had better wait for roomy ones.
+MOST_OUTGROWN, FAIR_SAMPLE = 0.1, 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +67,13 @@ def _pools(
     worth = sizing().compilation * sharding.row_shards() / (search.beams * config.decoder_layers * config.width)
     # The last beams give up about this many steps after the best one ends: later, the more that length is rewarded.
     horizon = extra if search.lookahead is None else min(extra, search.lookahead)
-    overrun, pools = round(horizon * min(search.alpha**2 / 4, 1)), list[_Beams]()
-    for width in _widths(lengths, lengths + overrun, bucket(int(lengths.max()), config.max_length), worth):
+    overrun, widest = round(horizon * min(search.alpha**2 / 4, 1)), bucket(int(lengths.max()), config.max_length)
+    widths, pools = _widths(lengths, overrun, max(1, FEW_BEAMS // search.beams), widest, worth), list[_Beams]()
+    for width, narrower in itertools.pairwise([*widths, 0]):
         steps = min(width + extra, config.max_length)
         steps = min(steps, _usual_steps(width, overrun)) if pools and not roomy else steps
-        pools.append(_Beams(config, *shape_for(config, len(lengths), search.beams, width, steps), search))
+        sources = int((lengths > narrower).sum())  # up to and with this pool's own
+        pools.append(_Beams(config, *shape_for(config, sources, search.beams, width, steps), search))
     return pools
 
 
@@ -78,12 +82,15 @@ def _usual_steps(width: int, overrun: int) -> int:
     return width * 5 // 4 + 2 * overrun + 4
 
 
-def _widths(lengths: np.ndarray, steps: np.ndarray, widest: int, worth: float) -> list[int]:
-    """Widest first. A source costs its steps times its pool's width, and each further pool must save `worth`."""
+def _widths(lengths: Int[np.ndarray, " sources"], overrun: int, few_rows: int, widest: int, worth: float) -> list[int]:
+    """Widest first. Each step of a row costs its pool's width, and each further pool must save `worth`."""
 
     def cost(*widths: int) -> int:
-        ascending = np.sort(widths)
-        return int(steps @ ascending[np.searchsorted(ascending, lengths)])
+        total = 0
+        for narrower, width in itertools.pairwise([0, *sorted(widths)]):
+            steps = lengths[(narrower < lengths) & (lengths <= width)] + overrun
+            total += width * max(steps.sum(), min(len(steps), few_rows) * steps.max(initial=0))  # idle rows count too
+        return total
 
     chosen = [widest]
     while True:
@@ -116,7 +123,7 @@ def _search(
                 outgrown += 1
             else:
                 yield index, tokens[row, : lengths[row]].tolist()
-        if outgrown > MOST_OUTGROWN * (len(sources) - len(queue.waiting)):
+        if outgrown > MOST_OUTGROWN * max(len(sources) - len(queue.waiting), FAIR_SAMPLE):
             queue.waiting.clear()
         if queue.waiting:
             longest = max(len(sources[index]) for index in (queue.waiting[-1], *queue.working.values()))

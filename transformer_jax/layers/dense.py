@@ -28,7 +28,8 @@ def product(x: Float[Array, "... n"], matrix: Float[Array, "n m"], dtype: DTypeL
     if jax.default_backend() != "cpu":
         return jnp.matmul(x, matrix, preferred_element_type=dtype)
     # With one axis of tokens, the matrix's gradient needs no transposed copy. A mesh may split several of them.
-    tokens = lax.collapse(x, 0, -1) if mesh_of(x, matrix).size <= 1 else x
+    mesh = mesh_of(x, matrix)
+    tokens = x if mesh.size > 1 or mesh.explicit_axes else lax.collapse(x, 0, -1)
     return _cpu_product(tokens, matrix, dtype).reshape(*x.shape[:-1], matrix.shape[1])
 
 
@@ -41,8 +42,9 @@ def _cpu_product(x: Array, matrix: Array, dtype: DTypeLike) -> Array:
 @_cpu_product.defjvp
 def _cpu_product_jvp(dtype: DTypeLike, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     (x, matrix), (dx, d_matrix) = primals, tangents
+    times = functools.partial(jnp.matmul, preferred_element_type=dtype)
     # XLA would otherwise fuse the gradient's elementwise work into a transpose that runs a scalar at a time.
-    return _cpu_product(x, matrix, dtype), lax.optimization_barrier(dx @ matrix + x @ d_matrix).astype(dtype)
+    return _cpu_product(x, matrix, dtype), lax.optimization_barrier(times(dx, matrix) + times(x, d_matrix))
 
 
 @jax.jit
