@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 import transformer_jax as tj
-from tests.support import FIXTURES, assert_refused, finish, random_model, resize_pools, start
+from tests.support import FIXTURES, assert_refused, finish, random_model, resize_pools, small_config, start
 from transformer_jax import sharding
+from transformer_jax.benchmark import synthetic
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data import demo
 from transformer_jax.inference import score, search
+from transformer_jax.inference.model import Model
+from transformer_jax.storage.saved import SavedModel
 
 EXPORT = FIXTURES / "format1" / "export"
 SOURCES, REFERENCES = zip(*demo.pairs("val"), strict=True)
@@ -63,7 +66,7 @@ def searches(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(("steps", "gives_up"), [(18, False), pytest.param(12, True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("steps", "gives_up"), [(20, False), pytest.param(12, True, marks=pytest.mark.slow)])
 def test_moving_to_a_narrower_pool_or_outgrowing_it_changes_no_translation(
     model, monkeypatch, searches, steps, gives_up
 ):
@@ -73,8 +76,21 @@ def test_moving_to_a_narrower_pool_or_outgrowing_it_changes_no_translation(
     monkeypatch.setattr(search, "_usual_steps", lambda *_: steps)
     assert model.translate(lines, warn=False) == in_one_pool
     _, (_, pools), (outgrown, _) = searches
-    assert len({p.width for p in pools}) == len({p.rows for p in pools}) == 2
+    assert len({p.width for p in pools}) == len({p.rows for p in pools}) == (3 if gives_up else 4)
     assert outgrown > 400 if gives_up else 0 < outgrown < 60
+
+
+def test_outputs_that_run_on_do_not_keep_the_search_in_its_wide_pool(searches):
+    """No output ever ends here, and the rows are out of step, so one is always too old for the narrow pool."""
+    config = small_config(vocab_size=200, encoder_layers=1, decoder_layers=1)
+    model = Model(SavedModel(config, synthetic.params(config), synthetic.NumberTokenizer(200), DecodeConfig(beams=1)))
+    sources = {i: [2 + i] * (30 if i < 4 else 1 + i % 7) for i in range(24)}
+    beams = search.BeamSearch(0, beams=1, alpha=0.6, follow=search.Cache.follow)
+    pools = [search._Beams(config, 4, 1, width, steps, beams) for width, steps in ((32, 60), (16, 3))]
+    with jax.set_mesh(model.mesh):
+        found = dict(search._search(pools, model._decoding_variables, sources, {i: 20 + 7 * (i % 4) for i in sources}))
+    assert {index: len(ids) for index, ids in found.items() if index < 4} == {0: 20, 1: 27, 2: 34, 3: 41}
+    assert searches[0][1] == set(pools) and len(found) < 8
 
 
 def test_one_long_line_gets_a_row_of_its_own():

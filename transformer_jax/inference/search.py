@@ -105,7 +105,7 @@ def _search(
 ) -> Iterator[tuple[int, list[int]]]:
     """Yields each source's index and hypothesis, unless it needs more steps than its pool has.
 
-    The longest go first, in the widest pool. The search moves on to a narrower one as soon as all its sentences fit
+    The longest go first, in the widest pool. The search moves on to a narrower one as soon as all its sources fit
     there, so rows stand idle only at the very end, beside the shortest sentences.
     """
 
@@ -119,7 +119,7 @@ def _search(
         state, results = _advance(pool, variables, *queue.fill(pool, variables, state))
         done, steps, tokens, lengths = jax.device_get(results)
         for row, index in queue.release(done):
-            if steps[row] == pool.steps < limits[index]:
+            if steps[row] >= pool.steps and pool.steps < limits[index]:
                 outgrown += 1
             else:
                 yield index, tokens[row, : lengths[row]].tolist()
@@ -127,8 +127,7 @@ def _search(
             queue.waiting.clear()
         if queue.waiting:
             longest = max(len(sources[index]) for index in (queue.waiting[-1], *queue.working.values()))
-            oldest = steps[~done].max(initial=0)
-            narrowest = [p for p in pools if p.width >= longest and p.steps > oldest][-1]
+            narrowest = [p for p in pools if p.width >= longest][-1]
             if narrowest != pool:
                 pool, state = narrowest, _move(narrowest, state)
 
@@ -146,6 +145,7 @@ def _advance(pool: _Beams, variables: PyTree, state: State, until_done: Array) -
 def _move(pool: _Beams, state: State) -> State:
     """The same searches in a pool that is narrower, with no more steps and no fewer rows."""
     state = state._replace(
+        done=state.done | (state.length >= pool.steps),  # waiting for the few long ones could take for ever
         tokens=state.tokens[..., : pool.steps],
         finished=state.finished._replace(tokens=state.finished.tokens[..., : pool.steps]),
         cache=state.cache.shrink(pool.steps, pool.width),
