@@ -57,6 +57,12 @@ class Model:
     def _decoding_variables(self) -> PyTree:
         return with_output_matrix(self._variables, self.config, self.mesh)
 
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        """What is in force whenever the model computes: its mesh."""
+        with jax.set_mesh(self.mesh):
+            yield
+
     def require(self, kind: str, action: str) -> None:
         """Raises unless the model is of the `kind` that `action` needs."""
         if self.config.kind != kind:
@@ -79,7 +85,7 @@ class Model:
             decode = self.decode if beams is None else dataclasses.replace(self.decode, beams=beams)
         except ValueError as error:
             raise InputError(str(error)) from None
-        with jax.set_mesh(self.mesh):
+        with self._computing():
             return translate.translate(
                 self.config, self._decoding_variables, self.tokenizer, decode, list(lines), prefix, where, warn
             )
@@ -127,10 +133,10 @@ class Model:
 
     def _generate(self, *arguments: Any) -> Iterator[tuple[int, str]]:
         self.require("decoder", "generating")
-        with jax.set_mesh(self.mesh):
+        with self._computing():
             found = generate.generate(self.config, self._decoding_variables, self.tokenizer, *arguments)
         while True:
-            with jax.set_mesh(self.mesh):  # left before each yield, so that the caller's own code stays off it
+            with self._computing():  # left before each yield, so that the caller's own code stays off it
                 item = next(found, None)
             if item is None:
                 return
@@ -139,13 +145,13 @@ class Model:
     def hidden_states(self, texts: Sequence[str]) -> list[Float[np.ndarray, "tokens width"]]:
         """An encoder's last layer for each text, `[tokens, width]`, with its start and end tokens."""
         self.require("encoder", "giving hidden states")
-        with jax.set_mesh(self.mesh):
+        with self._computing():
             return list(inspect.hidden_states(self.config, self._variables, self._masked_ids(texts)))
 
     def fill_masks(self, texts: Sequence[str]) -> list[str]:
         """Each text with every `[MASK]` replaced by its likeliest token."""
         self.require("encoder", "filling masks")
-        with jax.set_mesh(self.mesh):
+        with self._computing():
             return inspect.fill_masks(self.config, self._variables, self.tokenizer, self._masked_ids(texts))
 
     def _masked_ids(self, texts: Sequence[str]) -> list[list[int]]:
@@ -172,10 +178,10 @@ class Model:
             sequences = [tokenizer.as_prompt(ids)]
         else:
             source = [*ids, tokenizer.end_id]
-            with jax.set_mesh(self.mesh):
+            with self._computing():
                 found = search.translate_ids(config, self._decoding_variables, tokenizer, self.decode, {0: source})
             sequences = [source, found[0]]
-        with jax.set_mesh(self.mesh):
+        with self._computing():
             return inspect.attention_maps(config, self._variables, tokenizer, *sequences)
 
     def evaluate(
@@ -196,7 +202,8 @@ class Model:
             opened = opened.with_prefix(prefix)
         dataset = evaluation_dataset(opened, self.config, self.tokenizer)
         rows = max(1, min(len(dataset), SCORING_TOKENS // dataset.packing.width)) * sharding.row_shards(self.mesh)
-        found = score.likelihood(self._variables, dataset, rows, self.mesh)
+        with self._computing():
+            found = score.likelihood(self._variables, dataset, rows, self.mesh)
         scores: dict[str, float | str] = {"perplexity": found.perplexity}
         if self.config.kind != "encoder":  # a masked model gives the text as a whole no probability
             scores["bits_per_byte"] = found.bits_per_byte
