@@ -100,7 +100,7 @@ def _check_keys(keys: Collection[str], where: str) -> None:
 
 def _parse(text: str, kind: Any) -> Any:
     """The first reading of `text` that the setting accepts, or else the text, for the error to show."""
-    readings: list[Any] = [text, {"true": True, "false": False, "none": None}.get(text.lower(), text)]
+    readings: list[Any] = [{"true": True, "false": False, "none": None}.get(text.lower(), text)]
     with contextlib.suppress(ValueError):
         number = float(text)
         readings += [int(number), number] if number.is_integer() else [number]

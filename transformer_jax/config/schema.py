@@ -1,6 +1,7 @@
 """Every setting, with its type and default. The defaults are the paper's base recipe."""
 
 import dataclasses
+import io
 from typing import Annotated, Literal
 
 from transformer_jax.models import ModelConfig
@@ -8,13 +9,27 @@ from transformer_jax.settings import Count, Length, Natural, NonNegative, Positi
 
 Axis = Annotated[int, "a whole number from 1, or -1 for the remaining devices", lambda x: x >= 1 or x == -1]
 Beams = Annotated[int, "a whole number from 1 to 64", lambda x: 1 <= x <= 64]
+HeldOut = Annotated[float, "a share above 0 and below 1", lambda x: 0 < x < 1]
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
+Encoding = Annotated[str, "one of Python's text encodings, such as utf-8, utf-16 or shift_jis", _is_text_encoding]
 
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Settings):
     train: str = ""
-    val: str = ""
+    val: str | HeldOut = ""  # a corpus, or the share of `train` that is held out
     columns: str = ""
+    header: bool | None = None  # whether a table's first row names its columns; none: decided from the table
+    encoding: Encoding = "utf-8"
     max_length: Length | None = None  # a lower limit than the model's, for training pairs and rows of running text
 
 
@@ -50,6 +65,8 @@ class TrainConfig(Settings):
     log_every: Count = 100
     eval_every: Count = 2000
     bleu_sentences: Natural = 3000  # at most this many validation sentences are translated
+    bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none", "ja-mecab", "ko-mecab", "auto"] = "auto"
+    patience: Count | None = None  # stop after this many validations in a row that are no better than the best
     checkpoint_every: Count = 1000
     keep_checkpoints: Count = 3
     average: Count = 1  # the finished model is the mean of this many checkpoints
@@ -61,6 +78,7 @@ class DecodeConfig(Settings):
     alpha: NonNegative = 0.6
     extra_length: Natural = 50  # an output may be this many tokens longer than its input
     lookahead: Natural | None = None  # stop once no beam can win within this many more tokens; none: within any
+    split_sentences: bool | None = None  # translate a line sentence by sentence; none: decided from the training data
 
 
 @dataclasses.dataclass(frozen=True)

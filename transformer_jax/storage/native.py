@@ -21,8 +21,8 @@ from transformer_jax.errors import InputError, first_line, is_out_of_memory
 from transformer_jax.layers.config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.storage.upgrade import FORMAT, upgrade
 
-FORMAT = 2
 DESCRIPTION, WEIGHTS = "model.json", "params.safetensors"
 
 
@@ -60,6 +60,7 @@ def read_description(folder: epath.Path) -> Description:
             raise InputError(
                 f"{folder} has the newer format {record['format']}, and this release reads {FORMAT}: upgrade"
             )
+        record = upgrade(record)
         model, decode = ModelConfig(**record["model"]), DecodeConfig(**record["decode"])
         return Description(model, decode, record["columns"], record["run"])
 

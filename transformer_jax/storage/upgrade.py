@@ -1,0 +1,27 @@
+"""Older stored formats, brought up to today's. Nothing else knows what an older release wrote."""
+
+import copy
+from typing import Any
+
+FORMAT = 3
+
+Record = dict[str, Any]  # the content of a model.json
+
+
+def upgrade(record: Record) -> Record:
+    """`record` in today's format. What an older one lacks gets the value that keeps its behaviour."""
+    record = copy.deepcopy(record)
+    for number in range(record["format"], FORMAT):
+        _STEPS[number](record)
+    return record | {"format": FORMAT}
+
+
+def _from_format_1(record: Record) -> None:
+    record["decode"].setdefault("lookahead", None)
+
+
+def _from_format_2(record: Record) -> None:
+    record["decode"]["split_sentences"] = False
+
+
+_STEPS = {1: _from_format_1, 2: _from_format_2}
