@@ -11,7 +11,8 @@ import pytest
 from hypothesis import strategies as st
 
 from transformer_jax.kernels import dropout
-from transformer_jax.kernels.attention import api, blockwise, dot_product_attention, interpret, selection
+from transformer_jax.kernels.attention import blockwise, dispatch, dot_product_attention, interpret, selection
+from transformer_jax.kernels.attention.call import Call
 from transformer_jax.kernels.attention.verify import output_and_gradients
 
 ON_CPU = jax.default_backend() == "cpu"
@@ -29,6 +30,10 @@ PATHS = tuple(DTYPES)
 jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0} if ON_CPU else None)
 
 
+def call(dtype="bfloat16", dim=64, length=128, **fields):
+    return Call(jnp.dtype(dtype).name, 2, length, length, 4, 2, dim, dim)._replace(**fields)
+
+
 @contextlib.contextmanager
 def running(path, detect_races=True):
     """Yields the `implementation` that takes `path`: on real hardware if there is any, else in an interpreter.
@@ -38,11 +43,11 @@ def running(path, detect_races=True):
     with contextlib.ExitStack() as stack:
         if path in ("dense", "blockwise"):
             stack.enter_context(jax.default_matmul_precision("highest"))
-            stack.enter_context(mock.patch.object(api, "_fits_one_block", lambda *_: path == "dense"))
+            stack.enter_context(mock.patch.object(dispatch, "fits_one_block", lambda *_: path == "dense"))
             stack.enter_context(mock.patch.object(blockwise, "attend", functools.partial(blockwise.attend, block=48)))
             yield "xla"
         elif path == "cudnn":
-            if why := selection.obstacle("cudnn", selection.Needs("bfloat16", 64, 64, 128, 128)):
+            if why := selection.obstacle("cudnn", call()):
                 pytest.skip(why)
             yield "cudnn"
         elif not ON_CPU:
@@ -50,12 +55,12 @@ def running(path, detect_races=True):
                 pytest.skip(f"the {path} kernel does not run on this accelerator")
             yield "pallas"
         elif path == "gpu":
-            if why := selection.kernel("gpu").uninterpretable():
+            if why := selection.module("gpu").uninterpretable():
                 pytest.skip(why)
             stack.enter_context(interpret("gpu"))
             yield "pallas"
         else:
-            tpu = selection.kernel("tpu")
+            tpu = selection.module("tpu")
             stack.enter_context(mock.patch.object(tpu, "attend", functools.partial(tpu.attend, block=128)))
             stack.enter_context(interpret("tpu", detect_races=detect_races))
             yield "pallas"
@@ -90,13 +95,18 @@ def visible(
     return mask if window is None else mask & (abs(ahead) < window)
 
 
-def reference(q, k, v, cotangent, mask=True, bias=0.0, scale=None, dropout_rate=0.0, dropout_seeds=None, **options):
+def reference(
+    q, k, v, cotangent, mask=True, bias=0.0, scale=None, dropout_rate=0.0, dropout_seeds=None, soft_cap=None, **options
+):
     """The output and the gradients of q, k, v and the scores, in float64."""
     (batch, queries, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
     q, k, v, cotangent = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (q, k, v, cotangent))
     k, v = (x.repeat(heads // kv_heads, axis=1) for x in (k, v))
     scale = dim**-0.5 if scale is None else scale
-    scores = np.where(mask & visible(batch, queries, keys, **options)[:, None], q @ k.mT * scale + bias, -np.inf)
+    scores, slope = q @ k.mT * scale, 1
+    if soft_cap:
+        scores, slope = soft_cap * np.tanh(scores / soft_cap), np.cosh(scores / soft_cap) ** -2
+    scores = np.where(mask & visible(batch, queries, keys, **options)[:, None], scores + bias, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
     keep = 1
@@ -106,9 +116,9 @@ def reference(q, k, v, cotangent, mask=True, bias=0.0, scale=None, dropout_rate=
     d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
     dk, dv = (
         x.reshape(batch, kv_heads, -1, keys, x.shape[-1]).sum(2)
-        for x in (d_scores.mT @ q * scale, (weights * keep).mT @ cotangent)
+        for x in ((d_scores * slope).mT @ q * scale, (weights * keep).mT @ cotangent)
     )
-    return *(x.swapaxes(1, 2) for x in (weights * keep @ v, d_scores @ k * scale, dk, dv)), d_scores
+    return *(x.swapaxes(1, 2) for x in (weights * keep @ v, d_scores * slope @ k * scale, dk, dv)), d_scores
 
 
 @functools.partial(jit, static_argnums=(1, 2))

@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
+from tests.kernels.attention_reference import call
 from transformer_jax.kernels import dropout
 from transformer_jax.kernels.attention import gpu, key_ranges
 
 ON_GPU = jax.default_backend() == "gpu"
 if ON_GPU:
     capability = jax.devices()[0].compute_capability
-    WHY_NOT = gpu.unsupported(jnp.bfloat16, 64) if capability == "9.0" else "the kernel needs a Hopper GPU"
+    WHY_NOT = gpu.unsupported(call(jnp.bfloat16, 64)) if capability == "9.0" else "the kernel needs a Hopper GPU"
 else:
     WHY_NOT = gpu.uninterpretable()
 
@@ -278,7 +279,7 @@ def test_a_missing_fence_is_reported_as_a_race(monkeypatch):
         case.attend(*case.arrays()[:3])
 
 
-@pytest.mark.skipif(gpu.unsupported(jnp.bfloat16, 64) is not None, reason="this JAX is too old for the kernel")
+@pytest.mark.skipif(gpu.unsupported(call(jnp.bfloat16, 64)) is not None, reason="this JAX is too old for the kernel")
 class TestTracing:
     def test_ordinary_widths_and_grouped_keys_are_not_copied(self):
         case = Case(256, 240, group=4)
@@ -297,15 +298,15 @@ class TestTracing:
 @pytest.mark.parametrize(("dtype", "dim", "reason"), [(jnp.float32, 64, "not float32"), (jnp.bfloat16, 256, "not 256")])
 def test_refuses_with_a_reason(dtype, dim, reason):
     case = Case(dtype=dtype, dim=dim)
-    assert reason in gpu.unsupported(dtype, dim)
+    assert reason in gpu.unsupported(call(dtype, dim))
     with pytest.raises(ValueError, match=reason):
         case.attend(*case.arrays()[:3])
 
 
 def test_names_the_jax_that_it_needs(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    assert "needs JAX 0.11.2" in gpu.unsupported(jnp.bfloat16, 64)
+    assert "needs JAX 0.11.2" in gpu.unsupported(call(jnp.bfloat16, 64))
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    assert gpu.unsupported(jnp.float16, 128) is None
+    assert gpu.unsupported(call(jnp.float16, 128)) is None
     with pytest.raises(RuntimeError, match=r"needs JAX 0\.12\.2"), gpu.interpreted():
         pass

@@ -8,30 +8,23 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from tests.kernels.attention_reference import ON_CPU, assert_close, jit, random_arrays, reference
+from tests.kernels.attention_reference import ON_CPU, assert_close, call, jit, random_arrays, reference
 from transformer_jax.kernels.attention import (
-    api,
     cudnn,
-    dense,
     dot_product_attention,
     gpu,
     interpret,
     selection,
-    tpu,
-    verified_choice,
 )
+from transformer_jax.kernels.attention.ranges import Pattern
 from transformer_jax.kernels.attention.verify import output_and_gradients
 
-USUAL = {"dtype": jnp.bfloat16, "head_dim": 64, "length": 32, "dropout": False, "dense_bias": False}
+PACKED = {"pattern": Pattern(causal=True, segments="self")}
 H100, A100, T4 = ("NVIDIA H100 80GB HBM3", 9.0), ("NVIDIA A100-SXM4-40GB", 8.0), ("Tesla T4", 7.5)
 V5E, V3, CPU = ("TPU v5 lite", 0), ("TPU v3", 0), ("cpu", 0)
-HOPPER_KERNEL = "cudnn" if gpu.unsupported(jnp.bfloat16, 64) else "pallas"  # older JAX cannot build it
+HOPPER_KERNEL = [] if gpu.unsupported(call()) else ["pallas"]  # older JAX cannot build it
 
 cpu_only = pytest.mark.skipif(not ON_CPU, reason="stands in for an accelerator")
-
-
-def choose_implementation(name, *, dtype, head_dim, length, dropout, dense_bias):
-    return selection.choose(name, selection.Needs(dtype, head_dim, head_dim, length, length, dropout, bias=dense_bias))
 
 
 @contextlib.contextmanager
@@ -43,36 +36,31 @@ def pretend(kind, capability):
 
 
 @pytest.mark.parametrize(
-    ("device", "changes", "name", "reason"),
+    ("device", "changes", "names"),
     [
-        (CPU, {}, "xla", "need a GPU or a TPU"),
-        (H100, {}, HOPPER_KERNEL, "GPU kernel"),
-        (H100, {"length": 8192}, HOPPER_KERNEL, "GPU kernel"),
-        (H100, {"dtype": jnp.float32}, "xla", "not float32"),
-        (H100, {"head_dim": 256}, "xla", "not 256"),
-        (A100, {}, "cudnn", "need a Hopper GPU"),
-        (A100, {"dropout": True}, "xla", "dropout"),
-        (A100, {"length": 33}, "xla", "even ones"),
-        (A100, {"length": 32768}, "xla", "too large a mask"),
-        (T4, {}, "xla", "from Ampere on"),
-        (V5E, {"dropout": True, "dtype": jnp.float32}, "pallas", "TPU v5 lite"),
-        (V5E, {"dense_bias": True}, "xla", "dense bias"),
-        (V3, {}, "xla", "from v4 on"),
+        (CPU, {}, []),
+        (H100, {}, [*HOPPER_KERNEL, "cudnn"]),
+        (H100, {"length": 8192}, [*HOPPER_KERNEL, "cudnn"]),
+        (H100, {"length": 1024, "pattern": Pattern(causal=True)}, [*HOPPER_KERNEL, "cudnn"]),
+        (H100, {"length": 4096, "pattern": Pattern(causal=True)}, ["cudnn", *HOPPER_KERNEL]),
+        (H100, {"dtype": jnp.float32}, []),
+        (H100, {"dim": 512}, []),
+        (H100, {"mask": True}, []),
+        (A100, {}, ["cudnn"]),
+        (A100, {"dropout_rate": 0.1}, []),
+        (T4, {}, []),
+        (V5E, {}, ["pallas", "splash"]),
+        (V5E, {"dropout_rate": 0.1, "dtype": jnp.float32}, ["pallas"]),
+        (V5E, {"pattern": Pattern(irregular=True)}, ["pallas"]),
+        (V5E, {"bias": True}, []),
+        (V3, {}, []),
     ],
 )
-def test_auto_chooses_and_says_why(device, changes, name, reason):
+def test_the_candidates_of_auto_come_in_the_likeliest_order(device, changes, names):
     with pretend(*device):
-        choice = choose_implementation("auto", **USUAL | changes)
-    assert choice.name == name
-    assert reason in choice.reason
-
-
-def test_long_unsegmented_rows_take_cudnn_on_hopper():
-    with pretend(*H100):
-        for length, name in ((1024, HOPPER_KERNEL), (4096, "cudnn")):
-            assert (
-                selection.choose("auto", selection.Needs(jnp.bfloat16, 64, 64, length, length, plain=True)).name == name
-            )
+        found = selection.candidates("auto", call(**PACKED | changes))
+    assert list(dict.fromkeys(kernel.implementation for kernel in found)) == [*names, "xla"]
+    assert len(set(map(str, found))) == len(found)
 
 
 @pytest.mark.parametrize(
@@ -80,56 +68,20 @@ def test_long_unsegmented_rows_take_cudnn_on_hopper():
     [
         (CPU, "pallas", {}, "not cpu"),
         (CPU, "cudnn", {}, "needs an NVIDIA GPU"),
+        (CPU, "splash", {}, "needs a TPU"),
         (V5E, "pallas", {"dtype": jnp.float16}, "not float16"),
-        (A100, "cudnn", {"head_dim": 20}, "multiples of 8"),
+        (V5E, "splash", {"dropout_rate": 0.1}, "no dropout"),
+        (A100, "cudnn", {"dim": 20}, "multiples of 8"),
     ],
 )
 def test_asking_for_what_cannot_run_says_why(device, name, changes, reason):
     with pretend(*device), pytest.raises(ValueError, match=f"'{name}' cannot run: .*{reason}"):
-        choose_implementation(name, **USUAL | changes)
+        selection.candidates(name, call(**PACKED | changes))
 
 
 def test_only_known_kernels_are_interpreted():
     with pytest.raises(ValueError, match="'gpu' or 'tpu'"), interpret("cpu"):
         pass
-
-
-@pytest.mark.skipif(ON_CPU, reason="needs an accelerator")
-@pytest.mark.parametrize("dropout", [False, True])
-def test_this_accelerator_passes_verification(dropout):
-    needs = USUAL | {"length": 1024, "dropout": dropout}
-    choice = verified_choice("auto", **needs)
-    assert choice.name == choose_implementation("auto", **needs).name, choice.reason
-
-
-def forgets_the_key_gradient(q, k, v, ranges, seeds, **options):
-    return dense.attend(q, jax.lax.stop_gradient(k), v, ranges.keys, seeds, None, None, **options)
-
-
-def gives_nan(q, *_, **__):
-    return q * jnp.nan
-
-
-def does_not_compile(*_, **__):
-    raise NotImplementedError("no such layout")
-
-
-@cpu_only
-@pytest.mark.parametrize(
-    ("kernel", "name", "reason"),
-    [
-        (tpu.attend, "pallas", "matches the XLA path"),
-        (forgets_the_key_gradient, "xla", "differs from the XLA path"),
-        (gives_nan, "xla", "relative error nan"),
-        (does_not_compile, "xla", "NotImplementedError: no such layout"),
-    ],
-)
-def test_verification_leaves_a_faulty_kernel(kernel, name, reason):
-    uncached = mock.patch.object(api, "_attend", api._attend.__wrapped__)  # or jit would remember the last kernel
-    with interpret("tpu"), mock.patch.object(tpu, "attend", kernel), uncached:
-        choice = verified_choice("auto", **USUAL | {"dropout": True})
-    assert choice.name == name
-    assert reason in choice.reason
 
 
 @cpu_only

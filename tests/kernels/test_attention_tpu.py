@@ -12,7 +12,7 @@ from jax.extend.core import Var, jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests.kernels.attention_reference import cases
+from tests.kernels.attention_reference import call, cases
 from transformer_jax.kernels.attention import dot_product_attention, key_ranges, tpu
 from transformer_jax.kernels.attention.verify import output_and_gradients
 
@@ -94,6 +94,6 @@ def test_a_window_needs_as_few_steps_in_a_long_row_as_in_a_short_one():
 
 
 def test_says_what_it_cannot_take():
-    assert tpu.unsupported(jnp.bfloat16, 128) is None
-    assert "not float16" in tpu.unsupported(jnp.float16, 64)
-    assert "up to 128, not 256" in tpu.unsupported(jnp.float32, 256)
+    assert tpu.unsupported(call(jnp.bfloat16, 128)) is None
+    assert "not float16" in tpu.unsupported(call(jnp.float16, 64))
+    assert "up to 128, not 256" in tpu.unsupported(call(jnp.float32, 256))

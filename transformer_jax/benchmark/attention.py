@@ -14,6 +14,8 @@ from transformer_jax.benchmark.timing import median_ms
 from transformer_jax.benchmark.workloads import ATTENTION, AttentionCase, attention_flops
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.attention import dot_product_attention, key_ranges, selection
+from transformer_jax.kernels.attention.call import Call
+from transformer_jax.kernels.attention.ranges import Pattern
 from transformer_jax.kernels.attention.verify import output_and_gradients
 from transformer_jax.kernels.trial import relative_error
 
@@ -52,9 +54,11 @@ def run(cases: Iterable[str] | Mapping[str, AttentionCase] | None = None) -> lis
 
 def implementations(case: AttentionCase) -> list[str]:
     """Ours that can run the case, then "dense" (JAX's plain attention) if it fits, and Splash on a TPU."""
-    plain = not case.mean_segment and not case.window
-    needs = selection.Needs(_dtype(), case.head_dim, case.head_dim, case.length, case.length, plain=plain)
-    names = [name for name in ("pallas", "cudnn", "xla") if not selection.obstacle(name, needs)]
+    pattern = Pattern(case.causal, case.window, "self" if case.mean_segment else "none")
+    call = Call(
+        _dtype(), case.batch, case.length, case.length, case.heads, case.heads, case.head_dim, case.head_dim, pattern
+    )
+    names = [name for name in ("pallas", "cudnn", "xla") if not selection.obstacle(name, call)]
     if case.batch * case.heads * case.length**2 <= MOST_DENSE_SCORES:
         names.append("dense")
     return [*names, "splash"] if jax.default_backend() == "tpu" else names

@@ -42,10 +42,11 @@ def _weights(
     ranges: Ranges | None = None,
     mask: Any = None,
     bias: Any = None,
+    soft_cap: float | None = None,
     **options: Any,
 ) -> Array:
     ranges = ranges or key_ranges(len(q), q.shape[1], k.shape[1], **options)
-    return attention_weights(q, k, ranges, scale=scale, mask=mask, bias=bias)
+    return attention_weights(q, k, ranges, scale=scale, soft_cap=soft_cap, mask=mask, bias=bias)
 
 
 class MultiHeadAttention(nn.Module):

@@ -43,7 +43,7 @@ class LayerConfig(Settings):
 
     # How the model is computed, not what it is: these may change between runs of one checkpoint.
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
+    attention: Literal["auto", "pallas", "cudnn", "splash", "xla"] = "auto"
     row_kernels: bool = True  # in training on a Hopper GPU, fuse residual + dropout + norm, and the softmax loss
     remat: Literal["none", "products", "full"] = "none"  # "products" keeps matrix products and recomputes the rest
     scan_layers: bool = False  # a loop compiles sooner and runs slower

@@ -85,6 +85,8 @@ class Stack(nn.Module):
             window: key_ranges(batch, length, length, causal=self.causal, window=window, segment_ids=segment_ids)
             for window in dict.fromkeys(windows)
         }
+        if self.config.scan_layers and len(ranges) > 1:  # one traced layer serves every window
+            ranges = {window: r._replace(pattern=ranges[None].as_irregular().pattern) for window, r in ranges.items()}
         own = [{"ranges": ranges[w], "dropout_seeds": fold_optional(dropout_seeds, i)} for i, w in enumerate(windows)]
         return self._run(self.config, x, shared, own)
 

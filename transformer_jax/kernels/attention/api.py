@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from transformer_jax.kernels.attention import blockwise, checks, cudnn, dense, meshes, selection
+from transformer_jax.kernels.attention import checks, dense, dispatch, meshes, selection
+from transformer_jax.kernels.attention.call import Call
 from transformer_jax.kernels.attention.meshes import Layout, Operands
-from transformer_jax.kernels.attention.ranges import Ranges, key_ranges
-from transformer_jax.kernels.dropout import Seeds, fold
+from transformer_jax.kernels.attention.ranges import Pattern, Ranges, key_ranges
+from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.sharding import compiler_sharded, mesh_of
 
 
@@ -29,6 +30,7 @@ def dot_product_attention(
     mask: Bool[Array, "#batch #heads #queries #keys"] | None = None,
     bias: Float[Array, "#batch #heads #queries #keys"] | None = None,
     scale: float | None = None,
+    soft_cap: float | None = None,
     dropout_rate: float = 0.0,
     dropout_seeds: Seeds | None = None,
     implementation: str = "auto",
@@ -53,11 +55,13 @@ def dot_product_attention(
         mask: Boolean, broadcast to `[batch, heads, queries, keys]`; True is visible. The Pallas kernels take none.
         bias: Added to the scaled scores, and broadcast like `mask`. Only the XLA path takes one.
         scale: The default is `dim ** -0.5`.
+        soft_cap: Bounds the scaled scores, as `soft_cap * tanh(scores / soft_cap)`, before any bias or mask.
         dropout_rate: The share of attention weights to drop.
         dropout_seeds: `[batch]` uint32, from `dropout_seeds(key, batch)`. Without them nothing is dropped. The same
             seeds drop the same weights in every implementation and on every mesh.
-        implementation: "pallas" (our kernels for Hopper GPUs and TPUs), "cudnn", "xla" (any device), or "auto" for
-            the fastest that can serve the call.
+        implementation: "pallas" (our kernels for Hopper GPUs and TPUs), "cudnn", "splash" (JAX's kernel for TPUs),
+            "xla" (any device), or "auto". In training and in a loaded model, "auto" is the fastest on this chip, by
+            timing; elsewhere it is the likeliest to be.
 
     Returns:
         `[batch, queries, heads, value_dim]`, in the common type of q, k and v. The softmax is in float32.
@@ -66,7 +70,8 @@ def dot_product_attention(
         ValueError: If the arguments do not fit together, or the implementation asked for cannot run.
     """
     checks.check_arrays(q, k, v)
-    (batch, queries, _, dim), keys = q.shape, k.shape[1]
+    (batch, queries, _, _), keys = q.shape, k.shape[1]
+    soft_cap = checks.checked_soft_cap(soft_cap)
     checks.check_dropout(dropout_rate, dropout_seeds, batch)
     mask, bias = checks.checked_mask_and_bias(mask, bias, q, k)
     seeds = dropout_seeds if dropout_rate else None
@@ -77,33 +82,43 @@ def dot_product_attention(
         "kv_segment_ids": kv_segment_ids,
         "prefix_lengths": prefix_lengths,
     }
-    at_most_causal = all(option is None for option in options.values())
-    layout = meshes.find_layout(q, k, v)
-    level = queries == keys and not meshes.splits_queries(layout)
-    plain = ranges is None and at_most_causal and (level or not causal)
+    described = causal or any(option is not None for option in options.values())
     if ranges is not None:
-        if causal or not at_most_causal:
+        if described:
             raise ValueError("ranges replaces causal, window, segment ids and prefix_lengths: give them to key_ranges")
         checks.check_ranges(ranges, q, k)
-    elif causal or not at_most_causal:
+    elif described:
         ranges = key_ranges(batch, queries, keys, causal=causal, **options)
 
     dtype = jnp.result_type(q, k, v)
-    needs = selection.Needs(
-        dtype, dim, v.shape[3], queries, keys, seeds is not None, mask is not None, bias is not None, plain
-    )
-    with jax.sharding.use_abstract_mesh(mesh_of(q, k, v)):  # the mesh says which kind of device this is for
-        name = selection.choose(implementation, needs).name
-        if name == "pallas":
-            name = str(selection.kernel_name())
-    if name == "xla":
-        name = "dense" if _fits_one_block(queries, keys) else "blockwise"
-    elif name == "cudnn" and plain and mask is None:
-        name, ranges = "cudnn-causal" if causal else "cudnn", None
-
     q, static_scale = _static_scale(q, scale)
+    layout = meshes.find_layout(q, k, v)
+    if ranges is not None and meshes.splits_queries(layout):
+        ranges = ranges.as_irregular()
     operands = Operands(q.astype(dtype), k.astype(dtype), v.astype(dtype), ranges, seeds, mask, bias)
-    return _attend(operands, name, layout, static_scale, float(dropout_rate))
+    numbers = dispatch.Options(static_scale, 0.0 if seeds is None else float(dropout_rate), soft_cap)
+    with jax.sharding.use_abstract_mesh(mesh_of(q, k, v)):  # the mesh says which kind of device this is for
+        kernel = selection.candidates(implementation, _call(operands, layout, numbers))[0]
+        return dispatch.attend(operands, kernel, layout, numbers)
+
+
+def _call(x: Operands, layout: Layout | None, options: dispatch.Options) -> Call:
+    batch, queries, heads, kv_heads = meshes.shard_shape(layout, x.q, x.k)
+    return Call(
+        dtype=x.q.dtype.name,
+        batch=batch,
+        queries=queries,
+        keys=x.k.shape[1],
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=x.q.shape[3],
+        value_dim=x.v.shape[3],
+        pattern=Pattern() if x.ranges is None else x.ranges.pattern,
+        dropout_rate=options.dropout_rate,
+        soft_cap=options.soft_cap,
+        mask=x.mask is not None,
+        bias=x.bias is not None,
+    )
 
 
 def attention_weights(
@@ -112,6 +127,7 @@ def attention_weights(
     ranges: Ranges | None = None,
     *,
     scale: float | None = None,
+    soft_cap: float | None = None,
     mask: Bool[Array, "#batch #heads #queries #keys"] | None = None,
     bias: Float[Array, "#batch #heads #queries #keys"] | None = None,
 ) -> Float[Array, "batch heads queries keys"]:
@@ -121,12 +137,7 @@ def attention_weights(
         checks.check_ranges(ranges, q, k)
     mask, bias = checks.checked_mask_and_bias(mask, bias, q, k)
     q, static_scale = _static_scale(q, scale)
-    return _weights(q, k, ranges, mask, bias, static_scale)
-
-
-def _fits_one_block(queries: int, keys: int) -> bool:
-    """Whether to skip the loops: the scores are few, or one side is so short that they are linear in the other."""
-    return queries * keys <= 512**2 or min(queries, keys) <= 128
+    return _weights(q, k, ranges, mask, bias, static_scale, checks.checked_soft_cap(soft_cap))
 
 
 def _static_scale(q: Array, scale: Any) -> tuple[Array, float]:
@@ -136,34 +147,19 @@ def _static_scale(q: Array, scale: Any) -> tuple[Array, float]:
     return q, q.shape[3] ** -0.5 if scale is None else float(scale)
 
 
-# Under jit, all the layers of a model share one trace and one lowering of each kernel.
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _attend(x: Operands, name: str, layout: Layout | None, scale: float, dropout_rate: float) -> Array:
-    if x.seeds is not None:
-        x = x._replace(seeds=fold(x.seeds[:, None], jnp.arange(x.q.shape[2])))
-    if x.ranges is None and name in ("gpu", "tpu"):
-        x = x._replace(ranges=key_ranges(len(x.q), x.q.shape[1], x.k.shape[1]))
-
-    def local(x: Operands) -> Array:
-        if name.startswith("cudnn"):
-            return cudnn.attend(x.q, x.k, x.v, x.ranges, scale=scale, causal=name == "cudnn-causal", mask=x.mask)
-        if name in ("gpu", "tpu"):
-            attend, arrays = selection.kernel(name).attend, (x.ranges, x.seeds)
-        else:
-            attend = dense.attend if name == "dense" else blockwise.attend
-            arrays = (x.ranges and x.ranges.keys, x.seeds, x.mask, x.bias)  # type: ignore[assignment]
-        return attend(x.q, x.k, x.v, *arrays, scale=scale, dropout_rate=dropout_rate)
-
-    # The compiler can split plain array code itself, and does better than a guess.
-    if name == "dense" and layout is not None and layout.guessed and not layout.mesh.explicit_axes:
-        layout = None
-    return meshes.on_shards(local, x, layout)
-
-
-@functools.partial(jax.jit, static_argnums=5)
-def _weights(q: Array, k: Array, ranges: Ranges | None, mask: Array | None, bias: Array | None, scale: float) -> Array:
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _weights(
+    q: Array,
+    k: Array,
+    ranges: Ranges | None,
+    mask: Array | None,
+    bias: Array | None,
+    scale: float,
+    soft_cap: float | None,
+) -> Array:
     def weights(q: Array, k: Array, seen: Any, mask: Array | None, bias: Array | None) -> Array:
-        return dense.softmax(dense.scores(q.swapaxes(1, 2), k.swapaxes(1, 2), seen, mask, bias, scale))
+        scores = dense.scores(q.swapaxes(1, 2), k.swapaxes(1, 2), scale, soft_cap)
+        return dense.softmax(dense.masked(scores, seen, mask, bias))
 
     batch, queries, heads, _ = jax.typeof(q).sharding.spec
     return compiler_sharded(weights, P(batch, heads, queries), q, k, ranges and ranges.keys, mask, bias)

@@ -33,6 +33,7 @@ class _Inputs(NamedTuple):
 class _Config(NamedTuple):
     scale: float
     dropout_rate: float
+    soft_cap: float | None
     rows: int  # queries in a block
     columns: int  # keys in a block
 
@@ -42,6 +43,7 @@ class _Block(NamedTuple):
 
     column: Array
     scores: Array
+    unmasked: Array  # the scores before the bias and the mask
     drop: Callable[[Array], Array]  # applies this block's dropout
 
 
@@ -56,13 +58,15 @@ def attend(
     *,
     scale: float,
     dropout_rate: float,
+    soft_cap: float | None = None,
     block: int = BLOCK,
 ) -> Float[Array, "batch queries heads value_dim"]:
     """The same function as `dense.attend`."""
     queries, keys = q.shape[1], k.shape[1]
     seen = span(0, keys, (1, queries)) if seen is None else seen
     inputs = _Inputs(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), seen, seeds, mask, bias)
-    return _attend(_Config(scale, dropout_rate, min(block, queries), min(block, keys)), inputs).swapaxes(1, 2)
+    config = _Config(scale, dropout_rate, soft_cap, min(block, queries), min(block, keys))
+    return _attend(config, inputs).swapaxes(1, 2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -108,11 +112,13 @@ def _backward(config: _Config, saved: Any, d_out: Array) -> tuple[_Inputs]:
             k, v = (_rows(a, block.column, config.columns) for a in (x.k, x.v))
             weights = jnp.exp(block.scores - tile_top) * dense.reciprocal(tile_total)
             d_scores = weights * (block.drop(dense.dot_products(d_tile, v)) - tile_delta)
-            dk = _add(dk, _sum_over_queries(d_scores, q, k.shape[1]), block.column)
             dv = _add(dv, _sum_over_queries(block.drop(weights), d_tile, k.shape[1]), block.column)
             if d_bias is not None:
                 shared = tuple(axis for axis, size in enumerate(d_bias.shape) if size == 1)
                 d_bias = _add(d_bias, d_scores.sum(shared, keepdims=True), row, block.column)
+            if config.soft_cap is not None:
+                d_scores *= 1 - jnp.square(block.unmasked / config.soft_cap)
+            dk = _add(dk, _sum_over_queries(d_scores, q, k.shape[1]), block.column)
             return dq + dense.weighted_sum(d_scores, k), dk, dv, d_bias
 
         dq, *others = _over_keys(config, x, row, seen, step, (jnp.zeros_like(q, jnp.float32), *grads[1:]))
@@ -157,7 +163,7 @@ def _over_keys(
         column = jnp.minimum(start, keys - config.columns)  # the last block is moved back too
         within = Span(jnp.maximum(seen.lo, start) - column, seen.hi - column)
         mask, bias = (a if a is None else _window(a, row, column, config) for a in (x.mask, x.bias))
-        scores = dense.scores(q, _rows(x.k, column, config.columns), within, mask, bias, config.scale)
+        scores = dense.scores(q, _rows(x.k, column, config.columns), config.scale, config.soft_cap)
 
         def drop(weights: Array) -> Array:
             if x.seeds is None:
@@ -166,7 +172,9 @@ def _over_keys(
             keep = kept(x.seeds[..., None, None], rows, columns, config.dropout_rate)
             return jnp.where(keep, weights * (1 / (1 - config.dropout_rate)), 0)
 
-        return start + config.columns, visit(_Block(column, scores, drop), state)
+        return start + config.columns, visit(
+            _Block(column, dense.masked(scores, within, mask, bias), scores, drop), state
+        )
 
     return lax.while_loop(lambda carry: carry[0] < end, body, (first, state))[1]
 

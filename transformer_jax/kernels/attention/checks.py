@@ -1,5 +1,7 @@
 """Checks of attention's arguments, so that a mistake is named instead of broadcast."""
 
+import math
+import numbers
 from typing import Any
 
 import jax.numpy as jnp
@@ -35,6 +37,12 @@ def check_dropout(rate: float, seeds: Array | None, batch: int) -> None:
         raise ValueError(f"dropout_rate must be at least 0 and under 1, not {rate}")
     if seeds is not None and (seeds.shape != (batch,) or seeds.dtype != jnp.uint32):
         raise ValueError(f"dropout_seeds must be {batch} uint32 values, one a row, not {seeds.dtype}{seeds.shape}")
+
+
+def checked_soft_cap(cap: Any) -> float | None:
+    if cap is not None and not (isinstance(cap, numbers.Real) and 0 < float(cap) < math.inf):
+        raise ValueError(f"soft_cap must be a number above 0, or None for no cap, not {cap}")
+    return None if cap is None else float(cap)
 
 
 def checked_mask_and_bias(mask: Any, bias: Any, q: Array, k: Array) -> tuple[Array | None, Array | None]:

@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from transformer_jax.kernels.attention.ranges import Ranges
+from transformer_jax.kernels.attention.call import Call
+from transformer_jax.kernels.attention.ranges import Pattern, Ranges
 
 
 def compute_capability() -> float:
@@ -14,8 +14,21 @@ def compute_capability() -> float:
     return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0.0
 
 
-def unsupported(dtype: DTypeLike, head_dim: int, lengths: tuple[int, int], dropout: bool, masked: bool) -> str | None:
+def variants(call: Call) -> list[None]:
+    """The settings worth timing, with the best guess first."""
+    return [None]
+
+
+def _is_plain(pattern: Pattern, queries: int, keys: int) -> bool:
+    return pattern == Pattern() or (pattern == Pattern(causal=True) and queries == keys)
+
+
+def unsupported(call: Call) -> str | None:
     """Why cuDNN cannot serve a call, or None if it can."""
+    dtype, head_dim, lengths, dropout = call.dtype, call.head_dim, (call.queries, call.keys), call.dropout_rate
+    masked = call.mask or not _is_plain(call.pattern, *lengths)
+    if call.soft_cap:
+        return "cuDNN has no soft cap"
     if compute_capability() < 8:
         return "cuDNN needs an NVIDIA GPU from Ampere on"
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
@@ -33,14 +46,15 @@ def attend(
     q: Float[Array, "batch queries heads dim"],
     k: Float[Array, "batch keys kv_heads dim"],
     v: Float[Array, "batch keys kv_heads dim"],
-    ranges: Ranges | None,
+    ranges: Ranges,
     *,
     scale: float,
-    causal: bool,
+    variant: None = None,
     mask: Bool[Array, "#batch #heads #queries #keys"] | None = None,
 ) -> Float[Array, "batch queries heads dim"]:
     """Attention by cuDNN. `causal` is its own, for equal lengths; ranges have to become a dense mask."""
-    if ranges is not None:
+    causal = ranges.pattern.causal
+    if mask is not None or not _is_plain(ranges.pattern, q.shape[1], k.shape[1]):
         covered = ranges.keys.covers(jnp.arange(k.shape[1]))[:, None]
         mask = covered if mask is None else mask & covered
     if mask is None:

@@ -22,29 +22,35 @@ def attend(
     *,
     scale: float,
     dropout_rate: float,
+    soft_cap: float | None = None,
 ) -> Float[Array, "batch queries heads value_dim"]:
     """softmax(q k^T * scale + bias) v, where `seen` holds the keys that each query sees."""
     # With the heads first, XLA's CPU back end multiplies without further copies.
-    weights = softmax(scores(q.swapaxes(1, 2), k.swapaxes(1, 2), seen, mask, bias, scale))
+    weights = softmax(masked(scores(q.swapaxes(1, 2), k.swapaxes(1, 2), scale, soft_cap), seen, mask, bias))
     return weighted_sum(dropout(weights, seeds, dropout_rate), v.swapaxes(1, 2)).astype(v.dtype).swapaxes(1, 2)
 
 
 def scores(
     q: Float[Array, "batch heads queries dim"],
     k: Float[Array, "batch kv_heads keys dim"],
-    seen: Span | None,
-    mask: Array | None,
-    bias: Array | None,
     scale: float,
+    soft_cap: float | None,
 ) -> Float[Array, "batch heads queries keys"]:
-    """q k^T * scale + bias in float32, and minus infinity where a key is hidden."""
+    """q k^T * scale in float32, kept within plus and minus `soft_cap` if there is one."""
     result = dot_products((q.astype(jnp.float32) * scale).astype(q.dtype), k)
+    return result if soft_cap is None else soft_cap * jnp.tanh(result / soft_cap)
+
+
+def masked(
+    scores: Float[Array, "batch heads queries keys"], seen: Span | None, mask: Array | None, bias: Array | None
+) -> Float[Array, "batch heads queries keys"]:
+    """scores + bias, and minus infinity where a key is hidden."""
     if bias is not None:
-        result += bias.astype(jnp.float32)
+        scores += bias.astype(jnp.float32)
     if seen is not None:
         # Added rather than selected: XLA's CPU back end then fuses the product and the softmax into one pass.
-        result += jnp.where(seen.covers(jnp.arange(k.shape[2])), 0, -jnp.inf).astype(jnp.float32)[:, None]
-    return result if mask is None else jnp.where(mask, result, -jnp.inf)
+        scores += jnp.where(seen.covers(jnp.arange(scores.shape[3])), 0, -jnp.inf).astype(jnp.float32)[:, None]
+    return scores if mask is None else jnp.where(mask, scores, -jnp.inf)
 
 
 @jax.custom_jvp

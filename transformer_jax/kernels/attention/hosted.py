@@ -14,6 +14,7 @@ from transformer_jax.kernels.attention import gpu
 from transformer_jax.kernels.attention.ranges import Ranges
 
 unsupported = gpu.unsupported
+variants = gpu.variants
 
 
 @contextlib.contextmanager
@@ -25,7 +26,16 @@ def interpreted() -> Iterator[None]:
 
 
 def attend(
-    q: Array, k: Array, v: Array, ranges: Ranges, seeds: Array | None, *, scale: float, dropout_rate: float
+    q: Array,
+    k: Array,
+    v: Array,
+    ranges: Ranges,
+    seeds: Array | None,
+    *,
+    scale: float,
+    dropout_rate: float,
+    soft_cap: None = None,
+    variant: None = None,
 ) -> Array:
     """`gpu.attend`, interpreted."""
     return _attend((scale, dropout_rate), (q, k, v), ranges, seeds)

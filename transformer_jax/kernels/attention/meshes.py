@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from transformer_jax import sharding
-from transformer_jax.kernels.attention.ranges import Ranges, Span, span
+from transformer_jax.kernels.attention.ranges import Ranges, span
 from transformer_jax.kernels.dropout import skip_rows
 from transformer_jax.sharding import mesh_of
 
@@ -100,12 +100,11 @@ def on_shards(attend: Callable[[Operands], Array], x: Operands, layout: Layout |
         return P(*(axes if size > 1 else None for axes, size in zip((batch, heads, queries), a.shape, strict=False)))
 
     q_spec, kv_spec = P(batch, queries, heads), P(batch, None, heads if keys_split else None)
-    by_query, by_key = P(batch, queries), P(batch)
     specs: Any = (
         q_spec,
         kv_spec,
         kv_spec,
-        x.ranges and Ranges(Span(by_query, by_query), Span(by_key, by_key)),  # type: ignore[arg-type]
+        x.ranges and _ranges_specs(x.ranges, by_query=P(batch, queries), by_key=P(batch)),
         None if x.seeds is None else P(batch, heads),
         broadcast_spec(x.mask),
         broadcast_spec(x.bias),
@@ -116,6 +115,20 @@ def on_shards(attend: Callable[[Operands], Array], x: Operands, layout: Layout |
             x = jax.tree.map(lambda a, spec: jax.reshard(a, _only(spec, mesh.explicit_axes)), x, specs)
         free = {*mesh.auto_axes, *mesh.explicit_axes}
         return jax.shard_map(local, in_specs=(specs,), out_specs=q_spec, axis_names=free, check_vma=False)(x)
+
+
+def _ranges_specs(ranges: Ranges, by_query: P, by_key: P) -> Ranges:
+    keys, ids = jax.tree.map(lambda _: by_query, (ranges.keys, ranges.segment_ids))
+    queries, kv_ids = jax.tree.map(lambda _: by_key, (ranges.queries, ranges.kv_segment_ids))
+    return Ranges(keys, queries, ranges.pattern, ids, kv_ids)
+
+
+def shard_shape(layout: Layout | None, q: Array, k: Array) -> tuple[int, int, int, int]:
+    """The rows, queries, heads and key heads that `on_shards` gives each device."""
+    if layout is None:
+        return *q.shape[:3], k.shape[2]  # type: ignore[return-value]
+    batch, queries, heads = (size // _size(layout.mesh, axes) for size, axes in zip(q.shape, layout[1:4], strict=False))
+    return batch, queries, heads, heads // math.gcd(heads, q.shape[2] // k.shape[2])
 
 
 def splits_queries(layout: Layout | None) -> bool:

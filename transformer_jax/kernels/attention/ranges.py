@@ -1,7 +1,8 @@
 """Masks as ranges: query i sees the keys [lo, hi), and key j is seen by the queries [lo, hi)."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +23,29 @@ class Span(NamedTuple):
         return (self.lo[..., None] <= index) & (index < self.hi[..., None])
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """What is known of a mask while it is traced. The vendors' kernels have a mode for each, and take no ranges."""
+
+    causal: bool = False
+    window: int | None = None
+    segments: Literal["none", "self", "cross"] = "none"  # "self": queries and keys have the same ids
+    irregular: bool = False  # the fields above do not say it all, so only the ranges describe the mask
+
+
 class Ranges(NamedTuple):
-    """One mask, both ways: the backward pass walks from keys to queries."""
+    """One mask, both ways: the backward pass walks from keys to queries. The rest says what it was made of."""
 
     keys: Span  # [batch, queries]
     queries: Span  # [batch, keys]
+    pattern: Pattern = Pattern(irregular=True)
+    segment_ids: Int[Array, "batch queries"] | None = None  # both are there unless `pattern.segments` is "none"
+    kv_segment_ids: Int[Array, "batch keys"] | None = None
+
+    def as_irregular(self) -> "Ranges":
+        """The same ranges, for when the pattern no longer describes them."""
+        return self._replace(pattern=dataclasses.replace(self.pattern, irregular=True))
 
 
 def key_ranges(
@@ -59,17 +78,23 @@ def key_ranges(
             raise ValueError(
                 f"prefix_lengths must be integers of shape (), {(batch,)} or {batch, keys}, not {dtype}{shape}"
             )
+    pattern = Pattern(
+        causal=bool(causal),
+        window=window if isinstance(window, int) else None,
+        segments="cross" if kv_segment_ids is not None else "none" if segment_ids is None else "self",
+        irregular=prefix_lengths is not None or isinstance(window, jax.core.Tracer),
+    )
     if segment_ids is not None and kv_segment_ids is None:
         if queries != keys:
             raise ValueError(f"with {queries} queries and {keys} keys, segment_ids needs kv_segment_ids too")
         kv_segment_ids = segment_ids
     _check_ids("segment_ids", segment_ids, (batch, queries))
     _check_ids("kv_segment_ids", kv_segment_ids, (batch, keys), only_ones=segment_ids is None)
-    return _sharded_ranges((batch, queries, keys, bool(causal)), window, segment_ids, kv_segment_ids, prefix_lengths)
+    return _sharded_ranges((batch, queries, keys, pattern), window, segment_ids, kv_segment_ids, prefix_lengths)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _sharded_ranges(static: tuple[int, int, int, bool], *arrays: Any) -> Ranges:
+def _sharded_ranges(static: tuple[int, int, int, Pattern], *arrays: Any) -> Ranges:
     """On a mesh with Explicit axes, the rows of the result are split as those of the arguments are."""
     rows = next((jax.typeof(x).sharding.spec[0] for x in arrays if x is not None and x.ndim), None)
     return compiler_sharded(functools.partial(_key_ranges, *static), P(rows), *arrays)
@@ -79,7 +104,7 @@ def _key_ranges(
     batch: int,
     queries: int,
     keys: int,
-    causal: bool,
+    pattern: Pattern,
     window: Array | None,
     q_ids: Array | None,
     k_ids: Array | None,
@@ -94,7 +119,7 @@ def _key_ranges(
 
     # The last query stands level with the last key.
     level_key, level_query = jnp.arange(queries) + keys - queries, jnp.arange(keys) + queries - keys
-    if causal:
+    if pattern.causal:
         reach, earliest = level_key + 1, level_query
         if prefix is not None:
             prefix = jnp.broadcast_to(prefix[:, None] if prefix.ndim == 1 else prefix, (batch, keys))
@@ -105,7 +130,7 @@ def _key_ranges(
     if window is not None:
         lo, hi = jnp.maximum(lo, level_key - window + 1), jnp.minimum(hi, level_key + window)
         first, last = jnp.maximum(first, level_query - window + 1), jnp.minimum(last, level_query + window)
-    return Ranges(span(lo, hi, (batch, queries)), span(first, last, (batch, keys)))
+    return Ranges(span(lo, hi, (batch, queries)), span(first, last, (batch, keys)), pattern, q_ids, k_ids)
 
 
 def span(lo: ArrayLike, hi: ArrayLike, shape: tuple[int, ...]) -> Span:

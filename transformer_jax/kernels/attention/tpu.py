@@ -10,7 +10,7 @@ broadcasts over sublanes, and the three kernels share one way to mask and to dro
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,9 @@ from jaxtyping import Array, Float, UInt32
 from transformer_jax.kernels.attention.dense import LOWEST, reciprocal
 from transformer_jax.kernels.attention.ranges import Ranges, Span, block_bounds
 from transformer_jax.kernels.dropout import kept
+
+if TYPE_CHECKING:
+    from transformer_jax.kernels.attention.call import Call
 
 LANES = 128
 BLOCK = 512  # the largest whose scores and buffers fit v4's 16 MiB of VMEM
@@ -49,8 +52,16 @@ class _Step(NamedTuple):
     scale: float
 
 
-def unsupported(dtype: DTypeLike, head_dim: int) -> str | None:
+def variants(call: "Call") -> list[None]:
+    """The settings worth timing, with the best guess first."""
+    return [None]
+
+
+def unsupported(call: "Call") -> str | None:
     """Why the kernel cannot take these inputs, or None if it can."""
+    dtype, head_dim = call.dtype, call.head_dim
+    if call.soft_cap:
+        return "the kernel has no soft cap"
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
         return f"the TPU kernel takes bfloat16 or float32, not {jnp.dtype(dtype).name}"
     if head_dim > LANES:
@@ -78,6 +89,8 @@ def attend(
     *,
     scale: float,
     dropout_rate: float,
+    soft_cap: float | None = None,
+    variant: None = None,
     block: int = BLOCK,
 ) -> Float[Array, "batch queries heads dim"]:
     """softmax(q k^T * scale) v over the keys in each query's range."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,16 @@ from jaxtyping import Array
 
 from transformer_jax.kernels import trial
 from transformer_jax.kernels.attention.api import dot_product_attention
-from transformer_jax.kernels.attention.selection import LONGEST_CUDNN_MASK, Choice, Needs, choose, obstacle
+from transformer_jax.kernels.attention.call import Call
+from transformer_jax.kernels.attention.ranges import Pattern
+from transformer_jax.kernels.attention.selection import candidates
 
 TRIAL_LENGTH = 640  # more than one block in every kernel
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str
 
 
 def verified_choice(
@@ -25,15 +32,13 @@ def verified_choice(
     If the outputs or gradients differ, or the kernel does not compile, the result is a path that is right, and its
     reason says what happened. Call it outside `jit`.
     """
-    needs = Needs(dtype, head_dim, head_dim, length, length, bool(dropout), bias=dense_bias)
-    choice = choose(requested, needs)
-    if choice.name == "xla":
-        return choice
-    fault = _fault(choice.name, needs)
-    if fault is None:
-        return Choice(choice.name, f"{choice.reason}; it matches the XLA path on a small case")
-    cudnn_is_next = choice.name == "pallas" and length <= LONGEST_CUDNN_MASK and not obstacle("cudnn", needs)
-    return Choice("cudnn" if cudnn_is_next and _fault("cudnn", needs) is None else "xla", fault)
+    call = Call(jnp.dtype(dtype).name, 2, length, length, 2, 1, head_dim, head_dim, Pattern(True, None, "self"))
+    call = call._replace(dropout_rate=float(dropout), bias=dense_bias)
+    name = candidates(requested, call)[0].implementation
+    if name == "xla":
+        return Choice(name, "no fused kernel serves this")
+    fault = _fault(name, call)
+    return Choice("xla", fault) if fault else Choice(name, "it matches the XLA path on a small case")
 
 
 def output_and_gradients(
@@ -44,12 +49,12 @@ def output_and_gradients(
     return out, *pull(cotangent)
 
 
-def _fault(name: str, needs: Needs) -> str | None:
+def _fault(name: str, needs: Call) -> str | None:
     """What goes wrong when an implementation runs a small case on one device, or None."""
     length = int(np.clip(needs.queries, 16, TRIAL_LENGTH))
     rng = np.random.default_rng(0)
     q, k, v, cotangent = (
-        rng.standard_normal((2, length, heads, needs.head_dim)).astype(needs.dtype) for heads in (2, 1, 1, 2)
+        rng.standard_normal((2, length, heads, needs.head_dim)).astype(jnp.dtype(needs.dtype)) for heads in (2, 1, 1, 2)
     )
     # A row of three segments and padding, and a row that is one segment.
     ends = [length // 7, length // 2, length - 3]
@@ -60,7 +65,7 @@ def _fault(name: str, needs: Needs) -> str | None:
             dot_product_attention,
             causal=True,
             segment_ids=ids,
-            dropout_rate=0.25 if needs.dropout else 0.0,
+            dropout_rate=0.25 if needs.dropout_rate else 0.0,
             dropout_seeds=jnp.array([1, 2], jnp.uint32),
             implementation=implementation,
         )
