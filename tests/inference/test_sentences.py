@@ -1,0 +1,66 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from transformer_jax.inference.sentences import join_sentences, mostly_single_sentences, split_sentences
+
+SPEECH = [
+    'The minister said: "We have looked at every one of the proposals that the committee put before us last spring.',
+    "None of them would have paid for itself within the lifetime of the bridge.",
+    'We will therefore start again."',
+]
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["The girl buys the lamp.", "The woman sells the book."],
+        ["He is older than me.", "Is he?", "He is 20.", "She is 30!"],
+        ["Dr. J. R. Smith of the U.S. Navy paid $4.50 at Ft. Meade, e.g. for tea.", "Then he left."],
+        ['"Is it far?" she asked.', '"No," he said.'],
+        ['He shouted "Stop. Go home." and left.'],
+        ['"The girl buys the lamp.', 'The woman sells the book."'],
+        ["„Das Mädchen kauft die Lampe.", "Die Frau verkauft das Buch.“"],
+        SPEECH,
+        ["1. Open example.com in Yahoo! and wait... or don't."],
+        ["Am 3. Oktober kamen ca. 10 Mio. Menschen bzw. Gäste.", "Im 19. Jahrhundert war das anders."],
+        ["Sie braucht mich.", "Die Zahl ging zurück.", "2011 gab es mehr."],
+        ["M. Dupont est arrivé avec Mme. Martin.", "Il pleut."],
+        ["El Sr. García llegó.", "¿Dónde está la Sra. López?"],
+        ["Он живёт на ул. Ленина, т. е. рядом.", "Это правда."],
+        ["who is he ?", "talk to me .", "i am here ."],
+        ["ごめんなさい。", "早く帰らなくちゃ。"],
+        ["我喜欢喝茶。", "你呢？"],
+        ["मुझे चाय पसंद है।", "आप कैसे हैं?"],
+        ["나는 차를 좋아한다.", "너는 어때?"],
+    ],
+    ids=lambda sentences: sentences[0][:20],
+)
+def test_a_line_is_split_where_its_sentences_end_and_nowhere_else(sentences):
+    assert split_sentences(join_sentences(sentences)) == sentences
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from([*".?!。\"'()„“’ \n\u00a0🙂", "The", "der", "me", "19", "Mr", "茶", ". ", "a" * 200])))
+def test_splitting_loses_nothing_but_spaces(parts):
+    sentences = split_sentences("".join(parts))
+    assert "".join("".join(sentences).split()) == "".join("".join(parts).split()) and all(sentences)
+
+
+@pytest.mark.parametrize(
+    ("sentences", "line"),
+    [
+        (["Ja.", "", "Nein."], "Ja. Nein."),
+        (["我喜欢茶。", "他说：“好！”", "OK。", "好!", "对"], "我喜欢茶。他说：“好！”OK。好!对"),
+        (["「はい。」", "コーヒー?", "いいえ。"], "「はい。」コーヒー?いいえ。"),
+        (["좋아요.", "네."], "좋아요. 네."),
+        (["ฉันชอบชา", "คุณล่ะ"], "ฉันชอบชา คุณล่ะ"),
+    ],
+)
+def test_translations_are_joined_as_their_script_wants(sentences, line):
+    assert join_sentences(sentences) == line
+
+
+def test_a_corpus_is_of_single_sentences_from_95_percent_up():
+    assert mostly_single_sentences(["Mr. Smith is here."] * 95 + ["Go to bed. It is late."] * 5)
+    assert not mostly_single_sentences(["Mr. Smith is here."] * 94 + ["Go to bed. It is late."] * 6)

@@ -1,0 +1,109 @@
+"""Splitting a line into sentences, and joining their translations."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import regex
+import sentencex
+
+SINGLE_SHARE = 0.95
+LONG_SENTENCE = 200  # characters
+
+# Abbreviations differ by language, and a model does not say which it reads. A line's commonest words do.
+_COMMON_WORDS = {
+    "en": "the of and to is was are that it he she you they we i with for have has not this at on",
+    "de": "der die das und ist nicht ein eine den dem im am zu mit von sich auf für ich er sie wir es wurde",
+    "fr": "le la les de des du et est un une que qui dans pour pas il elle je nous au ce",
+    "es": "el la los las de del y es un una que en por con para se su al está",
+    "it": "il lo la gli le di del della e è un una che per non con sono nel",
+    "pt": "o os de do da dos e é um uma que em para com não na ao foi",
+    "nl": "de het een en van is dat niet op te zijn met voor ik hij",
+    "pl": "w z na się nie że jest od po jak",
+}
+_WORDS = {language: frozenset(words.split()) for language, words in _COMMON_WORDS.items()}
+_SCRIPTS = {"ru": regex.compile(r"\p{Cyrillic}{3}"), "el": regex.compile(r"\p{Greek}{3}")}
+_DOTTED_ORDINALS = ("de", "pl", None)  # as in "19. Jahrhundert". Many of the languages that are not listed have them.
+
+# What sentencex would miss a sentence's end at, and is shown as letters instead: everyday words that it takes for
+# abbreviations, as of Maine or Michigan, a number after a long word, and lower case after a question.
+_MISLEADING = regex.compile(
+    r"(?<![\w.])(?:me|ill|fed|miss|may|art|no|OK|mich|mag|Bart)(?= ?\.\s+\P{N})|(?<=\p{L}{5}\. )\d|(?<=[?!] )\p{Ll}"
+)
+_TITLE = regex.compile(r"(?r)\b[B-DF-HJ-NP-TV-XZ][b-df-hj-np-tv-xz]{1,3}\.\s*$")  # no vowel: Ft., Sgt., Mr.
+_ORDINAL = regex.compile(r"(?r)(?<![\w.,:-])\d{1,3}\.\s*$")
+_LETTER = regex.compile(r"\p{L}")
+_ENCLOSING_MARK = regex.compile(r"""(?!\b['\u2019]\b)["'\p{Ps}\p{Pe}\p{Pi}\p{Pf}]""")  # but no apostrophe
+_CLOSING_MARKS = regex.compile(r"""[\p{Pe}\p{Pf}]*(?:["'\p{Pi}]+(?=\s|$))?""")
+_QUOTATION = regex.compile(r"""["'\p{Ps}\p{Pi}\p{Pf}].*["'\p{Pe}\p{Pi}\p{Pf}]\s*""")
+_UNSPACED_END = regex.compile(r"(?r)(?:[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}]\p{P}|[。｡\uff01\uff1f])\p{P}*$")
+
+
+def split_sentences(line: str) -> list[str]:
+    """The line's sentences, without the spaces around them. A blank line has none."""
+    language = _language(line)
+    sentences = []
+    for part in _cut(line, _ends(line, language), language):
+        # sentencex keeps a quotation in one piece. That suits a few words, but most of a speech would be lost.
+        if len(part) > LONG_SENTENCE or _QUOTATION.fullmatch(part):
+            sentences += _cut(part, _ends_in_quotations(part, language), language)
+        else:
+            sentences.append(part)
+    return [sentence.strip() for sentence in sentences if sentence.strip()]
+
+
+def join_sentences(sentences: Iterable[str]) -> str:
+    """With a space between, except after the punctuation of Chinese and Japanese."""
+    return "".join(text if _UNSPACED_END.match(text) else f"{text} " for text in sentences if text).rstrip(" ")
+
+
+def mostly_single_sentences(sources: Iterable[str]) -> bool:
+    """Whether a translator that learns from these sources should be given one sentence at a time."""
+    counts = [len(split_sentences(source)) for source in sources]
+    return sum(count <= 1 for count in counts) >= SINGLE_SHARE * len(counts)
+
+
+def _language(line: str) -> str | None:
+    words = regex.findall(r"\p{L}+", line.lower())
+    votes = {language: sum(word in common for word in words) for language, common in _WORDS.items()}
+    votes |= {language: len(script.findall(line)) for language, script in _SCRIPTS.items()}
+    best = max(votes, key=votes.__getitem__)
+    return best if votes[best] else None
+
+
+def _ends(text: str, language: str | None) -> list[int]:
+    """Where sentencex ends each sentence, with the spaces that follow it."""
+    text = _MISLEADING.sub(lambda found: "A".ljust(len(found[0]), "a"), text)
+    # Its English rules know the most titles and initials, so they must agree. But they lack the Greek question mark.
+    rules = {language} if language == "el" else {language or "en", "en"}
+    ends = ({found["end_index"] for found in sentencex.get_sentence_boundaries(name, text)} for name in rules)
+    return sorted(set.intersection(*ends))
+
+
+def _ends_in_quotations(text: str, language: str | None) -> list[int]:
+    bare = _ENCLOSING_MARK.sub(" ", text)
+    ends = [0, *_ends(bare, language)]
+    stops = (start + len(bare[start:end].rstrip()) for start, end in itertools.pairwise(ends))
+    return [_CLOSING_MARKS.match(text, stop).end() for stop in stops]
+
+
+def _cut(text: str, ends: Sequence[int], language: str | None) -> list[str]:
+    """The text in parts that add up to it, cut at those of the `ends` that hold up."""
+    places = sorted({0, *ends, len(text)})
+    parts = [text[start:end] for start, end in itertools.pairwise(places)]
+    cuts, first_letter = [0], None
+    for place, (before, after) in zip(places[1:], itertools.pairwise(parts), strict=False):
+        first_letter = first_letter or _LETTER.search(before)
+        if first_letter and _is_boundary(first_letter[0], before, after, language):
+            cuts.append(place)
+            first_letter = None
+    return [text[start:end] for start, end in itertools.pairwise([*cuts, len(text)])]
+
+
+def _is_boundary(first_letter: str, before: str, after: str, language: str | None) -> bool:
+    """`first_letter` is that of the sentence which would end with `before`."""
+    following = regex.search(r"[\p{L}\p{N}]", after)
+    if not following or not _LETTER.search(after):
+        return False
+    if first_letter.isupper() and following[0].islower():
+        return False
+    return not (_TITLE.match(before) or (language in _DOTTED_ORDINALS and _ORDINAL.match(before)))
