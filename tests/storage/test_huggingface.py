@@ -17,6 +17,7 @@ import safetensors.numpy
 
 from tests.golden.own_models import OURS, TEXTS, logits, own_model
 from transformer_jax.config import load_config
+from transformer_jax.data import pretrained_tokenizers
 from transformer_jax.errors import InputError
 from transformer_jax.layers.feed_forward import ACTIVATIONS
 from transformer_jax.layers.norm import Norm
@@ -78,7 +79,8 @@ def test_import_then_export_returns_equal_tensors(name, tmp_path):
         np.testing.assert_array_equal(after[key], before[key], strict=True, err_msg=key)
     again = huggingface.load(tmp_path)
     assert_same(again, golden(name))
-    assert again.tokenizer.files() == golden(name).tokenizer.files()
+    for file in (GOLDEN / name).iterdir():
+        assert file.name not in pretrained_tokenizers.FILES or (tmp_path / file.name).read_bytes() == file.read_bytes()
     assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
 
 

@@ -14,10 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", type=options.text, metavar="TEXT", help="its continuation is printed as it comes")
     source.add_argument("--input", metavar="FILE", help="a prompt per line (default: stdin), answered a line each")
-    parser.add_argument("--max-tokens", type=options.count, metavar="N", help="default: 128, if the model has room")
-    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
-    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest tokens")
-    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest that sum to P")
+    group = parser.add_argument_group("sampling (an imported model's own settings replace these defaults)")
+    group.add_argument("--max-tokens", type=options.count, metavar="N", help="default: 128, if the model has room")
+    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: 1)")
+    group.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens (default: 0, all)")
+    group.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that sum to P (default: 1)")
     parser.add_argument("--seed", type=int, default=0, metavar="S")
 
 

@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import io
 import json
+import logging
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +18,12 @@ from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.packing import Packing, ramps
 from transformer_jax.data.store import Summary, TokenStore, token_dtype, write_tokens
 from transformer_jax.data.tokenizer import Tokenizer
-from transformer_jax.errors import InputError
+from transformer_jax.errors import InputError, is_out_of_memory
 from transformer_jax.models import ModelConfig
 
-CACHE_VERSION = 1
+log = logging.getLogger(__name__)
+
+CACHE_VERSION = 2
 
 
 class Batch(NamedTuple):
@@ -41,6 +45,11 @@ class Dataset:
     @property
     def fill(self) -> float:
         return float(self.packing.size.sum() / (len(self) * self.packing.width))
+
+    @property
+    def _starts_every_window(self) -> bool:
+        conventions = self.tokenizer.conventions
+        return bool(conventions and conventions.start_every_window and self.tokenizer.documents_need_start)
 
     def batch(self, rows: Int[np.ndarray, " rows"]) -> Batch:
         """The given rows. Those past the end are all padding."""
@@ -65,6 +74,8 @@ class Dataset:
 
         tokens = slots.read(store.tokens, begin + skip)
         if self.model.kind == "decoder":
+            if self._starts_every_window:
+                tokens = slots.with_edge(tokens, slots.first, self.tokenizer.start_id)
             labels = slots.read(store.tokens, begin + skip + 1)
             scored = slots.lay_out(slots.position >= np.repeat(context - 1 - skip, slots.sizes)) != 0
         else:  # each piece stands between START and END, in place of the tokens on either side of it
@@ -118,28 +129,52 @@ def evaluation_dataset(corpus: Corpus, model: ModelConfig, tokenizer: Tokenizer,
     out = io.BytesIO()
     lengths, summary = write_tokens(corpus, tokenizer, model.kind, model.max_length, out, keep_all=True)
     store = TokenStore(np.frombuffer(out.getbuffer(), token_dtype(tokenizer)), lengths, summary)
+    if summary.unknown:
+        log.warning(summary.unknown)
     return Dataset(store, _pack(store, model.kind, window or model.max_length, training=False), model, tokenizer)
 
 
 def training_dataset(
     corpus: Corpus, model: ModelConfig, tokenizer: Tokenizer, max_length: int, cache: epath.Path
 ) -> Dataset:
-    """Tokenised and packed once into `cache`, then memory-mapped. Another corpus or tokenizer replaces the cache."""
+    """Tokenised and packed once into `cache`, then memory-mapped. A damaged or outdated cache is made again."""
     _check_vocabulary(model, tokenizer)
     settings = CACHE_VERSION, corpus.fingerprint, model.kind, max_length, sorted(tokenizer.files().items())
     key = hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
     tokens_path, index_path = cache / f"{key}.tokens", cache / f"{key}.npz"
-    if not (index_path.exists() and tokens_path.exists()):
+    dtype = token_dtype(tokenizer)
+    if cached := _read_cache(tokens_path, index_path, dtype):
+        store, plan = cached
+    else:
+        if index_path.exists():
+            log.info(f"The token cache in {cache} is damaged, and is made again.")
         cache.rmtree(missing_ok=True)
         cache.mkdir(parents=True)
         with files.replacing(tokens_path) as out:
             lengths, summary = write_tokens(corpus, tokenizer, model.kind, max_length, out, keep_all=False)
-        plan = _pack(TokenStore(np.empty(0, int), lengths, summary), model.kind, max_length, training=True)
-        with files.replacing(index_path) as out:
-            np.savez(out, lengths=lengths, summary=json.dumps(dataclasses.asdict(summary)), **plan._asdict())
-
-    with index_path.open("rb") as file, np.load(file) as index:
-        plan = Packing(*(index[name] if index[name].ndim else index[name].item() for name in Packing._fields))
-        lengths, summary = index["lengths"], Summary(**json.loads(index["summary"].item()))
-    store = TokenStore(files.memory_map(tokens_path, token_dtype(tokenizer)), lengths, summary)
+        store = TokenStore(files.memory_map(tokens_path, dtype), lengths, summary)
+        plan = _pack(store, model.kind, max_length, training=True)
+        _write_index(index_path, store, plan)
+    if store.summary.unknown:
+        log.warning(store.summary.unknown)
     return Dataset(store, plan, model, tokenizer)
+
+
+def _write_index(path: epath.Path, store: TokenStore, plan: Packing) -> None:
+    summary = json.dumps(dataclasses.asdict(store.summary))
+    with files.replacing(path) as out:
+        np.savez(out, lengths=store.lengths, summary=summary, checksum=zlib.crc32(store.tokens.data), **plan._asdict())
+
+
+def _read_cache(tokens_path: epath.Path, index_path: epath.Path, dtype: np.dtype) -> tuple[TokenStore, Packing] | None:
+    """None if either file is missing or damaged. The index is a zip file, which has checksums of its own."""
+    try:
+        with index_path.open("rb") as file, np.load(file) as index:
+            plan = Packing(*(index[name] if index[name].ndim else index[name].item() for name in Packing._fields))
+            summary = Summary(**json.loads(index["summary"].item()))
+            store = TokenStore(files.memory_map(tokens_path, dtype), index["lengths"], summary)
+            return (store, plan) if zlib.crc32(store.tokens.data) == index["checksum"] else None
+    except Exception as error:  # the readers of zip and NumPy files share no narrower one
+        if is_out_of_memory(error):
+            raise
+        return None

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
 from jaxtyping import Int
 
+from transformer_jax.data import unknown
+from transformer_jax.data.conventions import clean
 from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from transformer_jax.errors import InputError
@@ -28,6 +30,7 @@ class Summary:
     text_bytes: int  # of the text that is scored
     empty: int
     too_long: int
+    unknown: str = ""  # names the characters that the tokenizer lacks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +39,7 @@ class TokenStore:
 
     translation        source END | target END
     prompt and answer  prompt, as generation sees it | answer END
-    document           START | text END
+    document           START | text END, or where the tokenizer adds no START, first token | the others END
     """
 
     tokens: Int[np.ndarray, " tokens"]
@@ -78,7 +81,8 @@ def _sample_units(examples: Iterable[Example], kind: str) -> Iterator[list[str]]
     step = SAMPLE_LINE_CHARACTERS
     for example in examples:
         if kind == "encoder-decoder":
-            yield [text[:step] for text in example.texts]
+            source, target = (text[:step] for text in example.texts)
+            yield [clean(source), target]
         else:
             for line in "\n".join(example.texts).split("\n"):
                 yield from ([line[i : i + step]] for i in range(0, len(line), step))
@@ -90,15 +94,24 @@ def write_tokens(
     """Tokenises a block at a time, on all cores. Documents of any length stay; pairs that are empty or longer than
     `max_length` are counted and left out, unless `keep_all`, which keeps the empty and refuses the long."""
     lengths, paired, text_bytes, empty, too_long, seen = [], False, 0, 0, 0, 0
+    tallies = unknown.Tally(tokenizer), unknown.Tally(tokenizer, targets=True)
     with progress_bar("Tokenising", None) as update:
         for block in _blocks(corpus.read()):
             paired, kept = len(block[0].texts) == 2, []
-            for example, parts in zip(block, _encode(block, tokenizer, kind, max_length), strict=True):
-                if not keep_all and not all(text.strip() for text in example.texts):
+            sides = [[example.texts[side] for example in block] for side in range(1 + paired)]
+            if kind == "encoder-decoder":
+                sides[0] = list(map(tokenizer.clean_source, sides[0]))
+            encoded = _encode(block, sides, tokenizer, tallies, max_length * MAX_TOKEN_CHARACTERS if paired else None)
+            for example, texts, ids in zip(block, zip(*sides, strict=True), zip(*encoded, strict=True), strict=True):
+                if not keep_all and not all(text.strip() for text in texts):
                     empty += 1
-                elif parts is not None:
+                elif not paired:
+                    document = _document(ids[0], tokenizer, kind)
+                    kept += document[:1], document[1:]
+                    text_bytes += len(texts[0].encode()) - _unscored_bytes(document, tokenizer)
+                elif parts := _pair(texts, ids, tokenizer, kind, max_length):
                     kept += parts
-                    text_bytes += len(example.texts[-1].encode())
+                    text_bytes += len(texts[1].encode())
                 elif keep_all:
                     raise InputError(f"{example.where}: longer than the {max_length} tokens that the model takes")
                 else:
@@ -106,14 +119,15 @@ def write_tokens(
             out.write(np.fromiter(itertools.chain.from_iterable(kept), token_dtype(tokenizer)).tobytes())
             lengths.append(np.fromiter(map(len, kept), np.int32).reshape(-1, 2))
             update(seen := seen + len(block), "examples")
-    if not seen or (keep_all and not text_bytes):
-        raise InputError(f"{corpus.name} holds no text")
+    report = _report_unknown(corpus, tallies, kind, paired)
+    if not seen or (keep_all and text_bytes <= 0):
+        raise InputError(f"{corpus.name} holds no text{' to score' if seen else ''}")
     if 2 * (empty + too_long) > seen:
         raise InputError(
             f"{corpus.name} loses most of its {seen:,} examples: {empty:,} are empty or have an empty side, "
             f"and {too_long:,} are longer than data.max_length={max_length} tokens"
         )
-    return np.concatenate(lengths), Summary(paired, text_bytes, empty, too_long)
+    return np.concatenate(lengths), Summary(paired, text_bytes, empty, too_long, report)
 
 
 def _blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
@@ -131,19 +145,51 @@ def _blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
         yield block
 
 
-def _encode(block: list[Example], tokenizer: Tokenizer, kind: str, limit: int) -> Iterator[list[list[int]] | None]:
-    """The two parts of each example, or None for a pair that is too long."""
-    start, end = [tokenizer.start_id], [tokenizer.end_id]
-    if len(block[0].texts) == 1:
-        yield from ([start, ids + end] for ids in tokenizer.encode([example.texts[0] for example in block]))
-        return
-    cut = limit * MAX_TOKEN_CHARACTERS
-    firsts = tokenizer.encode([example.texts[0][:cut] for example in block])
-    seconds = tokenizer.encode_targets([example.texts[1][:cut] for example in block])
-    for example, first, second in zip(block, firsts, seconds, strict=True):
-        if kind == "encoder-decoder":
-            parts, slots = [first + end, second + end], max(len(first), len(second)) + 1
-        else:
-            prompt = tokenizer.as_prompt(first)
-            parts, slots = [prompt, second + end], len(prompt) + len(second)
-        yield parts if slots <= limit and max(map(len, example.texts)) <= cut else None
+def _encode(
+    block: list[Example],
+    sides: list[list[str]],
+    tokenizer: Tokenizer,
+    tallies: Sequence[unknown.Tally],
+    cut: int | None,
+) -> list[list[list[int]]]:
+    """The ids of each side's texts, up to `cut` characters. Each side's unknown characters go to its tally."""
+    encoded = []
+    for texts, encode, tally in zip(sides, (tokenizer.encode, tokenizer.encode_targets), tallies, strict=False):
+        texts = [text[:cut] for text in texts]
+        encoded.append(encode(texts))
+        tally.add(texts, lambda index: block[index].where, encoded[-1])
+    return encoded
+
+
+def _document(ids: list[int], tokenizer: Tokenizer, kind: str) -> list[int]:
+    return tokenizer.as_document(ids) if kind == "decoder" else [tokenizer.start_id, *ids, tokenizer.end_id]
+
+
+def _unscored_bytes(document: list[int], tokenizer: Tokenizer) -> int:
+    """Nothing predicts a document's first token, which is text where there is no start token."""
+    return 0 if document[0] in tokenizer.special_ids else len(tokenizer.piece_text(document[0]).encode())
+
+
+def _pair(
+    texts: Sequence[str], ids: Sequence[list[int]], tokenizer: Tokenizer, kind: str, limit: int
+) -> list[list[int]] | None:
+    """The context and the tokens to predict, or None if they are too long."""
+    if kind == "encoder-decoder":
+        parts = [tokenizer.as_source(ids[0]), tokenizer.as_target(ids[1])]
+        slots = max(map(len, parts))
+    else:
+        parts = [tokenizer.as_prompt(ids[0]), [*ids[1], tokenizer.end_id]]
+        slots = sum(map(len, parts)) - 1
+    return parts if slots <= limit and max(map(len, texts)) <= limit * MAX_TOKEN_CHARACTERS else None
+
+
+def _report_unknown(corpus: Corpus, tallies: Sequence[unknown.Tally], kind: str, paired: bool) -> str:
+    """Names the unknown characters, and refuses a side that has so many that its loss would mean nothing."""
+    sides = ("sources", "targets") if kind == "encoder-decoder" else ("prompts", "answers") if paired else ("text",)
+    reports = []
+    for side, tally in zip(sides, tallies, strict=False):
+        if tally.counts:
+            reports.append(tally.describe(f" of the {side}"))
+        if tally.share > unknown.MOST_UNKNOWN:
+            raise InputError(f"{corpus.name}: {reports[-1]}. Choose a model whose tokenizer covers this text")
+    return "; ".join(reports)

@@ -1,14 +1,17 @@
 """What every tokenizer offers, and the SentencePiece one that we train."""
 
 import abc
+import dataclasses
 import io
 import logging
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import sentencepiece
 
+from transformer_jax.data.conventions import Conventions, clean
 from transformer_jax.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -25,10 +28,60 @@ class Tokenizer(abc.ABC):
     start_id: int  # starts a document: BOS or BERT's [CLS], or else `end_id`
     mask_id: int | None
     special_ids: frozenset[int]  # all that stand for no text: these three, padding, the unknown token
+    unknown_id: int | None = None  # what `encode` gives for a character that it lacks; with none, it leaves it out
+    knows_every_character: bool = True
+    conventions: Conventions | None = None  # formats 1 and 2 stored none
+
     prompts_need_start: bool = True
+    documents_need_start: bool = True
+    sources_need_start: bool = False  # and so do a translator's targets
+    sources_need_end: bool = True
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """An imported model's decoding settings, as in its generation_config.json."""
+        return self.conventions.generation if self.conventions else {}
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """Any of these ends an output. Only `end_id` is taught in training."""
+        return (self.end_id,)
+
+    @property
+    def suppressed_ids(self) -> frozenset[int]:
+        """The tokens that the model's own settings keep out of any output."""
+        words = [word[0] for word in self.generation.get("bad_words_ids", ()) if len(word) == 1]
+        listed = {*self.generation.get("suppress_tokens", ()), *words}
+        return frozenset(i for i in listed - {*self.end_ids} if i < self.vocab_size)
+
+    @property
+    def banned_ids(self) -> frozenset[int]:
+        """The tokens that a translation never holds."""
+        return self.special_ids - {*self.end_ids, *self.as_target([])} | self.suppressed_ids
+
+    def for_new_run(self) -> "Tokenizer":
+        """The same vocabulary, with the text handling that a run begun today gets."""
+        return self
+
+    def clean_source(self, text: str) -> str:
+        """A translator's source, spelt as it was in training."""
+        return clean(text) if self.conventions and self.conventions.clean_sources else text
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    def lacks(self, character: str, targets: bool = False) -> bool:
+        """Whether that character, standing alone, is lost in encoding."""
+        return False
+
+    def as_source(self, ids: list[int]) -> list[int]:
+        return [self.start_id] * self.sources_need_start + ids + [self.end_id] * self.sources_need_end
+
+    def as_target(self, ids: list[int]) -> list[int]:
+        return [self.start_id] * self.sources_need_start + ids + [self.end_id]
+
+    def as_document(self, ids: list[int]) -> list[int]:
+        return [self.start_id] * self.documents_need_start + ids + [self.end_id]
 
     def as_prompt(self, ids: list[int]) -> list[int]:
         return [self.start_id, *ids] if self.prompts_need_start or not ids else ids
@@ -45,6 +98,10 @@ class Tokenizer(abc.ABC):
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The name of each token."""
 
+    def piece_text(self, token: int) -> str:
+        """What one token writes, with the space that it may start with."""
+        return self.decode([[token]])[0]
+
     @abc.abstractmethod
     def files(self) -> dict[str, bytes]:
         """All that a model folder must hold to restore it, by file name."""
@@ -55,20 +112,26 @@ class SentencePieceTokenizer(Tokenizer):
 
     FILE = "sentencepiece.model"
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, conventions: Conventions | None = None) -> None:
         self.model = model
-        self.processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self.conventions = conventions
+        self.processor = sentencepiece.SentencePieceProcessor()
+        self.processor.load_from_serialized_proto(model)
         self.vocab_size = self.processor.vocab_size()
         self.start_id = self.end_id = self.processor.eos_id()
-        mask_id, unknown_id = self.processor.piece_to_id(MASK), self.processor.unk_id()
-        self.mask_id = None if mask_id == unknown_id else mask_id
-        self.special_ids = frozenset({self.end_id, unknown_id, mask_id})
+        self.unknown_id = self.processor.unk_id()
+        mask_id = self.processor.piece_to_id(MASK)
+        self.mask_id = None if mask_id == self.unknown_id else mask_id
+        self.special_ids = frozenset({self.end_id, self.processor.unk_id(), mask_id})
 
     @classmethod
     def train(
         cls, lines: Sequence[str], vocab_size: int, sentences: bool, mask: bool = False
     ) -> "SentencePieceTokenizer":
-        """Learns at most `vocab_size` pieces. `sentences` treats a text's first word as if a space came before it."""
+        """Learns at most `vocab_size` pieces.
+
+        `sentences` is for a translator: its sources are cleaned, and a text's first word counts as after a space.
+        """
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -95,12 +158,16 @@ class SentencePieceTokenizer(Tokenizer):
                 message = f"model.vocab_size={vocab_size} is too small: this corpus needs at least {needed[1]}"
                 raise InputError(message) from None
             raise InputError(f"no tokenizer can be trained on this corpus: {error}") from None
-        tokenizer = cls(model.getvalue())
+        tokenizer = cls(model.getvalue(), Conventions(clean_sources=sentences))
         if tokenizer.vocab_size < vocab_size:
             log.info(
                 f"The corpus supports {tokenizer.vocab_size:,} of the {vocab_size:,} pieces: the model uses those."
             )
         return tokenizer
+
+    def for_new_run(self) -> "SentencePieceTokenizer":
+        conventions = dataclasses.replace(self.conventions or Conventions(), clean_sources=True)
+        return SentencePieceTokenizer(self.model, conventions)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self.processor.encode(list(texts))
@@ -123,4 +190,4 @@ class SentencePieceTokenizer(Tokenizer):
         return [self.processor.id_to_piece(int(i)) for i in ids]
 
     def files(self) -> dict[str, bytes]:
-        return {self.FILE: self.model}
+        return {self.FILE: self.model} | (self.conventions.files() if self.conventions else {})

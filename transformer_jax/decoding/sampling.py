@@ -1,29 +1,50 @@
 """Greedy and random decoding over any model. Settings are arrays, so changing one compiles nothing."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from transformer_jax.decoding.beam import Step
 from transformer_jax.errors import InputError
 
+SMALLEST_TOP_P = 1e-30  # keeps only the likeliest token, as any smaller one would if float32 did not round it to 0
+_ALLOWED = {
+    "temperature": ("a number from 0", lambda x: 0 <= x < math.inf),
+    "top_k": ("a number from 0, and a whole one", lambda x: 0 <= x < math.inf and x == int(x)),
+    "top_p": ("a number above 0, up to 1", lambda x: 0 < x <= 1),
+}
+
 
 class Sampling(NamedTuple):
-    temperature: ArrayLike = 1.0  # 0 is greedy
-    top_k: ArrayLike = 0  # 0 keeps all
-    top_p: ArrayLike = 1.0
+    """How to draw a token. None leaves a setting to the model, or else at the value that changes nothing."""
+
+    temperature: Any = None  # 0 is greedy
+    top_k: Any = None  # 0 keeps all
+    top_p: Any = None
+
+    def over(self, defaults: "Sampling") -> "Sampling":
+        return Sampling(*(default if own is None else own for own, default in zip(self, defaults, strict=True)))
 
     def checked(self) -> "Sampling":
-        limits = {"temperature": "from 0", "top_k": "from 0", "top_p": "above 0, up to 1"}
-        for (name, allowed), value in zip(limits.items(), self, strict=True):
-            if isinstance(value, int | float) and not (0 < value <= 1 if name == "top_p" else 0 <= value < math.inf):
-                raise InputError(f"{name} must be a number {allowed}, not {value}")
-        top_k = min(self.top_k, 2**30) if isinstance(self.top_k, int) else self.top_k
-        return Sampling(jnp.float32(self.temperature), jnp.int32(top_k), jnp.float32(self.top_p))
+        """As arrays. A value that is traced under `jit` cannot be checked."""
+        temperature, top_k, top_p = map(_checked, self._fields, self.over(Sampling(1.0, 0, 1.0)))
+        return Sampling(jnp.float32(temperature), jnp.int32(top_k), jnp.maximum(jnp.float32(top_p), SMALLEST_TOP_P))
+
+
+def _checked(name: str, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        return value
+    allowed, test = _ALLOWED[name]
+    number = value.item() if isinstance(value, np.generic | np.ndarray | jax.Array) and value.size == 1 else value
+    if isinstance(number, bool) or not isinstance(number, int | float) or not test(number):
+        raise InputError(f"{name} must be {allowed}, not {number!r}")
+    return min(number, 2**30)  # fits 32 bits, and acts as any larger one
 
 
 class State(NamedTuple):
@@ -31,7 +52,7 @@ class State(NamedTuple):
 
     logits: Float[Array, "batch vocab"]  # for the next token
     tokens: Int[Array, "batch steps"]
-    lengths: Int[Array, " batch"]  # without the end token
+    lengths: Int[Array, " batch"]  # without `end_id`
     limits: Int[Array, " batch"]
     done: Bool[Array, " batch"]
     cache: PyTree
@@ -71,8 +92,13 @@ def advance(
     end_id: int,
     until_done: ArrayLike,
     draws: ArrayLike,
+    other_end_ids: Sequence[int] = (),
 ) -> State:
-    """Draws at most `draws` tokens, until that many rows are done. Each row has its own key."""
+    """Draws at most `draws` tokens, until that many rows are done. Each row has its own key.
+
+    Any of `other_end_ids` ends a row too. It may be text, such as a full stop, so it counts in the row's length.
+    """
+    end_ids = np.array([end_id, *other_end_ids])
 
     def draw(state: State) -> Array:
         uniform = jax.vmap(lambda key, n: jax.random.uniform(jax.random.fold_in(key, n)))(keys, state.lengths)
@@ -87,7 +113,7 @@ def advance(
         tokens = jnp.where(jnp.arange(state.tokens.shape[1]) == state.lengths[:, None], token[:, None], state.tokens)
         lengths = state.lengths + (token != end_id)
         logits, cache = step(token[:, None], state.cache)
-        done = (token == end_id) | (lengths >= state.limits) | jnp.isnan(logits[:, 0, 0])
+        done = (token[:, None] == end_ids).any(-1) | (lengths >= state.limits) | jnp.isnan(logits[:, 0, 0])
         return drawn + 1, State(logits[:, 0].astype(jnp.float32), tokens, lengths, state.limits, done, cache)
 
     def goes_on(carry: tuple[Array, State]) -> Array:
@@ -105,10 +131,10 @@ def sample(
     end_id: int,
     max_length: int,
     temperature: ArrayLike = 1.0,
-    top_k: ArrayLike = 0,
+    top_k: ArrayLike | None = 0,
     top_p: ArrayLike = 1.0,
 ) -> tuple[Int[Array, "batch max_length"], Int[Array, " batch"]]:
-    """Continues from the next-token `logits [batch, vocab]`. Temperature 0 is greedy, and `top_k=0` keeps all.
+    """Continues from the next-token `logits [batch, vocab]`. Temperature 0 is greedy, and `top_k` 0 or None keeps all.
 
     `step(tokens [batch, 1], cache)` returns logits `[batch, 1, vocab]` and the next cache. Returns the tokens
     `[batch, max_length]`, filled up with `end_id`, and how many come before it, `[batch]`. A row stops early if

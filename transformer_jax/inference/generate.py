@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import numbers
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from transformer_jax import sharding
+from transformer_jax.data import unknown
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding import sampling
 from transformer_jax.decoding.sampling import Sampling, State
@@ -22,17 +24,24 @@ from transformer_jax.inference.shapes import Where, bucket, encode_within, padde
 from transformer_jax.models import DecoderOnly, ModelConfig
 
 DEFAULT_TOKENS = 128
+TRANSFORMERS_TOP_K = 50  # what a model that asks for sampling gets there, unless it names another
 
 
 @dataclasses.dataclass(frozen=True)
 class _Prompts(Pool):
     end_id: int
+    other_end_ids: tuple[int, ...]
+    suppressed_ids: tuple[int, ...]
     vocabulary: int  # the table may have rows that no token uses
+
+    def allowed(self, logits: Array) -> Array:
+        logits = logits[..., : self.vocabulary]
+        return logits.at[..., self.suppressed_ids].add(-np.inf) if self.suppressed_ids else logits
 
     def start(self, variables: PyTree, *inputs: Array) -> State:
         tokens, lengths, limits = inputs
         logits, cache = DecoderOnly(self.config).apply(variables, tokens, lengths, self.steps, method="prefill")
-        return sampling.start(logits[:, : self.vocabulary], cache, self.steps, self.end_id, limits)
+        return sampling.start(self.allowed(logits), cache, self.steps, self.end_id, limits)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -41,10 +50,10 @@ def _advance(
 ) -> tuple[State, Any]:
     def step(tokens: Array, cache: PyTree) -> tuple[Array, PyTree]:
         logits, cache = DecoderOnly(pool.config).apply(variables, tokens, cache, method="step")
-        return logits[..., : pool.vocabulary], cache
+        return pool.allowed(logits), cache
 
     keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-    state = sampling.advance(step, state, keys, how, pool.end_id, until_done, draws)
+    state = sampling.advance(step, state, keys, how, pool.end_id, until_done, draws, pool.other_end_ids)
     return sharding.constrain_decoding(state), sharding.replicate((state.done, state.tokens, state.lengths))
 
 
@@ -55,6 +64,21 @@ def _row_seeds(prompts: Sequence[str], seed: int, repeats: collections.Counter[i
         seeds.append((seed, (digest + repeats[digest]) % 2**32))
         repeats[digest] += 1
     return np.array(seeds, np.uint32)
+
+
+def _with_models_settings(how: Sampling, settings: dict[str, Any]) -> Sampling:
+    """The model's own generation settings fill in what the user left open."""
+    top_k = settings.get("top_k", TRANSFORMERS_TOP_K if settings.get("do_sample") else None)
+    own = Sampling(settings.get("temperature"), top_k, settings.get("top_p"))
+    if settings.get("do_sample") is False and all(value is None for value in how):
+        return own._replace(temperature=0.0)
+    return how.over(own)
+
+
+def _default_tokens(prompt_tokens: int, settings: dict[str, Any]) -> int:
+    """The model's `max_length` counts the prompt too."""
+    room = settings.get("max_length", 0) - prompt_tokens
+    return settings.get("max_new_tokens") or (room if room > 0 else DEFAULT_TOKENS)
 
 
 def generate(
@@ -70,32 +94,41 @@ def generate(
     every: int | None = None,
 ) -> Iterator[tuple[int, str]]:
     """Yields each prompt's index and continuation: once, or as it grows by `every` tokens."""
-    how, end = how.checked(), tokenizer.end_id
-    if max_tokens is not None and not 1 <= max_tokens < config.max_length:
+    how = _with_models_settings(how, tokenizer.generation).checked()
+    if max_tokens is not None and not (
+        isinstance(max_tokens, numbers.Integral) and 1 <= max_tokens < config.max_length
+    ):
         raise InputError(f"max_tokens must be from 1 to {config.max_length - 1} for this model, not {max_tokens}")
-    if not 0 <= seed < 2**32:
+    if not (isinstance(seed, numbers.Integral) and 0 <= seed < 2**32):
         raise InputError(f"the seed must be from 0 to 2**32 - 1, not {seed}")
     room = config.max_length - tokenizer.prompts_need_start - (max_tokens or 1)
     beside = f" (with {max_tokens} new tokens to come)" if max_tokens else ""
     encoded = encode_within(tokenizer, prompts, room, lambda index: where(index) + beside)
     encoded = list(map(tokenizer.as_prompt, encoded))
-    seeds, wanted = _row_seeds(prompts, seed, repeats), max_tokens or DEFAULT_TOKENS
-    steps = bucket(wanted, config.max_length)
+    unknown.warn(tokenizer, prompts, where)
+    seeds = _row_seeds(prompts, seed, repeats)
+    limits = [
+        min(int(max_tokens or _default_tokens(len(ids), tokenizer.generation)), config.max_length - len(ids))
+        for ids in encoded
+    ]
+    steps = bucket(max(limits, default=1), config.max_length)
+    other_end_ids = tuple(i for i in tokenizer.end_ids if i != tokenizer.end_id)
+    special = tokenizer.end_id, other_end_ids, tuple(sorted(tokenizer.suppressed_ids)), tokenizer.vocab_size
 
     def width_of(index: int) -> int:
         return bucket(len(encoded[index]), config.max_length)
 
     def inputs(pool: Pool, indices: list[int]) -> tuple[np.ndarray, ...]:
         tokens, lengths = padded([encoded[index] for index in indices], len(indices), pool.width)
-        return tokens, lengths, np.minimum(wanted, config.max_length - lengths)
+        return tokens, lengths, np.array([limits[index] for index in indices], np.int32)
 
     for width, same_width in itertools.groupby(sorted(range(len(prompts)), key=width_of), key=width_of):
         queue, state = Queue(list(same_width), inputs), None
-        pool = _Prompts(config, *shape_for(config, len(queue.waiting), 1, width, steps), end, tokenizer.vocab_size)
+        pool = _Prompts(config, *shape_for(config, len(queue.waiting), 1, width, steps), *special)
         while queue.waiting or queue.working:
             filled = queue.fill(pool, variables, state)
             row_seeds = seeds[[queue.working.get(row, 0) for row in range(pool.rows)]]
-            state, results = _advance(pool, variables, *filled, row_seeds, how, np.int32(every or wanted))
+            state, results = _advance(pool, variables, *filled, row_seeds, how, np.int32(every or steps))
             done, tokens, lengths = jax.device_get(results)
             for row, index in [*queue.release(done), *(queue.working.items() if every else ())]:
                 yield index, _continuation(tokenizer, encoded[index], tokens[row, : lengths[row]].tolist())

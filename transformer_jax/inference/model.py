@@ -94,9 +94,9 @@ class Model:
         self,
         prompts: Sequence[str],
         max_tokens: int | None = None,
-        temperature: float = 1.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int = 0,
         *,
         where: Where = line_number,
@@ -104,7 +104,8 @@ class Model:
     ) -> list[str]:
         """The continuation of each prompt, without the prompt. Temperature 0 is greedy.
 
-        It stops at the end token, or after `max_tokens`: by default 128, or as many as the model has room for. Calls
+        What is None is as an imported model's own settings say, or else temperature 1 with no top-k or top-p.
+        It stops at an end token, or after `max_tokens`: by default 128, or as many as the model has room for. Calls
         that share one Counter as `repeats` draw as if their prompts were one list.
         """
         how, repeats = Sampling(temperature, top_k, top_p), collections.Counter() if repeats is None else repeats
@@ -115,9 +116,9 @@ class Model:
         self,
         prompt: str,
         max_tokens: int | None = None,
-        temperature: float = 1.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int = 0,
     ) -> Iterator[str]:
         """`generate` for one prompt, in pieces as they come."""

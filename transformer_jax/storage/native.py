@@ -15,8 +15,8 @@ from jaxtyping import PyTree
 
 from transformer_jax import files
 from transformer_jax.config.schema import DecodeConfig
-from transformer_jax.data import pretrained_tokenizers
-from transformer_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
+from transformer_jax.data import stored_tokenizers
+from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError, first_line, is_out_of_memory
 from transformer_jax.layers.config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig, param_shapes
@@ -71,11 +71,7 @@ def write_tokenizer(folder: epath.Path, tokenizer: Tokenizer) -> None:
 
 
 def read_tokenizer(folder: epath.Path) -> Tokenizer:
-    path = folder / SentencePieceTokenizer.FILE
-    if not path.exists():
-        return pretrained_tokenizers.load(folder)
-    with reading(path):
-        return SentencePieceTokenizer(path.read_bytes())
+    return stored_tokenizers.load(folder)
 
 
 def write_weights(folder: epath.Path, params: PyTree) -> None:

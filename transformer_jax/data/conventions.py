@@ -1,0 +1,44 @@
+"""How a model's text is handled beyond its vocabulary, and the settings that a pretrained model brought along."""
+
+import dataclasses
+import json
+import unicodedata
+from typing import Any
+
+FILE = "conventions.json"
+INVISIBLE = "\u00ad\u200b\ufeff"  # soft hyphen, zero-width space, stray byte order mark. Joiners carry meaning.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """They travel with the tokenizer's files, so that every run and export of a model has them."""
+
+    clean_sources: bool = False
+    # Each window of a long document opens with the start token, if texts get one, and not with the token before it.
+    start_every_window: bool = False
+    generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in generation_config.json
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)  # the keys of config.json that export gives back
+    chat_templates: dict[str, str] = dataclasses.field(default_factory=dict)  # all but the default one, by file name
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if not isinstance(value := getattr(self, field.name), bool if field.type is bool else dict):
+                raise ValueError(f"{field.name} cannot be {value!r}")
+
+    def files(self) -> dict[str, bytes]:
+        return {FILE: json.dumps(dataclasses.asdict(self), indent=2).encode() + b"\n"}
+
+
+IMPORTED = Conventions(start_every_window=True)
+
+
+def clean(text: str) -> str:
+    """The one spelling of texts that look alike: composed accents, single plain spaces, no invisible characters.
+
+    NFKC would go too far: it turns 10² into 102.
+    """
+    if not text.isascii():
+        for character in INVISIBLE:
+            text = text.replace(character, "")
+        text = unicodedata.normalize("NFC", text)
+    return " ".join(text.split())
