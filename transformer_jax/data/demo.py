@@ -8,7 +8,7 @@ import random
 import zlib
 from collections.abc import Sequence
 
-from transformer_jax.data.tables import Rows, pick_columns
+from transformer_jax.data.tables import RecordTable
 from transformer_jax.errors import InputError
 
 SIZES = {"train": 20_000, "val": 200, "test": 500}
@@ -95,6 +95,6 @@ def pairs(split: str) -> list[list[str]]:
     return list(found.values())
 
 
-def read(name: str, columns: Sequence[str], counts: Sequence[int]) -> Rows:
-    picked = pick_columns(("en", "de"), columns, counts, name)
-    return enumerate(([pair[i] for i in picked] for pair in pairs(name.removeprefix("demo:"))), 1)
+def table(name: str) -> RecordTable:
+    records = [{"en": english, "de": german} for english, german in pairs(name.removeprefix("demo:"))]
+    return RecordTable(name, lambda: enumerate(records, 1))

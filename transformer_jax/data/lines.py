@@ -10,36 +10,80 @@ from pathlib import Path
 
 from transformer_jax.errors import InputError
 
-MAX_LINE_BYTES = 16 * 2**20
+MAX_LINE_CHARACTERS = 16 * 2**20
 BLOCK_BYTES = 2**20
+ENCODING_ADVICE = "name its encoding, such as utf-16, cp1252 or shift_jis, with data.encoding or --encoding"
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    return itertools.chain.from_iterable(read_blocks(path))
+def check_encoding(encoding: str) -> str:
+    """Python's own name for a text encoding."""
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise InputError(f"{encoding!r} is not a text encoding; try utf-8, utf-16, cp1252 or shift_jis") from None
+    return codecs.lookup(encoding).name
 
 
-def read_blocks(path: Path) -> Iterator[list[str]]:
+def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+    return itertools.chain.from_iterable(read_blocks(path, encoding))
+
+
+def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[list[str]]:
+    return _split_lines(read_text(path, encoding), str(path))
+
+
+def line_blocks(file: io.BufferedIOBase, name: str, encoding: str = "utf-8") -> Iterator[list[str]]:
+    """Lists of lines, as they arrive. Only LF ends a line; a CR before it and a BOM are dropped."""
+    return _split_lines(_decode(file, name, encoding), name)
+
+
+def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+    """The text of a file, which may be gzipped, in chunks that end anywhere."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            yield from line_blocks(file, str(path))
+            yield from _decode(file, str(path), encoding)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def line_blocks(file: io.BufferedIOBase, name: str) -> Iterator[list[str]]:
-    """Lists of lines, as they arrive. Only LF ends a line; a CR before it and a BOM are dropped."""
-    count, rest = 0, b""
-    while block := file.read1(BLOCK_BYTES):
-        rest += block
-        if (end := rest.find(b"\n")) > MAX_LINE_BYTES or (end < 0 and len(rest) > MAX_LINE_BYTES):
-            raise InputError(f"{name}, line {count + 1}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
-        if end >= 0:
-            whole, _, rest = rest.rpartition(b"\n")
-            lines = _decode(whole, name, count)
+def _decode(file: io.BufferedIOBase, name: str, encoding: str) -> Iterator[str]:
+    decoder = codecs.getincrementaldecoder(check_encoding(encoding))()
+    line = 1
+    while True:
+        block = file.read1(BLOCK_BYTES)
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+            problem = f"byte 0x{error.object[error.start]:02X} is not {encoding.upper()}"
+            raise InputError(f"{name}, line {line}: {problem}; {ENCODING_ADVICE}") from None
+        except UnicodeError as error:  # UTF-16 without a BOM, before Python 3.13
+            raise InputError(f"{name}, line {line}: {error}; {ENCODING_ADVICE}") from None
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise InputError(f"{name}, line {line}: a NUL byte. If the file is text, {ENCODING_ADVICE}")
+        if text:
+            line += text.count("\n")
+            yield text
+        if not block:
+            return
+
+
+def _split_lines(chunks: Iterator[str], name: str) -> Iterator[list[str]]:
+    count = 0
+    rest = ""
+    for chunk in chunks:
+        lines = chunk.split("\n")
+        lines[0] = rest + lines[0]
+        if len(lines[0]) > MAX_LINE_CHARACTERS:
+            limit = f"{MAX_LINE_CHARACTERS >> 20} Mi characters"
+            raise InputError(f"{name}, line {count + 1}: longer than the limit of {limit}")
+        rest = lines.pop()
+        if lines:
             count += len(lines)
-            yield lines
-    if rest.removeprefix(codecs.BOM_UTF8):
-        lines = _decode(rest, name, count)
+            yield _trimmed(lines)
+    if rest.removeprefix("\ufeff"):
+        lines = _trimmed([rest])
         if count == 0 and "\r" in lines[0]:
             raise InputError(
                 f"{name}, line 1: the lines seem to end in CR alone; save the file with LF or CRLF line ends"
@@ -47,16 +91,6 @@ def line_blocks(file: io.BufferedIOBase, name: str) -> Iterator[list[str]]:
         yield lines
 
 
-def _decode(data: bytes, name: str, lines_before: int) -> list[str]:
-    def refuse(offset: int, problem: str) -> InputError:
-        line = lines_before + data.count(b"\n", 0, offset) + 1
-        return InputError(f"{name}, line {line}: {problem}; save it as UTF-8 text")
-
-    try:
-        text = data.decode()
-    except UnicodeDecodeError as error:
-        raise refuse(error.start, f"byte 0x{data[error.start]:02X} is not UTF-8") from None
-    if "\0" in text:
-        raise refuse(data.index(0), "a NUL byte, so this is not text")
+def _trimmed(lines: list[str]) -> list[str]:
     # Joining files with `cat` leaves a BOM at the start of a later line.
-    return [line.removeprefix("\ufeff").rstrip("\r") for line in text.split("\n")]
+    return [line.removeprefix("\ufeff").rstrip("\r") for line in lines]

@@ -2,30 +2,48 @@
 
 import importlib.util
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from transformer_jax.data.tables import Rows, pick_columns, say_once
+from transformer_jax.data.tables import RecordTable
 from transformer_jax.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 
-RECORDS_PER_READ = 4096
+RECORDS_PER_READ = 1024
 
 
-def read(name: str, columns: Sequence[str], counts: Sequence[int]) -> Rows:
-    source, picked = _data_source(name), None
-    for start in range(0, len(source), RECORDS_PER_READ):
-        records = source.__getitems__(range(start, min(start + RECORDS_PER_READ, len(source))))
-        for number, record in enumerate(records, start + 1):
-            if picked is None:
-                keys = [key for key, value in record.items() if isinstance(value, bytes | str)]
-                picked = [keys[i] for i in pick_columns(keys, columns, counts, name)]
-                say_once(f"{name}: using the fields {', '.join(map(repr, picked))}; data.columns picks others.")
-            try:
-                yield number, [text.decode() if isinstance(text := record[key], bytes) else text for key in picked]
-            except UnicodeDecodeError:
-                raise InputError(f"{name}, line {number}: the text is not UTF-8") from None
+def table(name: str, whole_shards: bool = False) -> RecordTable:
+    """The text features of a split. `whole_shards` reads a slice of a Parquet dataset as runs of format 2 did."""
+    source = _data_source(name)
+    spans = [range(len(source))] if whole_shards else _spans(source, name)
+
+    def records() -> Iterator[dict[str, str]]:
+        for span in spans:
+            for start in range(0, len(span), RECORDS_PER_READ):
+                for record in source.__getitems__(span[start : start + RECORDS_PER_READ]):
+                    yield {
+                        key: value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+                        for key, value in record.items()
+                        if isinstance(value, bytes | str)
+                    }
+
+    return RecordTable(name, lambda: enumerate(records(), 1))
+
+
+def _spans(source: Any, name: str) -> list[range]:
+    """Which of a source's records are in its split. A Parquet source holds every shard that a slice touches, whole."""
+    shards = source.dataset_info.splits[source.split].file_instructions
+    if all(shard.takes_all for shard in shards) or len(source) == sum(shard.take for shard in shards):
+        return [range(len(source))]
+    spans = []
+    start = 0
+    for shard in shards:
+        spans.append(range(start + shard.skip, start + shard.skip + shard.take))
+        start += shard.examples_in_shard
+    if start != len(source):
+        raise InputError(f"{name}: its files hold {len(source):,} rows, not the {start:,} listed; prepare it again")
+    return spans
 
 
 def _data_source(name: str) -> Any:

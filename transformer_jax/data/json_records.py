@@ -1,0 +1,104 @@
+"""The rows of a JSON file: a value on each line, values that span lines, or the items of one array."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformer_jax.data.lines import MAX_LINE_CHARACTERS, read_lines, read_text
+from transformer_jax.data.tables import Records
+from transformer_jax.errors import InputError
+
+BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
+BETWEEN_ITEMS = re.compile(r"[\s,]*")
+
+
+def read_json_lines(path: Path, encoding: str) -> Records:
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if line and not line.isspace():
+            try:
+                yield number, _fields(json.loads(line))
+            except (ValueError, RecursionError) as error:
+                raise _invalid(path, number, error) from None
+
+
+def read_json_values(path: Path, encoding: str) -> Records:
+    """Values one after another, where an array gives its items. Only the item being read is held in memory."""
+    stream = _Stream(path, encoding)
+    while start := stream.skip(BETWEEN_VALUES):
+        if start != "[":
+            yield stream.line, stream.record()
+            continue
+        stream.position += 1
+        while stream.skip(BETWEEN_ITEMS) != "]":
+            yield stream.line, stream.record()
+        stream.position += 1
+
+
+class _Stream:
+    """A position in a text that arrives in chunks."""
+
+    def __init__(self, path: Path, encoding: str) -> None:
+        self.path = path
+        self.chunks: Iterator[str] = read_text(path, encoding)
+        self.decoder = json.JSONDecoder()
+        self.text = ""
+        self.position = 0
+        self.line = 1
+
+    def skip(self, pattern: re.Pattern[str]) -> str:
+        """Moves past `pattern` and returns the next character, or nothing at the end."""
+        while True:
+            match = pattern.match(self.text, self.position)
+            assert match
+            self._move_to(match.end())
+            if self.position < len(self.text) or not self._read_more():
+                return self.text[self.position : self.position + 1]
+
+    def record(self) -> dict[str, Any]:
+        while True:
+            try:
+                value, end = self.decoder.raw_decode(self.text, self.position)
+                fields = _fields(value)
+            except (ValueError, RecursionError) as error:
+                line = self.line + self.text.count("\n", self.position, getattr(error, "pos", 0))
+                if len(self.text) - self.position > MAX_LINE_CHARACTERS:
+                    limit = f"a row may have {MAX_LINE_CHARACTERS >> 20} Mi characters"
+                    raise InputError(f"{_invalid(self.path, line, error)}, or too long: {limit}") from None
+                if not self._read_more():
+                    raise _invalid(self.path, line, error) from None
+            else:
+                self._move_to(end)
+                return fields
+
+    def _move_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def _read_more(self) -> bool:
+        chunk = next(self.chunks, "")
+        self.text = self.text[self.position :] + chunk
+        self.position = 0
+        return bool(chunk)
+
+
+def _invalid(path: Path, line: int, error: Exception) -> InputError:
+    return InputError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)})")
+
+
+def _fields(value: object) -> dict[str, Any]:
+    """The fields of a row by lower-case name. Those of an inner object, as in {"translation": {...}}, count too."""
+    if isinstance(value, list):
+        return {f"#{i}": item for i, item in enumerate(value, 1)}
+    if not isinstance(value, dict):
+        return {"text": value}
+    fields: dict[str, Any] = {}
+    for key, item in value.items():
+        if not isinstance(item, dict):
+            fields[key.casefold()] = item  # over any inner field of its name
+            continue
+        for name, inner in _fields(item).items():
+            if name not in map(str.casefold, value) or name == key.casefold():
+                fields[name] = [fields[name], inner] if name in fields else inner  # two of a name are not a text
+    return fields

@@ -1,0 +1,213 @@
+"""The one place that guesses how a table is laid out: its delimiter, title rows, header and columns."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from transformer_jax.data import columns
+from transformer_jax.data.columns import find_columns, is_known_name, language, role
+from transformer_jax.data.tables import COLUMNS_SETTING, DelimitedTable, Dialect, Layout, Picked, Row, Table
+from transformer_jax.errors import InputError
+
+SAMPLE_ROWS = 200
+SAMPLE_CHARACTERS = 2**22
+TITLE_ROWS = 20
+TEXT_COUNTS = {"encoder-decoder": (2,), "decoder": (1, 2), "encoder": (1,)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What is known of a table before it is looked at."""
+
+    kind: str  # of the model
+    columns: str = ""
+    header: bool | None = None
+    bound: str = ""  # the columns that an earlier header bound: alternatives, as in `de,en|2,1`
+    first_shard: Layout | None = None
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """How many texts an example may have."""
+        return TEXT_COUNTS[self.kind]
+
+    def find_by_name(self, names: Sequence[str]) -> Picked | None:
+        """The columns that are bound, or else that are asked for, if that is by name and they are among `names`."""
+        for wanted, loosely in (self.bound.partition("|")[0], True), (self.columns, False):
+            if not columns.is_by_number(wanted) and (picked := find_columns(wanted, names, loosely)):
+                return picked
+        return None
+
+
+def guess_layout(table: Table, request: Request) -> Layout | None:
+    """The layout that `request` and the first rows show, or None for an empty table. Refuses an unclear one."""
+    if isinstance(table, DelimitedTable):
+        dialect = _dialect(table, request)
+        rows = _without_titles(sample(table.rows(dialect)), request)
+        if not rows:
+            return None
+        line, first = rows[0]
+        if _is_several_rows(first):
+            raise InputError(f"{table.name}, line {line}: rows end in CR alone; save it with LF or CRLF line ends")
+        body: list[Sequence[Any]] = [[*cells, *[""] * (len(first) - len(cells))] for _, cells in rows]
+        has_header = _is_header(body, request) if request.header is None else request.header
+        names = tuple(first) if has_header else ("",) * len(first)
+        picked = _pick(f"{table.name}, line {line}", names, body[has_header:], request)
+        return Layout(names, picked, dialect, line + has_header)
+    records = sample(table.records())
+    if not records:
+        return None
+    names = tuple(dict.fromkeys(key for _, fields in records for key in fields))
+    body = [[fields.get(name) for name in names] for _, fields in records]
+    return Layout(names, _pick(f"{table.name}, line {records[0][0]}", names, body, request))
+
+
+def sample(rows: Iterator[tuple[int, Any]], until_broken: bool = False) -> list[tuple[int, Any]]:
+    """The first rows of a table."""
+    found = []
+    size = 0
+    with contextlib.suppress(*[InputError] * until_broken):
+        for row in itertools.islice(rows, SAMPLE_ROWS):
+            found.append(row)
+            if (size := size + len(repr(row))) > SAMPLE_CHARACTERS:
+                break
+    return found
+
+
+def tab_dialect(table: DelimitedTable) -> Dialect:
+    """In a TSV quotes are text, unless they wrap every cell."""
+    head = [line for line in itertools.islice(table.lines(), TITLE_ROWS) if line.strip()]
+    return Dialect("\t", len(head) > 1 and all(re.fullmatch('".*"', c) for line in head for c in line.split("\t")))
+
+
+def _filled(cells: Sequence[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
+
+
+def _is_several_rows(cells: Sequence[str]) -> bool:
+    widths = [len(row.split("\0")) for row in "\0".join(cells).split("\r") if row and row[0] != "\n"]
+    return len(widths) > 1 and min(widths) == max(widths) > 1
+
+
+def _is_named(cells: Sequence[str], request: Request) -> bool:
+    return bool(request.find_by_name(cells)) or all(map(is_known_name, _filled(cells)[:2]))
+
+
+def _dialect(table: DelimitedTable, request: Request) -> Dialect:
+    """The one that shows a header, or else that gives the most rows the same number of cells."""
+    if not table.is_csv:
+        return tab_dialect(table)
+    lines = sample(table.rows(Dialect("")), until_broken=True)
+    scores = {}
+    for delimiter in ",;\t|":
+        rows = [cells for _, cells in _without_titles(sample(table.rows(Dialect(delimiter)), True), request)]
+        widths = [len(cells) for cells in rows if len(_filled(cells)) > 1]
+        has_header = bool(rows) and len(rows[0]) > 1 and _is_named(rows[0], request)
+        scores[delimiter] = has_header, max(map(widths.count, widths), default=0)
+    has_header, agreeing = max(scores.values())
+    best = [delimiter for delimiter, score in scores.items() if score == (has_header, agreeing)]
+    if 1 in request.counts and lines and not has_header:
+        top = lines[0][1]
+        is_one_name = not set(top[0]) & set(scores) and (request.header or _is_named(top, request))
+        if is_one_name or (2 * agreeing <= len(lines) and len(columns.split_columns(request.columns)) < 2):
+            return Dialect("")
+    if len(best) > 1 and agreeing:
+        raise InputError(
+            f"{table.name}, line 1: both {best[0]!r} and {best[1]!r} could separate the columns; add a header row"
+        )
+    return Dialect(best[0])
+
+
+def _without_titles(rows: list[Row], request: Request) -> list[Row]:
+    """Drops rows of one cell, such as a title or Excel's `sep=;`, that stand above a header."""
+    for index, (_, cells) in enumerate(rows[:TITLE_ROWS]):
+        if len(_filled(cells)) > 1:
+            is_header = request.header is not False and _is_named(cells, request)
+            return rows[index:] if is_header or (request.header and 1 not in request.counts) else rows
+    return rows
+
+
+def _text_columns(names: Sequence[str], body: list[Sequence[Any]]) -> list[int]:
+    distinct = {repr(cells): cells for cells in body}.values()
+    return [i for i, name in enumerate(names) if columns.holds_text(name, [cells[i] for cells in distinct])]
+
+
+def _is_header(rows: list[Sequence[Any]], request: Request) -> bool:
+    """Whether the first row has the names that were asked for, well-known ones, or a word above numbers or labels."""
+    first, *body = rows
+    if request.find_by_name(first) or all(map(is_known_name, _filled(first))):
+        return True
+    if any(columns.is_prose(cell) and not is_known_name(cell.rstrip("#.:")) for cell in first):
+        return False
+    text = _text_columns(first, body)
+    if sum(is_known_name(first[i]) for i in text) > 1 or (1 in request.counts and "text" in map(role, first)):
+        return True
+    return any(
+        role(name) in columns.METADATA or (body and all(columns.is_identifier(cells[i]) for cells in body))
+        for i, name in enumerate(first)
+        if i not in text and name.strip() and not columns.is_identifier(name)
+    )
+
+
+def _pick(where: str, names: Sequence[str], body: list[Sequence[Any]], request: Request) -> Picked:
+    """The columns by name, by number, by their place in the first shard, or else by what they hold."""
+
+    def refusal(problem: str) -> InputError:
+        cells = [next((row[i] for row in body if row[i] not in (None, "")), "") for i in range(len(names))]
+        listed = [f"{i + 1}{f' {name!r}' if name else ''}: {cells[i]!r:.40}" for i, name in enumerate(names[:30])]
+        return InputError(f"{where}: {problem}. Pick by name or number with {COLUMNS_SETTING}: {'; '.join(listed)}")
+
+    by_number = request.columns or request.bound.rpartition("|")[2]
+    if picked := request.find_by_name(names) or find_columns(by_number, names):
+        return picked
+    text = _text_columns(names, body)
+    shard = request.first_shard
+    if shard and not any(names) and len(shard.names) == len(names):
+        if request.columns or all(parts[0] in text for parts in shard.picked):
+            return shard.picked
+    elif shard and any(names) and request.bound and not request.columns:
+        raise refusal(f"the first file's columns, {request.bound}, are not all here")
+    if request.columns:
+        missing = [column for column in columns.split_columns(request.columns) if not find_columns(column, names)]
+        shown = ", ".join(repr(name[:30]) for name in (names if any(names) else body[0])[:30])
+        raise InputError(f"{where}: data.columns={missing[0]} is no single name or number (from 1) among {shown}")
+    if len(names) < min(request.counts):
+        raise InputError(f"{where}: one column, where translation needs a source and a target")
+    picked = _by_meaning(names, text, request.counts)
+    if not picked:
+        wanted = " or ".join(map(str, request.counts))
+        raise refusal(f"it is not clear what to read, as {len(text)} column(s) hold text and this model takes {wanted}")
+    if disagrees(columns.spell_columns(picked, names), request.bound):
+        raise refusal(f"these are not the columns that the model is trained on, {request.bound.partition('|')[0]}")
+    return picked
+
+
+def _by_meaning(names: Sequence[str], text: list[int], counts: Sequence[int]) -> Picked | None:
+    roles = [role(name) for name in names]
+    prompt = [i for part in columns.PROMPT_PARTS for i, found in enumerate(roles) if found == part]
+    answers = [i for i, found in enumerate(roles) if found in columns.ANSWERS and 2 in counts]
+    targets = answers or [i for i in text if roles[i] in columns.TARGETS and 2 in counts]
+    if prompt and len(targets) == 1 and set(text) <= {*prompt, *targets}:
+        return tuple(prompt), tuple(targets)
+    folded = [name.strip().casefold() for name in names]
+    for name in columns.DOCUMENTS:
+        if 1 in counts and folded.count(name) == 1 and not (answers if name == "text" else targets):
+            return ((folded.index(name),),)
+    sides = [i for i in text if language(names[i]) or roles[i] in columns.SOURCES + columns.TARGETS]
+    if len(sides) == 2:
+        text = sides
+    if len(text) not in counts or (text == [0] and 2 in counts and folded in (["", ""], ["#1", "#2"])):
+        return None  # in the second case, a short answer cannot be told from a label
+    return tuple((i,) for i in sorted(text, key=lambda i: (i in targets) - (roles[i] in columns.SOURCES)))
+
+
+def disagrees(found: str, bound: str) -> bool:
+    """Whether a pair of columns is in other languages than the bound pair, or has its names the other way round."""
+    ours, theirs = (columns.split_columns(names.partition("|")[0].casefold()) for names in (found, bound))
+    if len(ours) != 2 or len(theirs) != 2:
+        return False
+    if all(map(language, ours + theirs)):
+        return list(map(language, ours)) != list(map(language, theirs))
+    return ours[0] == theirs[1] or ours[1] == theirs[0]
