@@ -61,7 +61,7 @@ def running(path, detect_races=True):
             yield "pallas"
         else:
             tpu = selection.module("tpu")
-            stack.enter_context(mock.patch.object(tpu, "attend", functools.partial(tpu.attend, block=128)))
+            stack.enter_context(mock.patch.object(tpu, "variants", lambda _: [tpu.Variant(128, 128, 2, chunk=256)]))
             stack.enter_context(interpret("tpu", detect_races=detect_races))
             yield "pallas"
 

@@ -1,14 +1,22 @@
-"""Fused attention for TPUs, in Pallas: one forward kernel, one for dq, and one for dk and dv.
+"""Fused attention for TPUs, in Pallas: one forward kernel and one backward kernel.
 
-Each kernel holds a tile of queries (or of keys) and steps over the blocks that the tile's ranges cover. The bounds
-of that walk are prefetched into scalar memory, where they steer which block the pipeline loads next.
+A step of the grid takes a *tile* of queries, for one head or several. The row's keys and values stay in VMEM from
+step to step, and a loop inside the kernel visits only the *blocks* of them that the tile's ranges reach. So no step
+idles, and no key is loaded twice. A block that every query of the tile sees whole is not masked.
 
-Scores are laid out [keys, queries]. All that belongs to a query (its range, maximum and sum) is then a row that
-broadcasts over sublanes, and the three kernels share one way to mask and to drop.
+The backward kernel walks in the same way. It finishes a tile's dq in one step, and sums dk and dv in VMEM until the
+row ends. No output block is visited twice, and the order of every sum is fixed.
+
+Keys that do not all fit in VMEM are cut into *chunks*. Each chunk gets a launch of its own, which takes up the
+queries' results where the launch before left them.
+
+Arrays are laid out [dim, length], which fills the lanes whatever the head size, and scores [keys, queries]. All that
+belongs to a query (its range, maximum and sum) is then a row that broadcasts over sublanes.
 """
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,53 +28,53 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt32
 
-from transformer_jax.kernels.attention.dense import LOWEST, reciprocal
-from transformer_jax.kernels.attention.ranges import Ranges, Span, block_bounds
-from transformer_jax.kernels.dropout import kept
+from transformer_jax.kernels.attention.dense import LOWEST
+from transformer_jax.kernels.attention.ranges import Ranges, Span, block_bounds, span
+from transformer_jax.kernels.dropout import COLUMN_STRIDE, kept, skip_rows
 
 if TYPE_CHECKING:
     from transformer_jax.kernels.attention.call import Call
 
+Ref = Any  # a kernel's view of an array in VMEM or SMEM
+
 LANES = 128
-BLOCK = 512  # the largest whose scores and buffers fit v4's 16 MiB of VMEM
+LARGEST_HEAD = 256
+MOST_HEADS = 8  # in a step: their code is unrolled
+MOST_TILES = 2**15  # in a call: each takes 16 bytes of a chip's 1 MiB of SMEM
+LOG2_E = math.log2(math.e)
+MIB = 2**20
 
 _interpreter = jax.make_user_context(False)
 
 
-class _Config(NamedTuple):
-    scale: float
-    dropout_rate: float
-    queries: int  # in a block
-    keys: int
-    interpret: Any
+class Variant(NamedTuple):
+    """How the work is cut up. Each size is a ceiling, so that any variant serves any shape."""
 
+    tile: int  # queries in a step
+    block: int  # keys in a turn of the kernel's loop
+    heads: int = 1  # query heads in a step
+    chunk: int = 2**30  # keys in VMEM
 
-class _Step(NamedTuple):
-    """What a kernel is told at each step of its grid."""
-
-    first: Array  # whether the step begins the work on an output tile,
-    last: Array  # ends it,
-    active: Array  # and has a block to visit
-    scores: Callable[[], Array]  # [keys, queries], minus infinity where hidden
-    drop: Callable[[Array], Array]
-    scale: float
-
-
-def variants(call: "Call") -> list[None]:
-    """The settings worth timing, with the best guess first."""
-    return [None]
+    def __str__(self) -> str:
+        return f"{self.tile}x{self.block}" + (f"x{self.heads}" if self.heads > 1 else "")
 
 
 def unsupported(call: "Call") -> str | None:
-    """Why the kernel cannot take these inputs, or None if it can."""
-    dtype, head_dim = call.dtype, call.head_dim
-    if call.soft_cap:
-        return "the kernel has no soft cap"
-    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
-        return f"the TPU kernel takes bfloat16 or float32, not {jnp.dtype(dtype).name}"
-    if head_dim > LANES:
-        return f"the TPU kernel takes head sizes up to {LANES}, not {head_dim}"
+    """Why the kernel cannot take a call, or None if it can."""
+    if jnp.dtype(call.dtype) not in (jnp.bfloat16, jnp.float32):
+        return f"the TPU kernel takes bfloat16 or float32, not {jnp.dtype(call.dtype).name}"
+    if call.head_dim > LARGEST_HEAD:
+        return f"the TPU kernel takes head sizes up to {LARGEST_HEAD}, not {call.head_dim}"
+    if not variants(call):
+        return f"{call.batch:,} rows of {call.queries:,} queries on one device overflow the TPU kernel's scalar memory"
     return None
+
+
+def variants(call: "Call") -> list[Variant]:
+    """The variants that are worth timing on the target chip, the best guess first."""
+    return _variants(
+        _Sizes.of(call.batch, call.queries, call.keys, call.heads, call.kv_heads, call.head_dim, call.dtype)
+    )
 
 
 @contextlib.contextmanager
@@ -90,122 +98,169 @@ def attend(
     scale: float,
     dropout_rate: float,
     soft_cap: float | None = None,
-    variant: None = None,
-    block: int = BLOCK,
+    variant: Variant | None = None,
 ) -> Float[Array, "batch queries heads dim"]:
-    """softmax(q k^T * scale) v over the keys in each query's range."""
-    (batch, queries, heads, dim), keys = q.shape, k.shape[1]
+    """softmax(scores) v over the keys in each query's range.
+
+    The scores are q k^T * scale, or with a soft cap, soft_cap * tanh(q k^T * scale / soft_cap).
+    """
+    batch, queries, heads, dim = q.shape
+    _, keys, kv_heads, _ = k.shape
+    sizes = _Sizes.of(batch, queries, keys, heads, kv_heads, dim, q.dtype)
+    variant = _fitted(variant or _variants(sizes)[0], sizes)
     rate = 0.0 if seeds is None else dropout_rate
-    config = _Config(scale, rate, _block_size(queries, block), _block_size(keys, block), _interpreter.value)
-    seeds = jnp.zeros((batch, heads), jnp.uint32) if seeds is None else seeds
 
-    def heads_first(x: Array, block: int) -> Array:
-        return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, -x.shape[1] % block), (0, -dim % 64)))
+    def lay_out(x: Array, multiple: int) -> Array:
+        """[batch, length, heads, n] -> [rows, heads, n, length], with short rows side by side."""
+        x = _pad(x, 0, sizes.joined).reshape(sizes.rows, -1, *x.shape[2:])
+        return _pad(x, 1, multiple).transpose(0, 2, 3, 1)
 
-    q, k, v = heads_first(q, config.queries), heads_first(k, config.keys), heads_first(v, config.keys)
-    return _attend(config, q, k, v, ranges, seeds)[:, :, :queries, :dim].swapaxes(1, 2)
+    first_key = (jnp.arange(batch, dtype=jnp.int32) % sizes.joined * keys)[:, None]  # of each row, once it is joined
+    seen = span(ranges.keys.lo + first_key, ranges.keys.hi + first_key, (batch, queries))
+    per_query = [x[:, :, None] for x in seen]
+    if seeds is not None and rate:
+        # A seed for each query, under which it drops what it would in a row of its own.
+        seeds = seeds - first_key.astype(jnp.uint32) * jnp.uint32(COLUMN_STRIDE)
+        per_query.append(skip_rows(seeds[:, None], jnp.arange(queries)[:, None]))
+    masks = _Masks(*(lay_out(x[..., None], variant.tile) for x in per_query))
+
+    # Constant factors go into q and the result, where XLA fuses them with the transposes, and not into every score.
+    q = _times(q, scale / soft_cap if soft_cap else scale * LOG2_E)
+    q = lay_out(_pad(q, 3, sizes.dim), variant.tile)
+    k, v = (lay_out(_pad(x, 3, sizes.dim), variant.chunk).repeat(sizes.kv_heads // kv_heads, 1) for x in (k, v))
+    config = _Config(variant, rate, soft_cap, _vmem_limit(variant, sizes), _interpreter.value)
+    out = _attend(config, q, k, v, masks)[:, :, :dim, : sizes.queries]
+    return _times(out.transpose(0, 3, 1, 2).reshape(-1, queries, heads, dim)[:batch], 1 / (1 - rate))
 
 
-def _block_size(length: int, largest: int) -> int:
-    """The multiple of 128 that covers `length` in the fewest blocks, with the least padding."""
-    return pl.cdiv(length, pl.cdiv(length, largest) * LANES) * LANES
+def _pad(x: Array, axis: int, multiple: int) -> Array:
+    return jnp.pad(x, [(0, -size % multiple if i == axis else 0) for i, size in enumerate(x.shape)])
+
+
+def _times(x: Array, factor: float) -> Array:
+    return (x.astype(jnp.float32) * factor).astype(x.dtype)
+
+
+# The two passes
+
+
+class _Config(NamedTuple):
+    """What the kernels are compiled for."""
+
+    variant: Variant
+    dropout_rate: float
+    soft_cap: float | None
+    vmem_limit: int
+    interpret: Any
+
+
+class _Masks(NamedTuple):
+    """What each query sees, and what it drops."""
+
+    lo: Array  # [rows, 1, 1, queries]
+    hi: Array
+    seeds: Array | None = None  # [rows, heads, 1, queries]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(config: _Config, q: Array, k: Array, v: Array, ranges: Ranges, seeds: Array) -> Array:
-    return _forward(config, q, k, v, ranges, seeds)[0]
+def _attend(config: _Config, q: Array, k: Array, v: Array, masks: _Masks) -> Array:
+    return _forward(config, q, k, v, masks)[0]
 
 
-def _forward(config: _Config, q: Array, k: Array, v: Array, ranges: Ranges, seeds: Array) -> tuple[Array, Any]:
-    batch, heads, queries, dim = q.shape
-    out, logsumexp = _launch(
+def _forward(config: _Config, q: Array, k: Array, v: Array, masks: _Masks) -> tuple[Array, Any]:
+    out = jnp.zeros_like(q)
+    logsumexp = jnp.full_like(q[:, :, :1], LOWEST, jnp.float32)
+    (out, logsumexp), _ = _run(
         _forward_kernel,
         config,
-        ranges,
-        seeds,
-        inputs=[("query", q), ("key", k), ("key", v)],
-        outputs=[
-            ("query^T", (batch, heads, dim, queries), q.dtype),
-            ("query^T", (batch, heads, 1, queries), "float32"),
-        ],
-        scratch=[(dim, config.queries), (1, config.queries), (1, config.queries)],
+        masks,
+        inputs=_Arrays(by_query=(q,), by_key=(k, v)),
+        outputs=_Arrays(by_query=(out, logsumexp)),
+        scratch=_Arrays(by_query=(out, logsumexp, logsumexp)),
+        products=2,
     )
-    out = out.swapaxes(2, 3)
-    return out, (q, k, v, ranges, seeds, out, logsumexp)
+    return out, (q, k, v, masks, out, logsumexp)
 
 
 def _backward(config: _Config, saved: Any, d_out: Array) -> tuple[Any, ...]:
-    q, k, v, ranges, seeds, out, logsumexp = saved
-    batch, heads, queries, dim = q.shape
-    delta = (out.astype(jnp.float32) * d_out).sum(-1)[:, :, None]  # each query's sum of weight * d_weight
-    inputs = [("query", q), ("key", k), ("key", v), ("query", d_out), ("query^T", logsumexp), ("query^T", delta)]
-    launch = functools.partial(_launch, config=config, ranges=ranges, seeds=seeds, inputs=inputs)
-    (dq,) = launch(
-        _dq_kernel, outputs=[("query^T", (batch, heads, dim, queries), q.dtype)], scratch=[(dim, config.queries)]
-    )
-    dk, dv = launch(_dkv_kernel, outputs=[("key", k.shape, k.dtype)] * 2, scratch=[(config.keys, dim)] * 2)
-    return dq.swapaxes(2, 3), dk, dv, None, None
+    q, k, v, masks, out, logsumexp = saved
+    inputs = _Arrays(by_query=(q, out, d_out, logsumexp), by_key=(k, v))
+    gradients = _Arrays(by_query=(jnp.zeros_like(q),), by_key=(k, v))
+    (dq,), (dk, dv) = _run(_backward_kernel, config, masks, inputs, outputs=gradients, scratch=gradients, products=5)
+    return dq, dk, dv, None
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def _forward_kernel(step: _Step, q: Any, k: Any, v: Any, out: Any, logsumexp: Any, *scratch: Any) -> None:
+def _forward_kernel(step: "_Step", q: Ref, k: Ref, v: Ref, out: Ref, logsumexp: Ref, *scratch: Ref) -> None:
+    """The online softmax, in base 2: each block rescales the sums so far to the largest score so far."""
     summed, top, total = scratch
+    # A finished softmax is such a sum too, with its logsumexp for the top and a total of 1.
+    summed[...], top[...] = step.earlier or (
+        jnp.zeros(summed.shape, jnp.float32),
+        jnp.full(top.shape, LOWEST, jnp.float32),
+    )
+    total[...] = jnp.ones(total.shape, jnp.float32)
 
-    @pl.when(step.first)
-    def _() -> None:
-        _fill(0, summed, total)
-        _fill(LOWEST, top)
+    @step.for_each_block
+    def _(block: _Block) -> None:
+        for head, kv_head in step.heads:
+            scores, _ = _capped(_dot(k[kv_head, :, block.keys], q[head], 0, 0), step.config.soft_cap)
+            scores = block.hide(scores)
+            new_top = jnp.maximum(top[head], scores.max(0, keepdims=True))
+            fade = jnp.exp2(top[head] - new_top)
+            weights = jnp.exp2(scores - new_top)
+            drop = block.dropout(head)
+            summed[head] = summed[head] * fade + _dot(v[kv_head, :, block.keys], drop(weights).astype(v.dtype), 1, 0)
+            total[head] = total[head] * fade + weights.sum(0, keepdims=True)
+            top[head] = new_top
 
-    @pl.when(step.active)
-    def _() -> None:
-        scores = step.scores()
-        new_top = jnp.maximum(top[...], scores.max(0, keepdims=True))
-        weights, fade = jnp.exp(scores - new_top), jnp.exp(top[...] - new_top)
-        summed[...] = summed[...] * fade + _dot(v[...], step.drop(weights).astype(v.dtype), 0, 0)
-        total[...] = total[...] * fade + weights.sum(0, keepdims=True)
-        top[...] = new_top
-
-    @pl.when(step.last)
-    def _() -> None:
-        out[...] = (summed[...] * reciprocal(total[...])).astype(out.dtype)
-        logsumexp[...] = top[...] + jnp.log(jnp.maximum(total[...], 1))
-
-
-def _dq_kernel(step: _Step, q: Any, k: Any, v: Any, d_out: Any, logsumexp: Any, delta: Any, *results: Any) -> None:
-    dq, summed = results
-    pl.when(step.first)(lambda: _fill(0, summed))
-
-    @pl.when(step.active)
-    def _() -> None:
-        _, d_scores = _weights_and_gradient(step, v, d_out, logsumexp, delta)
-        summed[...] += _dot(k[...], d_scores, 0, 0)
-
-    @pl.when(step.last)
-    def _() -> None:
-        dq[...] = (summed[...] * step.scale).astype(dq.dtype)
+    out[...] = (summed[...] * (1 / total[...])).astype(out.dtype)
+    logsumexp[...] = top[...] + jnp.log(total[...]) * LOG2_E
 
 
-def _dkv_kernel(step: _Step, q: Any, k: Any, v: Any, d_out: Any, logsumexp: Any, delta: Any, *results: Any) -> None:
-    dk, dv, dk_summed, dv_summed = results
-    pl.when(step.first)(lambda: _fill(0, dk_summed, dv_summed))
+def _backward_kernel(
+    step: "_Step", q: Ref, out: Ref, d_out: Ref, logsumexp: Ref, k: Ref, v: Ref, *results: Ref
+) -> None:
+    """Computes each block's weights again, and from them all three gradients: five products in all."""
+    dq, dk, dv, dq_sum, dk_sum, dv_sum = results
+    dq_sum[...] = jnp.zeros(dq_sum.shape, jnp.float32)
+    # Each query's sum of weight * d_weight.
+    delta = [(out[h].astype(jnp.float32) * d_out[h].astype(jnp.float32)).sum(0, keepdims=True) for h, _ in step.heads]
 
-    @pl.when(step.active)
-    def _() -> None:
-        weights, d_scores = _weights_and_gradient(step, v, d_out, logsumexp, delta)
-        dk_summed[...] += _dot(d_scores, q[...], 1, 0)
-        dv_summed[...] += _dot(step.drop(weights).astype(v.dtype), d_out[...], 1, 0)
+    @step.for_all_keys(when=step.is_first)
+    def _(keys: pl.Slice) -> None:
+        dk_sum[:, :, keys] = dv_sum[:, :, keys] = jnp.zeros((*dk_sum.shape[:2], keys.size), jnp.float32)
 
-    @pl.when(step.last)
-    def _() -> None:
-        dk[...], dv[...] = (dk_summed[...] * step.scale).astype(dk.dtype), dv_summed[...].astype(dv.dtype)
+    @step.for_each_block
+    def _(block: _Block) -> None:
+        for head, kv_head in step.heads:
+            here = kv_head, slice(None), block.keys
+            scores, through_cap = _capped(_dot(k[here], q[head], 0, 0), step.config.soft_cap)
+            weights = jnp.exp2(block.hide(scores) - logsumexp[head])
+            drop = block.dropout(head)
+            dv_sum[here] += _dot(d_out[head], drop(weights).astype(v.dtype), 1, 1)
+            d_weights = drop(_dot(v[here], d_out[head], 0, 0))
+            d_scores = through_cap(weights * (d_weights - delta[head])).astype(q.dtype)
+            dk_sum[here] += _dot(q[head], d_scores, 1, 1)
+            dq_sum[head] += _dot(k[here], d_scores, 1, 0)
+
+    slope = step.config.soft_cap or 1 / LOG2_E  # the constant factor that d_scores leaves out
+    dq[...] = sum(step.earlier, dq_sum[...] * slope).astype(dq.dtype)
+
+    @step.for_all_keys(when=step.is_last)
+    def _(keys: pl.Slice) -> None:
+        dk[:, :, keys] = (dk_sum[:, :, keys] * slope).astype(dk.dtype)
+        dv[:, :, keys] = dv_sum[:, :, keys].astype(dv.dtype)
 
 
-def _weights_and_gradient(step: _Step, v: Any, d_out: Any, logsumexp: Any, delta: Any) -> tuple[Array, Array]:
-    """A block's softmax weights, computed again, and the gradient of its scores."""
-    weights = jnp.exp(step.scores() - logsumexp[...])
-    return weights, (weights * (step.drop(_dot(v[...], d_out[...], 1, 1)) - delta[...])).astype(v.dtype)
+def _capped(products: Array, soft_cap: float | None) -> tuple[Array, Callable[[Array], Array]]:
+    """The scores in base 2, and a function that takes a gradient back through the cap's tanh."""
+    if not soft_cap:
+        return products, lambda gradient: gradient
+    tanh = jnp.tanh(products)
+    return tanh * (soft_cap * LOG2_E), lambda gradient: gradient * (1 - tanh * tanh)
 
 
 def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
@@ -214,100 +269,306 @@ def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
     return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((), ())), precision, jnp.float32)
 
 
-def _fill(value: float, *refs: Any) -> None:
-    for ref in refs:
-        ref[...] = jnp.full(ref.shape, value, ref.dtype)
+# The walk over tiles, blocks and chunks, which both passes share
 
 
-def _walk(ranges: Span, tile: int, block: int) -> tuple[Array, Array]:
-    """For each tile, the first block that it needs and how many: `[batch * tiles]`, as scalar memory pads rows."""
-    lo, hi = block_bounds(ranges, tile)
-    return (lo // block).ravel(), ((hi + block - 1) // block - lo // block).ravel()
+class _Block(NamedTuple):
+    """A block of keys, as a tile of queries meets it."""
+
+    keys: pl.Slice  # within the chunk
+    hide: Callable[[Array], Array]  # puts minus infinity in place of hidden scores
+    dropout: Callable[[int], Callable[[Array], Array]]  # for a head, a function that zeroes what it drops
+
+
+class _Step(NamedTuple):
+    """What a kernel is told at a step of its grid."""
+
+    config: _Config
+    heads: list[tuple[int, int]]  # each query head of the step, and its key head
+    is_first: Array  # whether no step has had these keys yet
+    is_last: Array  # whether no later step has them
+    earlier: tuple[Array, ...]  # the tile's results over the chunks before, if there are several
+    masks: _Masks
+    first_key: Array  # of the chunk
+    some: Span  # the keys that some query of the tile sees
+    every: Span  # the keys that every query of the tile sees
+
+    def for_each_block(self, visit: Callable[[_Block], None]) -> None:
+        """Calls `visit` on each block of the chunk that the tile needs. It is traced with a mask, and without."""
+        tile, size, _, chunk = self.config.variant
+        lo, hi = (jnp.minimum(jnp.maximum(bound - self.first_key, 0), chunk) for bound in self.some)
+
+        def turn(index: Array, _: None) -> None:
+            keys = pl.ds(pl.multiple_of(index * size, size), size)
+            start = self.first_key + keys.start
+
+            def masked() -> None:
+                # A key below the range wraps around to a huge number, so one comparison tests both ends.
+                offset = lax.broadcasted_iota(jnp.int32, (size, tile), 0) + (start - self.masks.lo[0])
+                seen = offset.astype(jnp.uint32) < (self.masks.hi[0] - self.masks.lo[0]).astype(jnp.uint32)
+                visit(_Block(keys, lambda scores: jnp.where(seen, scores, -jnp.inf), dropout))
+
+            def whole() -> None:
+                visit(_Block(keys, lambda scores: scores, dropout))
+
+            def dropout(head: int) -> Callable[[Array], Array]:
+                if self.masks.seeds is None:
+                    return lambda x: x
+                key = start + lax.broadcasted_iota(jnp.int32, (size, tile), 0)
+                keep = kept(self.masks.seeds[head], jnp.zeros((1, tile), jnp.uint32), key, self.config.dropout_rate)
+                return lambda x: jnp.where(keep, x, 0.0)
+
+            lax.cond((self.every.lo <= start) & (start + size <= self.every.hi), whole, masked)
+
+        lax.fori_loop(_divide(lo, size), _divide(hi + size - 1, size), turn, None)
+
+    def for_all_keys(self, when: Array) -> Callable[[Callable[[pl.Slice], None]], None]:
+        """A decorator that calls a function on each block of the chunk, in those steps where `when` holds."""
+        _, size, _, chunk = self.config.variant
+
+        def loop(visit: Callable[[pl.Slice], None]) -> None:
+            blocks = jnp.where(when, jnp.int32(chunk // size), 0)
+            lax.fori_loop(jnp.int32(0), blocks, lambda i, _: visit(pl.ds(pl.multiple_of(i * size, size), size)), None)
+
+        return loop
+
+
+def _divide(x: Array, by: int) -> Array:
+    return lax.div(x, jnp.int32(by))  # `//` would spend scalar operations on negative numbers
+
+
+class _Arrays(NamedTuple):
+    """A kernel's arrays, in the order of its parameters."""
+
+    by_query: tuple[Array, ...]  # [rows, heads, n, queries], of which a step has a tile
+    by_key: tuple[Array, ...] = ()  # [rows, kv_heads, dim, keys], of which a step has a chunk
+
+
+def _run(
+    kernel: Callable[..., None],
+    config: _Config,
+    masks: _Masks,
+    inputs: _Arrays,
+    outputs: _Arrays,
+    scratch: _Arrays,
+    products: int,
+) -> _Arrays:
+    """Runs `kernel(step, *inputs, *outputs, *scratch)` on all the tiles and chunks that meet.
+
+    `inputs` begin with q and with k. `outputs.by_query` are the results over no keys. Of `outputs.by_key` only the
+    shapes and types count, and of `scratch`, which is float32, only the shapes. `products` is per block.
+    """
+    tile, _, _, chunk = config.variant
+    chunks = inputs.by_key[0].shape[3] // chunk
+    lo, hi = masks.lo[:, 0, 0], masks.hi[:, 0, 0]
+    some = block_bounds(Span(lo, hi), tile)
+    every = Span(lo.reshape(len(lo), -1, tile).max(-1), hi.reshape(len(hi), -1, tile).min(-1))
+    tiles = some.lo.shape[1]
+    launch = functools.partial(_launch, kernel, config, masks, inputs, scratch, products, some, every)
+    if chunks == 1:
+        return launch(outputs, chunk_index=0, first_tile=0, tiles=tiles, resumes=False)
+
+    def add_chunk(by_query: tuple[Array, ...], index: Array) -> tuple[Any, Any]:
+        needed = ((some.lo < (index + 1) * chunk) & (some.hi > index * chunk)).any(0)
+        first = jnp.where(needed, jnp.arange(tiles), tiles - 1).min()
+        last = jnp.where(needed, jnp.arange(tiles), first).max()  # one tile at the least, to write dk and dv
+        results = launch(outputs._replace(by_query=by_query), index, first, last + 1 - first, resumes=True)
+        return results.by_query, results.by_key
+
+    in_float32 = tuple(x.astype(jnp.float32) for x in outputs.by_query)
+    by_query, by_chunk = lax.scan(add_chunk, in_float32, jnp.arange(chunks))
+    return _Arrays(
+        tuple(x.astype(like.dtype) for x, like in zip(by_query, outputs.by_query, strict=True)),
+        tuple(jnp.moveaxis(x, 0, 3).reshape(like.shape) for x, like in zip(by_chunk, outputs.by_key, strict=True)),
+    )
 
 
 def _launch(
     kernel: Callable[..., None],
     config: _Config,
-    ranges: Ranges,
-    seeds: Array,
-    inputs: list[tuple[str, Array]],
-    outputs: list[tuple[str, tuple[int, ...], DTypeLike]],
-    scratch: list[tuple[int, int]],
-) -> list[Array]:
-    """Runs `kernel(step, *inputs, *outputs, *scratch)` on every block that holds a visible score.
+    masks: _Masks,
+    inputs: _Arrays,
+    scratch: _Arrays,
+    products: int,
+    some: Span,
+    every: Span,
+    outputs: _Arrays,
+    chunk_index: Array | int,
+    first_tile: Array | int,
+    tiles: Array | int,
+    resumes: bool,
+) -> _Arrays:
+    """Runs a kernel on one chunk, and returns that chunk's part of the outputs by key.
 
-    The inputs begin with q and k. Each array is tagged with what its last two axes are: "query" for
-    [queries, dim], "query^T" for [dim, queries] and "key" for [keys, dim].
+    If it `resumes`, the outputs by query are updated in place, so tiles that it leaves out keep their values.
     """
-    (_, q), (_, k) = inputs[:2]
-    (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
-    group = heads // kv_heads
-    # A tile of keys gathers from all the heads that share it. A tile of queries has one head.
-    by_keys = outputs[0][0] == "key"
-    if by_keys:
-        first, count = _walk(ranges.queries, config.keys, config.queries)
-        grid = (batch, kv_heads, keys // config.keys, group)
-    else:
-        first, count = _walk(ranges.keys, config.queries, config.keys)
-        grid = (batch, heads, queries // config.queries, 1)
-    steps = jnp.maximum(count.max(), 1)  # the grid is as long as the longest walk, not as the row
+    variant = config.variant
+    q, k = inputs.by_query[0], inputs.by_key[0]
+    rows, heads, dim, queries = q.shape
+    group = heads // k.shape[1]
+    kv_heads = max(variant.heads // group, 1)  # in a step
+    members = max(group // variant.heads, 1)  # the steps that it takes to serve a tile of all the heads in a group
+    # The last two axes hold all the steps that share keys, so two cores never add to the same dk and dv.
+    grid = rows, k.shape[1] // kv_heads, members, jnp.int32(tiles) if resumes else tiles
 
-    def locate(row: Any, head: Any, tile: Any, member: Any, step: Any, first: Any, count: Any, _: Any) -> Any:
-        # Past the end of its walk a tile stays on its last block, which the pipeline does not load again.
-        at = row * grid[2] + tile
-        block = first[at] + jnp.minimum(step, jnp.maximum(count[at] - 1, 0))
-        if by_keys:
-            return row, head * group + member, head, block, tile
-        return row, head, lax.div(head, jnp.int32(group)), tile, block
+    def tile_spec(x: Array) -> pl.BlockSpec:
+        shared = x.shape[1] == 1  # by all heads
 
-    def spec(kind: str, shape: tuple[int, ...]) -> pl.BlockSpec:
-        def index(*where: Any) -> tuple[Any, ...]:
-            row, head, kv_head, i, j = locate(*where)
-            return {
-                "query": (row, head, i, 0),
-                "query^T": (row, head, 0, i),
-                "key": (row, kv_head, j, 0),
-                "range": (row, 0, 0, i),
-            }[kind]
+        def index(row: Array, kv_step: Array, member: Array, step: Array, place: Ref, *_: Any) -> tuple[Any, ...]:
+            return row, 0 if shared else kv_step * members + member, 0, place[1] + step
 
-        rows = {"query": config.queries, "key": config.keys}.get(kind)
-        return pl.BlockSpec((None, None, *((rows, shape[3]) if rows else (shape[2], config.queries))), index)
+        return pl.BlockSpec((None, 1 if shared else variant.heads, x.shape[2], variant.tile), index)
 
-    def body(first: Any, count: Any, seeds: Any, lo: Any, hi: Any, q: Any, k: Any, *refs: Any) -> None:
-        *_, tile, member, step = where = [pl.program_id(axis) for axis in range(5)]
-        row, head, _, i, j = locate(*where, first, count, seeds)  # type: ignore[call-arg]
+    def chunk_spec(in_whole_row: bool) -> pl.BlockSpec:
+        def index(row: Array, kv_step: Array, _member: Array, _step: Array, place: Ref, *_: Any) -> tuple[Any, ...]:
+            return row, kv_step, 0, place[0] if in_whole_row else 0
 
-        def key_index() -> Array:
-            return j * config.keys + lax.broadcasted_iota(jnp.int32, (config.keys, config.queries), 0)
+        return pl.BlockSpec((None, kv_heads, dim, variant.chunk), index)
 
-        def scores() -> Array:
-            key = key_index()
-            return jnp.where((lo[...] <= key) & (key < hi[...]), _dot(k[...], q[...], 1, 1) * config.scale, -jnp.inf)
+    def body(place: Ref, some: Span, every: Span, earlier: tuple[Ref, ...], masks: _Masks, *refs: Ref) -> None:
+        row, _, member, step = (pl.program_id(axis) for axis in range(4))
+        tile = row * (queries // variant.tile) + place[1] + step
+        step_facts = _Step(
+            config,
+            heads=[(head, head // group) for head in range(variant.heads)],
+            is_first=(member == 0) & (step == 0),
+            is_last=(member == members - 1) & (step == pl.num_programs(3) - 1),
+            earlier=tuple(ref[...] for ref in earlier),
+            masks=masks,
+            first_key=place[0] * variant.chunk,
+            some=Span(some.lo[tile], some.hi[tile]),
+            every=Span(every.lo[tile], every.hi[tile]),
+        )
+        kernel(step_facts, *refs)
 
-        def drop(x: Array) -> Array:
-            if not config.dropout_rate:
-                return x
-            query = i * config.queries + lax.broadcasted_iota(jnp.int32, (1, config.queries), 1)
-            seed = jnp.full(query.shape, seeds[row * heads + head]).astype(jnp.uint32)
-            keep = kept(seed, query, key_index(), config.dropout_rate)
-            return jnp.where(keep, x * (1 / (1 - config.dropout_rate)), 0.0)
-
-        begins, ends = (member == 0) & (step == 0), (member == grid[3] - 1) & (step == pl.num_programs(4) - 1)
-        kernel(_Step(begins, ends, step < count[row * grid[2] + tile], scores, drop, config.scale), q, k, *refs)
-
-    inputs = [("range", jnp.pad(x, ((0, 0), (0, queries - x.shape[1])))[:, None, None]) for x in ranges.keys] + inputs
+    # Flat, because SMEM pads each row of an array.
+    scalars = jnp.array([chunk_index, first_tile], jnp.int32), *jax.tree.map(jnp.ravel, (some, every))
+    earlier = outputs.by_query if resumes else ()
+    tiled = earlier, masks, *inputs.by_query
     varying = jax.typeof(q).manual_axis_type  # a caller's shard_map asks over which devices the results differ
-    return pl.pallas_call(
+    shapes = [(x.shape, x.dtype) for x in outputs.by_query]
+    shapes += [((*x.shape[:3], variant.chunk), x.dtype) for x in outputs.by_key]
+    scores = rows * heads * queries * variant.chunk  # at most: the mask is not known until the kernel runs
+    moved = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((tiled, outputs.by_query)))
+    moved += len(inputs.by_key + outputs.by_key) * math.prod(k.shape[:3]) * variant.chunk * k.dtype.itemsize
+    results = pl.pallas_call(
         body,
-        out_shape=[jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=varying) for _, shape, dtype in outputs],
+        out_shape=[jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=varying) for shape, dtype in shapes],
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=3,
-            grid=(*grid, steps),
-            in_specs=[spec(kind, x.shape) for kind, x in inputs],
-            out_specs=[spec(kind, shape) for kind, shape, _ in outputs],
-            scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in scratch],
+            num_scalar_prefetch=len(scalars),
+            grid=grid,
+            in_specs=[*jax.tree.map(tile_spec, tiled), *(chunk_spec(in_whole_row=True) for _ in inputs.by_key)],
+            out_specs=[*map(tile_spec, outputs.by_query), *(chunk_spec(in_whole_row=False) for _ in outputs.by_key)],
+            scratch_shapes=[
+                *(pltpu.VMEM((variant.heads, x.shape[2], variant.tile), jnp.float32) for x in scratch.by_query),
+                *(pltpu.VMEM((kv_heads, dim, variant.chunk), jnp.float32) for _ in scratch.by_key),
+            ],
         ),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3 + ("arbitrary",) * 2),
+        input_output_aliases={len(jax.tree.leaves(scalars)) + i: i for i in range(len(earlier))},
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "arbitrary", "arbitrary"), vmem_limit_bytes=config.vmem_limit
+        ),
+        cost_estimate=pl.CostEstimate(
+            flops=2 * products * dim * scores,
+            transcendentals=scores * (2 if config.soft_cap else 1),
+            bytes_accessed=moved,
+        ),
         interpret=config.interpret,
         name=f"attention{kernel.__name__}",
-    )(first, count, seeds.astype(jnp.int32).ravel(), *(x for _, x in inputs))
+    )(*scalars, *tiled, *inputs.by_key)
+    return _Arrays(tuple(results[: len(outputs.by_query)]), tuple(results[len(outputs.by_query) :]))
+
+
+# Fitting the work to the chip
+
+
+class _Chip(NamedTuple):
+    vmem: int  # bytes in a core
+    cores: int
+
+
+def _chip() -> _Chip:
+    try:
+        info = pltpu.get_tpu_info()
+    except (ValueError, AttributeError):  # JAX has no figures for the target, as in the interpreter: take the smallest
+        return _Chip(vmem=16 * MIB, cores=1)
+    return _Chip(info.vmem_capacity_bytes, info.num_cores)
+
+
+class _Sizes(NamedTuple):
+    """A call's sizes as the kernels get them, before lengths are padded."""
+
+    joined: int  # how many short rows lie side by side in one, as the segments of a packed row do
+    rows: int
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    dim: int
+    itemsize: int
+
+    @classmethod
+    def of(cls, batch: int, queries: int, keys: int, heads: int, kv_heads: int, dim: int, dtype: DTypeLike) -> "_Sizes":
+        joined = min(max(LANES // max(queries, keys), 1), batch)
+        rows = pl.cdiv(batch, joined)
+        if rows * kv_heads == 1 and heads % _chip().cores == 0:
+            kv_heads = _chip().cores  # cores share the work by rows and key heads, so each gets a copy of the only one
+        dim += -dim % 32
+        return cls(joined, rows, joined * queries, joined * keys, heads, kv_heads, dim, jnp.dtype(dtype).itemsize)
+
+
+def _variants(sizes: _Sizes) -> list[Variant]:
+    """Large blocks keep the matrix units busy, and small ones follow the edge of a mask more closely."""
+    if min(sizes.queries, sizes.keys) > 2048:
+        shapes = (1024, 1024), (1024, 512), (512, 512), (256, 256), (128, 128)
+    else:
+        shapes = (512, 512), (256, 256), (1024, 1024), (1024, 512), (128, 128)
+    fitting = (_filling_vmem(_fitted(Variant(*shape), sizes), sizes) for shape in shapes)
+    return [v for v in dict.fromkeys(fitting) if v and sizes.rows * pl.cdiv(sizes.queries, v.tile) <= MOST_TILES][:4]
+
+
+def _filling_vmem(variant: Variant, sizes: _Sizes) -> Variant | None:
+    """The variant with as many heads as make a step worth its overhead, and with as many keys as fit."""
+    budget = _chip().vmem * 7 // 8
+    heads = max(512 * 512 // (variant.tile * variant.block), 1) * max(LANES // sizes.dim, 1)
+    for count in range(min(heads, MOST_HEADS), 0, -1):  # a row in one chunk is worth more than several heads
+        whole_row = _fitted(variant._replace(heads=count), sizes)
+        if _vmem_needed(whole_row, sizes) <= budget:
+            return whole_row
+    fixed = _vmem_needed(variant._replace(chunk=0), sizes)
+    chunk = (budget - fixed) // (_vmem_needed(variant._replace(chunk=1), sizes) - fixed)
+    return _fitted(variant._replace(chunk=chunk), sizes) if chunk >= variant.block else None
+
+
+def _fitted(variant: Variant, sizes: _Sizes) -> Variant:
+    """The sizes under a variant's ceilings that divide the work evenly."""
+    block = _even_share(sizes.keys, variant.block, LANES)
+    group = sizes.heads // sizes.kv_heads
+    most = min(variant.heads, max(sizes.rows * sizes.heads // _chip().cores, 1))  # leaves a step for each core
+    heads = max(n for n in range(1, most + 1) if sizes.heads % n == 0 and (group % n == 0 or n % group == 0))
+    tile = _even_share(sizes.queries, variant.tile, LANES)
+    return Variant(tile, block, heads, chunk=_even_share(sizes.keys, variant.chunk, block))
+
+
+def _even_share(length: int, largest: int, unit: int) -> int:
+    """The multiple of `unit`, up to `largest`, that covers `length` in the fewest parts and with the least padding."""
+    parts = pl.cdiv(length, max(largest // unit, 1) * unit)
+    return pl.cdiv(length, parts * unit) * unit
+
+
+def _vmem_needed(variant: Variant, sizes: _Sizes) -> int:
+    """The bytes that the backward kernel, the larger one, needs at most. The pipeline has two of each in and out."""
+    kv_heads = max(variant.heads * sizes.kv_heads // sizes.heads, 1)
+    by_key = 2 * 4 * sizes.itemsize + 2 * 4  # k, v, dk and dv, and two sums
+    by_query = 2 * 3 * sizes.itemsize + 2 * 2 * 4 + 4 * 4  # q, out and d_out, dq in and out, its sum, and values
+    small_rows = 2 * 4 * 8 * 4  # ranges, seeds and logsumexp, each padded to 8 sublanes
+    return (
+        kv_heads * variant.chunk * sizes.dim * by_key
+        + variant.heads * variant.tile * (sizes.dim * by_query + small_rows)
+        + variant.block * (6 * variant.tile + 4 * sizes.dim) * 4  # a block's scores and products, at various stages
+    )
+
+
+def _vmem_limit(variant: Variant, sizes: _Sizes) -> int:
+    """What to ask of the compiler: room to spare over the estimate, but not all, as XLA has uses for the rest."""
+    return min(max(2 * _vmem_needed(variant, sizes), 16 * MIB), _chip().vmem * 15 // 16)
