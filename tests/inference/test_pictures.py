@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from matplotlib import font_manager
 
 import transformer_jax as tj
 from tests.support import FIXTURES, ROOT, assert_refused, random_model
@@ -60,3 +61,26 @@ def test_the_page_works_in_a_browser(tmp_path):
         page.select_option("#head", "2")
         page.locator("tbody th").nth(2).hover()
         assert page.text_content("#detail").startswith("<b>&amp; → $x$ 1.00")
+
+
+def test_the_bytes_of_a_character_are_labelled_with_it():
+    labels = random_model(kind="decoder", max_length=16).attention("お茶~")["decoder"].queries
+    assert labels[-7:] == ["お 1/3", "お 2/3", "お 3/3", "茶 1/3", "茶 2/3", "茶 3/3", "~"]
+
+
+def test_a_png_takes_an_installed_font_and_without_one_is_refused(tmp_path, monkeypatch):
+    """Matplotlib brings a font that has circled letters, though it is not its default."""
+    maps = {"encoder": AttentionMap(np.ones((1, 1, 1, 1)), ["Ⓐ"], ["Ⓐ"])}
+    installed = [str(tmp_path / "damaged.ttf")]
+    (tmp_path / "damaged.ttf").write_text("no font")
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: installed)
+    with pytest.raises(tj.InputError, match=r"no installed font has Ⓐ.*SVG.*HTML"):
+        tj.draw_attention(maps, tmp_path / "a.png")
+    tj.draw_attention(maps, tmp_path / "a.svg")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.svg", "damaged.ttf"]
+
+    installed.append(font_manager.findfont("STIXGeneral"))
+    tj.draw_attention(maps, tmp_path / "a.png")
+    maps["encoder"].queries[0] = "Ⓑ"  # two boxes would look the same
+    tj.draw_attention(maps, tmp_path / "b.png")
+    assert (tmp_path / "a.png").read_bytes() != (tmp_path / "b.png").read_bytes()

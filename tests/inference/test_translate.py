@@ -88,7 +88,9 @@ def test_outputs_that_run_on_do_not_keep_the_search_in_its_wide_pool(searches):
     beams = search.BeamSearch(0, beams=1, alpha=0.6, follow=search.Cache.follow)
     pools = [search._Beams(config, 4, 1, width, steps, beams) for width, steps in ((32, 60), (16, 3))]
     with jax.set_mesh(model.mesh):
-        found = dict(search._search(pools, model._decoding_variables, sources, {i: 20 + 7 * (i % 4) for i in sources}))
+        found = dict(
+            search._search(pools, model._weights.decoding_variables, sources, {i: 20 + 7 * (i % 4) for i in sources})
+        )
     assert {index: len(ids) for index, ids in found.items() if index < 4} == {0: 20, 1: 27, 2: 34, 3: 41}
     assert searches[0][1] == set(pools) and len(found) < 8
 
@@ -185,14 +187,6 @@ def test_evaluate_scores_every_pair_once(model, command, tmp_path):
     nats = -(np.take_along_axis(np.asarray(log_p), arrays[4][..., None], -1)[..., 0] * arrays[3]).sum()
     assert scores["perplexity"] == pytest.approx(np.exp(nats / arrays[3].sum()), rel=1e-4)
     assert scores["bits_per_byte"] == pytest.approx(nats / np.log(2) / len("".join(references).encode()), rel=1e-4)
-
-
-def test_bleu_is_sacrebleu_on_raw_text():
-    scores = score.translation_scores(["a b c d"], ["a b c d e"])
-    assert scores["bleu"] == pytest.approx(77.88, abs=0.01) and "tok:13a" in scores["bleu_signature"]
-    assert score.translation_scores(["a b c d", "e f g h"], ["a b c d", "w x y z"])["bleu"] == pytest.approx(50)
-    with pytest.raises(ValueError, match=r"2 translations .* 1 references"):
-        score.translation_scores(["a", "b"], ["a"])
 
 
 def test_evaluate_keeps_the_direction_that_the_model_was_trained_in(model, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from transformer_jax.inference import search
 
 def test_a_step_has_no_weight_left_to_convert():
     """On a GPU, each conversion would be a kernel of its own in every step."""
-    variables = random_model(dtype="bfloat16", encoder_layers=1, decoder_layers=1)._decoding_variables
+    variables = random_model(dtype="bfloat16", encoder_layers=1, decoder_layers=1)._weights.decoding_variables
     layer = traverse_util.flatten_dict(variables["params"]["decoder"]["layers"][0], sep="/")
     assert {name for name, x in layer.items() if x.dtype == np.float32} == {name for name in layer if "norm" in name}
     assert variables["decoding"]["output_matrix"].shape[1] % 128 == 0

@@ -13,11 +13,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--columns", default="", metavar="A,B", help="by name or number (default: as in training)")
     options.add_beam_search(parser)
+    parser.add_argument(
+        "--bleu-tokenizer",
+        default="auto",
+        metavar="NAME",
+        help="sacreBLEU's 13a, intl, zh, char, none, ja-mecab or ko-mecab (default: by the references' script)",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
-    scores = options.load_model(args).evaluate(args.corpus, args.prefix, args.columns, args.beam)
+    scores = options.load_model(args).evaluate(
+        args.corpus,
+        args.prefix,
+        args.columns,
+        args.beam,
+        split_sentences=args.split_sentences,
+        bleu_tokenizer=args.bleu_tokenizer,
+    )
     if args.json:
         print(json.dumps(scores))
         return

@@ -3,7 +3,7 @@
 import argparse
 import collections
 
-from transformer_jax.cli import options
+from transformer_jax.cli import options, streams
 
 # All that any reader ends a line at.
 ESCAPES = {ord(c): repr(c)[1:-1] for c in "\\\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
@@ -32,8 +32,8 @@ def run(args: argparse.Namespace) -> None:
         print()
         return
     repeats: collections.Counter[int] = collections.Counter()
-    with options.output_lines(None) as write:
-        for prompts, where in options.input_blocks(args.input):
+    with streams.output_lines(None, args.input) as write:
+        for prompts, where in streams.input_blocks(args.input):
             write(
                 [text.translate(ESCAPES) for text in model.generate(prompts, *settings, where=where, repeats=repeats)]
             )

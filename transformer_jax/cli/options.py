@@ -1,20 +1,14 @@
 """Arguments that several commands share."""
 
 import argparse
-import contextlib
-import functools
-import io
 import logging
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from transformer_jax.cli import process
 
 if TYPE_CHECKING:
     from transformer_jax.inference.model import Model
-    from transformer_jax.inference.shapes import Where
 
 OVERRIDE = "--config."
 
@@ -69,6 +63,11 @@ def load_model(args: argparse.Namespace) -> "Model":
 def add_beam_search(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--beam", type=count, metavar="N", help="beams, 1 for greedy (default: the model's own)")
     parser.add_argument("--prefix", type=text, default="", metavar="TEXT", help="goes before every source line")
+    parser.add_argument(
+        "--split-sentences",
+        action=argparse.BooleanOptionalAction,
+        help="translate each sentence of a line by itself (default: if the model learnt from single sentences)",
+    )
 
 
 def add_config(parser: argparse.ArgumentParser, default: str) -> None:
@@ -95,36 +94,3 @@ def join_hosts(args: argparse.Namespace) -> bool:
     if not hosts.is_leader():
         logging.getLogger("transformer_jax").setLevel(logging.ERROR)
     return hosts.is_leader()
-
-
-def input_blocks(path: str | None) -> Iterator[tuple[list[str], "Where"]]:
-    """The lines of a file or of stdin as they arrive, each block with a function that names its lines."""
-    from transformer_jax.data.lines import line_blocks, read_blocks
-
-    stdin = cast(io.BufferedIOBase, sys.stdin.buffer)
-    name, first = ("stdin" if path in (None, "-") else str(path)), 1
-    for block in line_blocks(stdin, name) if path in (None, "-") else read_blocks(Path(name)):
-        yield block, functools.partial(lambda first, index: f"{name}, line {first + index}", first)
-        first += len(block)
-
-
-@contextlib.contextmanager
-def output_lines(path: str | None) -> Iterator[Callable[[Sequence[str]], None]]:
-    """Writes UTF-8 to stdout as it comes, or to a file that is replaced only once all has gone well."""
-    from etils import epath
-
-    from transformer_jax import files
-
-    with contextlib.ExitStack() as stack:
-        if path is None or path == "-":
-            file = sys.stdout.buffer
-        elif Path(path).exists() and not Path(path).is_file():  # a device or a named pipe
-            file = stack.enter_context(Path(path).open("wb"))
-        else:
-            file = stack.enter_context(files.replacing(epath.Path(Path(path).resolve())))
-
-        def write(lines: Sequence[str]) -> None:
-            file.write("".join(line + "\n" for line in lines).encode())
-            file.flush()
-
-        yield write

@@ -2,7 +2,7 @@
 
 import argparse
 
-from transformer_jax.cli import options
+from transformer_jax.cli import options, streams
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,10 @@ def run(args: argparse.Namespace) -> None:
     model, done = options.load_model(args), 0
     model.require("encoder-decoder", "translating")
     shows_bar = bool(args.input and args.output)
-    with options.output_lines(args.output) as write, progress_bar("Translating", None, show=shows_bar) as update:
-        for lines, where in options.input_blocks(args.input):
-            write(model.translate(lines, args.beam, args.prefix, where=where))
+    with (
+        streams.output_lines(args.output, args.input) as write,
+        progress_bar("Translating", None, show=shows_bar) as update,
+    ):
+        for lines, where in streams.input_blocks(args.input):
+            write(model.translate(lines, args.beam, args.prefix, split_sentences=args.split_sentences, where=where))
             update(done := done + len(lines), "lines")

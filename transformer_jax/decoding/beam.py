@@ -27,7 +27,7 @@ class State(NamedTuple):
 
     last: Int[Array, "batch beams"]
     tokens: Int[Array, "batch beams steps"]
-    log_probs: Float[Array, "batch beams"]
+    log_probs: Float[Array, "batch beams"]  # NaN in a row that the model's NaN or +inf logits have stopped
     length: Int[Array, " batch"]
     limit: Int[Array, " batch"]
     finished: Hypotheses
@@ -48,7 +48,8 @@ def best_children(
 ) -> tuple[Array, Array, Array]:
     """The k largest of `log_probs + log_softmax(logits)` over the allowed tokens, with their beams and tokens.
 
-    They lie in the k blocks with the largest maxima, which spares sorting the whole vocabulary.
+    They lie in the k blocks with the largest maxima, which spares sorting the whole vocabulary. All k are NaN
+    in a row where a live beam's logits hold NaN or +inf.
     """
     (batch, beams, vocab), padding = logits.shape, -logits.shape[2] % TOP_K_BLOCK
     x = jnp.pad(logits, ((0, 0), (0, 0), (0, padding))).reshape(batch, beams, -1, TOP_K_BLOCK)
@@ -59,12 +60,13 @@ def best_children(
     maxima = lax.optimization_barrier(jnp.minimum(x, ceiling).max(-1))  # or the peak would take a second pass over x
     peak = maxima.max(-1)
     log_total = peak + jnp.log(jnp.exp(x - peak[..., None, None] + ban).sum((2, 3)))
-    offsets = jnp.where(log_probs > -jnp.inf, log_probs - log_total, -jnp.inf)
+    offsets = jnp.where((log_probs > -jnp.inf) & (peak != -jnp.inf), log_probs - log_total, -jnp.inf)
 
     _, blocks = lax.top_k((maxima + offsets[..., None]).reshape(batch, -1), min(k, beams * per_beam))
     beam, block = jnp.divmod(blocks, per_beam)
     candidates = x[rows, beam, block] + ban[block] + offsets[rows, beam][..., None]
     values, index = lax.top_k(candidates.reshape(batch, -1), k)
+    values = jnp.where(jnp.isnan(offsets).any(-1, keepdims=True), jnp.nan, values)
     which, within = jnp.divmod(index, TOP_K_BLOCK)
     return values, beam[rows, which], jnp.minimum(block[rows, which] * TOP_K_BLOCK + within, vocab - 1)
 
@@ -82,6 +84,7 @@ class BeamSearch:
     lookahead: int | None = None  # gives up on beams that would need more further tokens than this to win
     banned: frozenset[int] = frozenset()
     vocabulary: int | None = None  # logits past it belong to no token
+    other_end_ids: frozenset[int] = frozenset()  # each ends a hypothesis as `end_id` does
 
     def penalty(self, length: Array) -> Array:
         return ((5 + length) / 6) ** self.alpha
@@ -113,13 +116,16 @@ class BeamSearch:
         logits, beams, length = logits.astype(jnp.float32), self.beams, state.length + 1
         ids = np.arange(logits.shape[-1])
         allowed = (ids < (self.vocabulary or len(ids))) & ~np.isin(ids, list(self.banned))
-        # At most `beams` candidates end here, so twice as many leave enough to go on with.
-        log_probs, parents, last = best_children(logits, state.log_probs, allowed, 2 * beams)
+        # Each end token ends at most `beams` candidates here, so this many leave enough to go on with.
+        end_ids = np.array(sorted({self.end_id, *self.other_end_ids}))
+        candidates = (len(end_ids) + 1) * beams
+        log_probs, parents, last = best_children(logits, state.log_probs, allowed, candidates)
+        failed = jnp.isnan(log_probs[:, 0])
         here = jnp.arange(state.tokens.shape[-1]) == state.length[:, None, None]
         tokens = jnp.where(here, last[..., None], gather_beams(state.tokens, parents))
 
-        ends = last == self.end_id
-        counts = ends & (jnp.arange(2 * beams) < beams) & (state.length >= self.min_length)[:, None]
+        ends = (last[..., None] == end_ids).any(-1) & ~failed[:, None]
+        counts = ends & (jnp.arange(candidates) < beams) & (state.length >= self.min_length)[:, None]
         scores = jnp.where(counts, log_probs / self.penalty(length)[:, None], -jnp.inf)
         new = Hypotheses(tokens, jnp.broadcast_to(length[:, None], last.shape), scores)
         finished = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), state.finished, new)
@@ -131,7 +137,7 @@ class BeamSearch:
         longest = state.limit if self.lookahead is None else jnp.minimum(state.limit, length + self.lookahead)
         hope, worst = log_probs[:, 0] / self.penalty(longest), finished.scores[:, -1]
         decided = worst > -jnp.inf if beams == 1 else worst >= hope
-        done = decided | (length >= jnp.minimum(state.limit, tokens.shape[-1]))
+        done = decided | failed | (length >= jnp.minimum(state.limit, tokens.shape[-1]))
 
         def unless_done(old: Array, new: Array) -> Array:
             return jnp.where(state.done.reshape(-1, *[1] * (new.ndim - 1)), old, new)

@@ -1,7 +1,8 @@
-"""Looking inside a model: hidden states, filled masks and attention weights."""
+"""A model's attention weights, with a readable label for each token."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,12 @@ from jaxtyping import Array, Float, PyTree
 
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
+from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.shapes import bucket, padded
-from transformer_jax.models import EncoderOnly, ModelConfig, build
+from transformer_jax.models import ModelConfig, build
 
-BATCH_TOKENS = 4096
+BROKEN = "\ufffd"  # what a part of a character decodes to
+LONGEST_RUN = 12  # of tokens that end within a character
 
 
 class AttentionMap(NamedTuple):
@@ -24,32 +27,10 @@ class AttentionMap(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _hidden(config: ModelConfig, variables: PyTree, tokens: Array, lengths: Array) -> Any:
-    segment_ids = (np.arange(tokens.shape[1]) < lengths[:, None]).astype(np.int32)
-    return EncoderOnly(config).apply(variables, tokens, segment_ids, method="hidden")
-
-
-def hidden_states(config: ModelConfig, variables: PyTree, sequences: Sequence[list[int]]) -> Iterator[np.ndarray]:
-    """`[tokens, width]` for each sequence."""
-    width = bucket(max(map(len, sequences), default=1), config.max_length)
-    rows = 1 if len(sequences) == 1 else max(1, BATCH_TOKENS // width)
-    for start in range(0, len(sequences), rows):
-        group = sequences[start : start + rows]
-        states = np.asarray(_hidden(config, variables, *padded(group, rows, width)), np.float32)
-        yield from (row[: len(ids)] for row, ids in zip(states, group, strict=False))
-
-
-def fill_masks(
-    config: ModelConfig, variables: PyTree, tokenizer: Tokenizer, sequences: Sequence[list[int]]
-) -> list[str]:
-    filled = []
-    for ids, states in zip(map(np.array, sequences), hidden_states(config, variables, sequences), strict=True):
-        masked = ids == tokenizer.mask_id
-        logits = np.array(EncoderOnly(config).apply(variables, states[masked], method="logits"))
-        logits[:, list(tokenizer.special_ids)] = -np.inf
-        ids[masked] = logits[:, : tokenizer.vocab_size].argmax(-1)
-        filled.append(ids.tolist())
-    return tokenizer.decode(filled)
+def _recorded(config: ModelConfig, variables: PyTree, tokens: Sequence[Array], lengths: Sequence[Array]) -> Any:
+    segment_ids = [(np.arange(x.shape[1]) < n[:, None]).astype(np.int32) for x, n in zip(tokens, lengths, strict=True)]
+    _, state = build(config).apply(variables, *tokens, *segment_ids, method="hidden", mutable="intermediates")
+    return state["intermediates"]
 
 
 def attention_maps(
@@ -58,19 +39,38 @@ def attention_maps(
     """For one sequence, or a source and its translation. A translator's queries are named by the token they predict."""
     if not all(sequences):
         raise InputError("there is no text to attend to")
-    names = [tokenizer.pieces(ids) for ids in sequences]
+    names = [token_labels(tokenizer, ids) for ids in sequences]
     inputs, last_keys = list(sequences), names[-1]
     if config.kind == "encoder-decoder":
         inputs[1], last_keys = [config.start_token, *inputs[1][:-1]], ["<start>", *names[1][:-1]]
-    run = jax.jit(functools.partial(build(config).apply, method="hidden", mutable="intermediates"))
-    recorded = traverse_util.flatten_dict(run(variables, *(np.array([ids]) for ids in inputs))[1]["intermediates"])
+    width = bucket(max(map(len, inputs)), config.max_length)
+    tokens, lengths = zip(*(padded([ids], 1, width) for ids in inputs), strict=True)
+    recorded = traverse_util.flatten_dict(_recorded(config, variables, tokens, lengths))
     places = {
         "encoder": ("encoder", "attention", names[0], names[0]),
         "decoder": ("decoder", "attention", names[-1], last_keys),
         "cross": ("decoder", "cross_attention", names[-1], names[0]),
     }
-    return {
-        name: AttentionMap(np.asarray(weights[0])[:, 0], queries, keys)
+    maps = {
+        name: AttentionMap(np.asarray(weights[0])[:, 0, :, : len(queries), : len(keys)], queries, keys)
         for name, (stack, layer, queries, keys) in places.items()
         if (weights := recorded.get((stack, "layers", layer, "weights")))
     }
+    for found in maps.values():
+        require_finite(found.weights)
+    return maps
+
+
+def token_labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
+    """The tokens' names, with text in place of bytes. Three that spell 茶 together are `茶 1/3` to `茶 3/3`."""
+    labels = tokenizer.pieces(ids)
+    next_character = 0
+    for start, text in enumerate(tokenizer.decode([[token] for token in ids])):
+        if BROKEN not in text and re.fullmatch("<0x[0-9A-F]{2}>", labels[start]):
+            labels[start] = text or labels[start]
+        elif BROKEN in text and start >= next_character:
+            runs = tokenizer.decode([ids[start : start + size] for size in range(1, LONGEST_RUN + 1)])
+            size = next((size for size, run in enumerate(runs, 1) if BROKEN not in run), 0)
+            labels[start : start + size] = [f"{runs[size - 1].strip()} {part + 1}/{size}" for part in range(size)]
+            next_character = start + size
+    return labels

@@ -3,59 +3,60 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from flax import linen as nn
 from jax.sharding import Mesh
-from jaxtyping import Float, PyTree
+from jaxtyping import Float
 
 from transformer_jax import sharding
-from transformer_jax.config.schema import MeshConfig
-from transformer_jax.data.corpus import open_corpus
+from transformer_jax.config.schema import DecodeConfig, MeshConfig
+from transformer_jax.data.corpus import Corpus, open_corpus
 from transformer_jax.data.dataset import evaluation_dataset
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.errors import InputError
-from transformer_jax.inference import generate, inspect, score, search, translate
+from transformer_jax.inference import encoder, generate, inspect, score, search, translate
+from transformer_jax.inference.bleu import Scorer
+from transformer_jax.inference.checks import checked_text, checked_texts, require_finite
 from transformer_jax.inference.shapes import Where, encode_within, line_number
-from transformer_jax.inference.weights import inference_variables, with_output_matrix
+from transformer_jax.inference.weights import DeviceWeights
 from transformer_jax.models import ModelConfig, build
 from transformer_jax.storage.folders import load_model
 from transformer_jax.storage.saved import SavedModel
 
 SCORING_TOKENS = 2048  # in a batch
 TRIAL_LENGTH = 256
-MASK_TEXT = "[MASK]"
 
 
 class Model:
-    """A trained model with its tokenizer. `module.apply({"params": params}, ...)` runs it as a plain Flax module."""
+    """A trained model with its tokenizer. `module.apply({"params": params}, ...)` runs it as a plain Flax module.
+
+    To change a weight, put a new array in `params`. From the first call on, those that are there are read-only.
+    """
 
     def __init__(self, saved: SavedModel, mesh: Mesh | None = None) -> None:
-        self.config, self.params, self.tokenizer, self.decode = (
-            saved.config,
-            saved.params,
-            saved.tokenizer,
-            saved.decode,
-        )
-        self.module, self.columns = build(saved.config), saved.columns
+        self.config = saved.config
+        self.params = saved.params
+        self.tokenizer = saved.tokenizer
+        self.decode = saved.decode
+        self.columns = saved.columns
         self.mesh = mesh or sharding.make_mesh(devices=jax.local_devices()[:1])
+        self._copy: DeviceWeights | None = None
 
-    def __setattr__(self, name: str, value: object) -> None:
-        for derived in "_variables", "_decoding_variables":
-            self.__dict__.pop(derived, None)
-        super().__setattr__(name, value)
+    @property
+    def module(self) -> nn.Module:
+        return build(self.config)
 
-    @functools.cached_property
-    def _variables(self) -> PyTree:
-        return inference_variables(self.params, self.config, self.mesh)
-
-    @functools.cached_property
-    def _decoding_variables(self) -> PyTree:
-        return with_output_matrix(self._variables, self.config, self.mesh)
+    @property
+    def _weights(self) -> DeviceWeights:
+        if not (self._copy and self._copy.is_copy_of(self.params, self.config, self.mesh)):
+            self._copy = None  # so that the device never holds two
+            self._copy = DeviceWeights(self.params, self.config, self.mesh)
+        return self._copy
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
@@ -70,29 +71,35 @@ class Model:
 
     def translate(
         self,
-        lines: Sequence[str],
+        lines: Iterable[str],
         beams: int | None = None,
         prefix: str = "",
         *,
+        split_sentences: bool | None = None,
         where: Where = line_number,
         warn: bool = True,
     ) -> list[str]:
-        """One translation for each line, in order. `prefix` goes before every line, as T5 needs."""
+        """One translation for each line, in order. `prefix` goes before every source, as T5 needs.
+
+        `split_sentences` makes each sentence of a line a source of its own. It and `beams` default to `self.decode`.
+        """
         self.require("encoder-decoder", "translating")
-        if isinstance(lines, str):
-            raise TypeError("give a list of strings, not one string")
+        decode = self._decode_with(beams=beams, split_sentences=split_sentences)
+        lines = checked_texts(lines, where)
+        prefix = checked_text(prefix, "the prefix")
+        with self._computing():
+            variables = self._weights.decoding_variables
+            return translate.translate(self.config, variables, self.tokenizer, decode, lines, prefix, where, warn)
+
+    def _decode_with(self, **settings: Any) -> DecodeConfig:
         try:
-            decode = self.decode if beams is None else dataclasses.replace(self.decode, beams=beams)
+            return dataclasses.replace(self.decode, **{key: x for key, x in settings.items() if x is not None})
         except ValueError as error:
             raise InputError(str(error)) from None
-        with self._computing():
-            return translate.translate(
-                self.config, self._decoding_variables, self.tokenizer, decode, list(lines), prefix, where, warn
-            )
 
     def generate(
         self,
-        prompts: Sequence[str],
+        prompts: Iterable[str],
         max_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -108,6 +115,7 @@ class Model:
         It stops at an end token, or after `max_tokens`: by default 128, or as many as the model has room for. Calls
         that share one Counter as `repeats` draw as if their prompts were one list.
         """
+        prompts = checked_texts(prompts, where)
         how, repeats = Sampling(temperature, top_k, top_p), collections.Counter() if repeats is None else repeats
         found = dict(self._generate(prompts, max_tokens, how, seed, where, repeats))
         return [found[index] for index in range(len(prompts))]
@@ -122,6 +130,7 @@ class Model:
         seed: int = 0,
     ) -> Iterator[str]:
         """`generate` for one prompt, in pieces as they come."""
+        prompt = checked_text(prompt, "the prompt")
         shown, text, how = 0, "", Sampling(temperature, top_k, top_p)
         for _, text in self._generate(
             [prompt], max_tokens, how, seed, lambda _: "the prompt", collections.Counter(), 1
@@ -135,7 +144,7 @@ class Model:
     def _generate(self, *arguments: Any) -> Iterator[tuple[int, str]]:
         self.require("decoder", "generating")
         with self._computing():
-            found = generate.generate(self.config, self._decoding_variables, self.tokenizer, *arguments)
+            found = generate.generate(self.config, self._weights.decoding_variables, self.tokenizer, *arguments)
         while True:
             with self._computing():  # left before each yield, so that the caller's own code stays off it
                 item = next(found, None)
@@ -143,76 +152,91 @@ class Model:
                 return
             yield item
 
-    def hidden_states(self, texts: Sequence[str]) -> list[Float[np.ndarray, "tokens width"]]:
+    def hidden_states(self, texts: Iterable[str]) -> list[Float[np.ndarray, "tokens width"]]:
         """An encoder's last layer for each text, `[tokens, width]`, with its start and end tokens."""
         self.require("encoder", "giving hidden states")
+        sequences = encoder.masked_ids(self.config, self.tokenizer, checked_texts(texts, line_number), line_number)
         with self._computing():
-            return list(inspect.hidden_states(self.config, self._variables, self._masked_ids(texts)))
+            return list(encoder.hidden_states(self.config, self._weights.variables, sequences))
 
-    def fill_masks(self, texts: Sequence[str]) -> list[str]:
-        """Each text with every `[MASK]` replaced by its likeliest token."""
+    def fill_masks(self, texts: Iterable[str]) -> list[str]:
+        """Each text with every `[MASK]` replaced by its likeliest token, and all else as it was."""
         self.require("encoder", "filling masks")
+        texts = checked_texts(texts, line_number)
         with self._computing():
-            return inspect.fill_masks(self.config, self._variables, self.tokenizer, self._masked_ids(texts))
-
-    def _masked_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        tokenizer, sequences = self.tokenizer, []
-        encode_within(tokenizer, texts, self.config.max_length - 2, line_number)
-        for text in texts:
-            # The space before a word is part of its token.
-            first, *rest = tokenizer.encode(text.replace(f" {MASK_TEXT}", MASK_TEXT).split(MASK_TEXT))
-            masked = [token for ids in rest for token in (tokenizer.mask_id, *ids) if token is not None]
-            sequences.append([tokenizer.start_id, *first, *masked, tokenizer.end_id])
-        return sequences
+            return encoder.fill_masks(self.config, self._weights.variables, self.tokenizer, texts, line_number)
 
     def attention(self, text: str) -> dict[str, inspect.AttentionMap]:
         """The model's "encoder", "decoder" and "cross" attention, as far as it has them.
 
         Each has `weights [layers, heads, queries, keys]` and the tokens `queries` and `keys`. A translator attends
-        while it translates `text`.
+        while it translates `text`, in one piece.
         """
         config, tokenizer = self.config, self.tokenizer
-        ids = encode_within(tokenizer, [text], config.max_length - 1, lambda _: "the text")[0]
-        if config.kind == "encoder":
-            sequences = self._masked_ids([text])
-        elif config.kind == "decoder":
-            sequences = [tokenizer.as_prompt(ids)]
-        else:
-            source = [*ids, tokenizer.end_id]
-            with self._computing():
-                found = search.translate_ids(config, self._decoding_variables, tokenizer, self.decode, {0: source})
-            sequences = [source, found[0]]
+        texts = [checked_text(text, "the text")]
+
+        def where(_: int) -> str:
+            return "the text"
+
         with self._computing():
-            return inspect.attention_maps(config, self._variables, tokenizer, *sequences)
+            if config.kind == "encoder":
+                sequences = encoder.masked_ids(config, tokenizer, texts, where)
+            elif config.kind == "decoder":
+                sequences = [tokenizer.as_prompt(encode_within(tokenizer, texts, config.max_length - 1, where)[0])]
+            else:
+                source = [*encode_within(tokenizer, texts, config.max_length - 1, where)[0], tokenizer.end_id]
+                variables = self._weights.decoding_variables
+                sequences = [source, search.translate_ids(config, variables, tokenizer, self.decode, {0: source})[0]]
+            return inspect.attention_maps(config, self._weights.variables, tokenizer, *sequences)
 
     def evaluate(
-        self, corpus: str, prefix: str = "", columns: str = "", beams: int | None = None
+        self,
+        corpus: str | os.PathLike,
+        prefix: str = "",
+        columns: str = "",
+        beams: int | None = None,
+        *,
+        split_sentences: bool | None = None,
+        bleu_tokenizer: str = "auto",
     ) -> dict[str, float | str]:
         """`perplexity` and `bits_per_byte` on a CORPUS, and for a translator `bleu`, `chrf` and their signatures.
 
         Without `columns`, it takes those that the model was trained on if the corpus has them, or else the first.
+        `bleu_tokenizer` is one of sacreBLEU's, and "auto" follows the references' script.
         """
-        if prefix or beams:
-            self.require("encoder-decoder", "a prefix or a beam")
+        if prefix or beams is not None or split_sentences is not None or bleu_tokenizer != "auto":
+            self.require("encoder-decoder", "a prefix, a beam, sentence splitting or a BLEU tokenizer")
+        prefix = checked_text(prefix, "the prefix")
+        decode = self._decode_with(beams=beams, split_sentences=split_sentences)
+        corpus = os.fspath(corpus)
         opened = open_corpus(corpus, self.config.kind, columns)
         if self.columns and not columns:
             with contextlib.suppress(InputError):
                 next((as_trained := open_corpus(corpus, self.config.kind, self.columns)).read(), None)
                 opened = as_trained
-        if prefix:
-            opened = opened.with_prefix(prefix)
-        dataset = evaluation_dataset(opened, self.config, self.tokenizer)
+        if self.config.kind != "encoder-decoder":
+            return self._likelihood_scores(opened)
+        examples = list(opened.read())
+        references = [example.texts[1] for example in examples]
+        scorer = Scorer(references, bleu_tokenizer)
+        whole = translate.scorable_pairs(self.config, self.tokenizer, decode, examples, prefix)
+        scorable = dataclasses.replace(opened, read=lambda: iter(whole)).with_prefix(prefix)
+        scores = self._likelihood_scores(scorable) if whole or not examples else {}
+        sources = (example.texts[0] for example in examples)
+        outputs = self.translate(
+            sources, beams, prefix, split_sentences=split_sentences, where=lambda index: examples[index].where
+        )
+        return scorer.scores(scorer.statistics(outputs, references)) | scores
+
+    def _likelihood_scores(self, corpus: Corpus) -> dict[str, float | str]:
+        dataset = evaluation_dataset(corpus, self.config, self.tokenizer)
         rows = max(1, min(len(dataset), SCORING_TOKENS // dataset.packing.width)) * sharding.row_shards(self.mesh)
         with self._computing():
-            found = score.likelihood(self._variables, dataset, rows, self.mesh)
-        scores: dict[str, float | str] = {"perplexity": found.perplexity}
-        if self.config.kind != "encoder":  # a masked model gives the text as a whole no probability
-            scores["bits_per_byte"] = found.bits_per_byte
-        if self.config.kind != "encoder-decoder":
-            return scores
-        examples = list(opened.read())
-        outputs = self.translate([e.texts[0] for e in examples], beams, where=lambda index: examples[index].where)
-        return score.translation_scores(outputs, [e.texts[1] for e in examples]) | scores
+            found = score.likelihood(self._weights.variables, dataset, rows, self.mesh)
+        require_finite(found.perplexity)
+        if self.config.kind == "encoder":  # a masked model gives the text as a whole no probability
+            return {"perplexity": found.perplexity}
+        return {"perplexity": found.perplexity, "bits_per_byte": found.bits_per_byte}
 
 
 def load(name: str | os.PathLike, dtype: str = "auto", mesh: Mapping[str, int] | None = None) -> Model:

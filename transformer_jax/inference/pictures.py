@@ -9,11 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-from etils import epath
 
-from transformer_jax import files
 from transformer_jax.errors import InputError
 from transformer_jax.inference.inspect import AttentionMap
+from transformer_jax.output import open_output
 
 MAX_TOKENS = 128
 CELL_INCHES, MARGIN_INCHES, MAX_PIXELS = 0.13, 1.6, 2**26
@@ -33,11 +32,12 @@ def check_length(tokens: int) -> None:
 def draw_attention(maps: Mapping[str, AttentionMap], path: str | os.PathLike) -> None:
     """Writes the result of `model.attention(text)`, `[layers, heads, queries, keys]` each, as .png, .svg or .html."""
     form = file_format(path)
-    files.write(epath.Path(path), _page(maps) if form == "html" else _picture(maps, form))
+    with open_output(path) as file:
+        file.write(_page(maps) if form == "html" else _picture(maps, form))
 
 
 def _label(token: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in token.lstrip("\u2581\u0120") or token)
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in token.lstrip("\u2581") or token)
 
 
 def _page(maps: Mapping[str, AttentionMap]) -> bytes:
@@ -54,11 +54,25 @@ def _page(maps: Mapping[str, AttentionMap]) -> bytes:
     return template.replace("ATTENTION_DATA", json.dumps(data).replace("<", "\\u003c")).encode()
 
 
+def _font_families(maps: Mapping[str, AttentionMap], form: str) -> list[str]:
+    from transformer_jax.inference.fonts import families_for
+
+    tokens = [token for found in maps.values() for token in (*found.queries, *found.keys)]
+    families, missing = families_for("".join(map(_label, tokens)))
+    if missing and form == "png":
+        raise InputError(
+            f"no installed font has {' '.join(missing[:10])}, so a PNG cannot show the text: install one, such as "
+            "Noto, or draw an SVG (.svg) or an HTML page (.html), which use their viewer's fonts"
+        )
+    return [*families, "sans-serif"]
+
+
 def _picture(maps: Mapping[str, AttentionMap], form: str) -> bytes:
     """Each kind of attention is one mosaic, a layer to a row and a head to a column, with a cell's gap between."""
     import matplotlib
     from matplotlib.figure import Figure
 
+    style = {"fontsize": 7, "fontfamily": _font_families(maps, form), "parse_math": False}
     mosaics = []
     for found in maps.values():
         gapped = np.pad(found.weights, ((0, 0), (0, 0), (0, 1), (0, 1)), constant_values=np.nan)
@@ -75,7 +89,7 @@ def _picture(maps: Mapping[str, AttentionMap], form: str) -> bytes:
         for axis, tokens, repeats in (axes.yaxis, found.queries, layers), (axes.xaxis, found.keys, heads):
             places = (np.arange(repeats)[:, None] * (len(tokens) + 1) + np.arange(len(tokens))).ravel()
             turn = 90 * (axis is axes.xaxis)
-            axis.set_ticks(places, [_label(t) for t in tokens] * repeats, fontsize=7, rotation=turn, parse_math=False)
+            axis.set_ticks(places, [_label(t) for t in tokens] * repeats, rotation=turn, **style)
         for layer in range(layers):
             axes.text(
                 mosaic.shape[1], (layer + 0.5) * (queries + 1) - 1, f"layer {layer + 1}", rotation=-90, va="center"
@@ -84,6 +98,6 @@ def _picture(maps: Mapping[str, AttentionMap], form: str) -> bytes:
             axes.text((head + 0.5) * (keys + 1) - 1, -1, f"head {head + 1}", ha="center")
     out = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # a PNG shows a box for it
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # only from an SVG, whose viewer picks the fonts
         figure.savefig(out, format=form)
     return out.getvalue()

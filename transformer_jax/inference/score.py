@@ -1,7 +1,8 @@
-"""Loss, perplexity and BLEU over a whole corpus."""
+"""Loss and perplexity over a whole corpus."""
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ from jaxtyping import Array, PyTree
 from transformer_jax.data.dataset import Batch, Dataset
 from transformer_jax.data.masking import Masking, masking_for
 from transformer_jax.data.stream import device_batches
-from transformer_jax.errors import InputError
+from transformer_jax.inference.bleu import Scorer
 from transformer_jax.kernels.dropout import fold
 from transformer_jax.models import ModelConfig, build
+
+LARGEST_EXPONENT = math.log(sys.float_info.max)
 
 
 class Likelihood(NamedTuple):
@@ -30,7 +33,7 @@ class Likelihood(NamedTuple):
 
     @property
     def perplexity(self) -> float:
-        return math.exp(min(self.loss, 700))
+        return math.inf if self.loss > LARGEST_EXPONENT else math.exp(self.loss)
 
     @property
     def bits_per_byte(self) -> float:
@@ -60,12 +63,5 @@ def likelihood(variables: PyTree, dataset: Dataset, rows: int, mesh: Mesh) -> Li
 
 def translation_scores(hypotheses: Sequence[str], references: Sequence[str]) -> dict[str, float | str]:
     """sacreBLEU and chrF on raw text, with their signatures."""
-    import sacrebleu
-
-    if len(hypotheses) != len(references):
-        raise InputError(f"{len(hypotheses)} translations cannot be scored against {len(references)} references")
-    scores: dict[str, float | str] = {}
-    for name, metric in {"bleu": sacrebleu.BLEU(force=True), "chrf": sacrebleu.CHRF()}.items():
-        scores[name] = metric.corpus_score(hypotheses, [references]).score
-        scores[f"{name}_signature"] = str(metric.get_signature())
-    return scores
+    scorer = Scorer(references)
+    return scorer.scores(scorer.statistics(hypotheses, references))

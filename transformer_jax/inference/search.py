@@ -15,6 +15,7 @@ from transformer_jax import sharding
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.beam import BeamSearch, State
+from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.pool import FEW_BEAMS, Pool, Queue, shape_for, sizing, with_free_rows
 from transformer_jax.inference.shapes import bucket, padded
 from transformer_jax.layers.cache import Cache
@@ -117,8 +118,9 @@ def _search(
     pool, state, outgrown = pools[0], None, 0
     while queue.waiting or queue.working:
         state, results = _advance(pool, variables, *queue.fill(pool, variables, state))
-        done, steps, tokens, lengths = jax.device_get(results)
+        done, steps, tokens, lengths, scores = jax.device_get(results)
         for row, index in queue.release(done):
+            require_finite(scores[row])
             if steps[row] >= pool.steps and pool.steps < limits[index]:
                 outgrown += 1
             else:
@@ -137,7 +139,8 @@ def _advance(pool: _Beams, variables: PyTree, state: State, until_done: Array) -
     step: Any = functools.partial(EncoderDecoder(pool.config).apply, variables, method="step")
     state = pool.search.advance(step, state, until_done)
     best = pool.search.best(state)
-    results = state.done, state.length, best.tokens[:, 0], best.lengths[:, 0]
+    scores = jnp.where(jnp.isnan(state.log_probs[:, 0]), jnp.nan, best.scores[:, 0])
+    results = state.done, state.length, best.tokens[:, 0], best.lengths[:, 0], scores
     return sharding.constrain_decoding(state), sharding.replicate(results)
 
 

@@ -23,8 +23,6 @@ def bucket(length: int, limit: int) -> int:
 
 def encode_within(tokenizer: Tokenizer, texts: Sequence[str], limit: int, where: Where) -> list[list[int]]:
     """Refuses a text of more than `limit` tokens."""
-    if isinstance(texts, str):
-        raise TypeError("give a list of strings, not one string")
     cut = (limit + 1) * MAX_TOKEN_CHARACTERS
     encoded = tokenizer.encode([text[:cut] for text in texts])
     for index, (text, ids) in enumerate(zip(texts, encoded, strict=True)):

@@ -1,5 +1,6 @@
 """Parameters in the form that decodes fastest."""
 
+import functools
 from collections.abc import Mapping
 
 import jax
@@ -9,9 +10,38 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from transformer_jax import sharding
+from transformer_jax.errors import InputError
 from transformer_jax.kernels.loss import VOCABULARY_MULTIPLE
 from transformer_jax.layers.stack import unstack
 from transformer_jax.models import ModelConfig
+
+
+class DeviceWeights:
+    """A model's `params`, copied to its mesh.
+
+    No edit of an array in place could reach the copy, so the arrays become read-only. `is_copy_of` sees all others.
+    """
+
+    def __init__(self, params: PyTree, config: ModelConfig, mesh: Mesh) -> None:
+        for path, array in jax.tree.leaves_with_path(params):
+            if not np.isfinite(array).all():
+                raise InputError(f"params{jax.tree_util.keystr(path)} holds NaN or infinity")
+        self.variables = inference_variables(params, config, mesh)
+        self._config = config
+        self._mesh = mesh
+        self._arrays, self._structure = jax.tree.flatten(params)
+        for array in self._arrays:
+            if isinstance(array, np.ndarray):
+                array.flags.writeable = False
+
+    def is_copy_of(self, params: PyTree, config: ModelConfig, mesh: Mesh) -> bool:
+        arrays, structure = jax.tree.flatten(params)
+        same_shape = (structure, config, mesh) == (self._structure, self._config, self._mesh)
+        return same_shape and all(new is old for new, old in zip(arrays, self._arrays, strict=True))
+
+    @functools.cached_property
+    def decoding_variables(self) -> PyTree:
+        return with_output_matrix(self.variables, self._config, self._mesh)
 
 
 def inference_variables(params: PyTree, config: ModelConfig, mesh: Mesh) -> PyTree:

@@ -1,0 +1,102 @@
+"""What a `Model` makes of odd texts and of edited weights."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import transformer_jax as tj
+from tests.support import FIXTURES, ROOT, assert_refused, random_model
+from transformer_jax.storage.folders import export_model, load_model
+
+EXPORT = FIXTURES / "format1" / "export"
+LINE = "The girl buys the lamp."
+CALLS = {
+    "translate": ("encoder-decoder", lambda model, texts: model.translate(texts)),
+    "generate": ("decoder", lambda model, texts: model.generate(texts, 4)),
+    "stream": ("decoder", lambda model, texts: list(model.stream(list(texts)[-1], 4))),
+    "hidden_states": ("encoder", lambda model, texts: [x.tolist() for x in model.hidden_states(texts)]),
+    "fill_masks": ("encoder", lambda model, texts: model.fill_masks(texts)),
+    "attention": ("encoder", lambda model, texts: model.attention(list(texts)[-1])["encoder"].weights.tolist()),
+}
+
+
+def model_of(kind):
+    return tj.load(EXPORT) if kind == "encoder-decoder" else random_model(kind=kind, encoder_layers=1, decoder_layers=1)
+
+
+def overflowing(params):
+    """Finite weights whose products are not."""
+    return jax.tree.map(lambda x: x * np.float32(1e30), params)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_texts_may_come_from_any_iterable_and_must_be_text(call):
+    kind, run = CALLS[call]
+    model = model_of(kind)
+    assert run(model, iter([LINE])) == run(model, np.array([LINE])) == run(model, [LINE])
+    for bad, cause in (
+        (None, "None is not a string"),
+        (np.nan, "nan is not"),
+        (b"a", "b'a' is not"),
+        ("a\udc80", "DC80"),
+    ):
+        with pytest.raises(tj.InputError, match=f"(line 2|the prompt|the text): .*{cause}"):
+            run(model, [LINE, bad])
+
+
+@pytest.mark.parametrize("call", [call for call in CALLS if CALLS[call][0] != "decoder"])
+def test_weights_that_are_not_finite_or_that_overflow_are_an_error(call):
+    kind, run = CALLS[call]
+    model = model_of(kind)
+    model.params = overflowing(model.params)
+    with pytest.raises(tj.InputError, match="overflows"):
+        run(model, [LINE])
+    model.params["embedding"]["tokens"] = model.params["embedding"]["tokens"].copy()
+    model.params["embedding"]["tokens"][5, 0] = np.nan
+    with pytest.raises(tj.InputError, match=r"params\['embedding'\]\['tokens'\] holds NaN"):
+        run(model, [LINE])
+
+
+def test_a_model_that_overflows_prints_no_result(command, tmp_path):
+    saved = load_model(EXPORT)
+    export_model(dataclasses.replace(saved, params=overflowing(saved.params)), tmp_path / "model")
+    (tmp_path / "a.tsv").write_text(f"{LINE}\tDas Mädchen kauft die Lampe.\n")
+    assert_refused(command("evaluate", tmp_path / "model", tmp_path / "a.tsv", "--json"), "overflows")
+    assert_refused(command("translate", tmp_path / "model", "--input", tmp_path / "a.tsv"), "overflows")
+    by_path = tj.load(EXPORT).evaluate(tmp_path / "a.tsv")
+    assert by_path == json.loads(command("evaluate", EXPORT, tmp_path / "a.tsv", "--json")[1])
+
+
+def test_an_edit_of_params_after_the_first_call_works_or_is_refused():
+    model = model_of("encoder")
+    before = model.hidden_states([LINE])[0]
+    table = model.params["embedding"]["tokens"]
+    with pytest.raises(ValueError, match="read-only"):
+        table *= 2
+    model.params["embedding"]["tokens"] = table[::-1].copy()
+    fresh = model_of("encoder")
+    fresh.params["embedding"]["tokens"][:] = table[::-1]  # in place, before its first call
+    np.testing.assert_array_equal(model.hidden_states([LINE])[0], fresh.hidden_states([LINE])[0])
+    assert not np.allclose(model.hidden_states([LINE])[0], before)
+
+
+@pytest.mark.parametrize("model", [lambda: tj.load(ROOT / "tests" / "golden" / "bert"), lambda: model_of("encoder")])
+def test_filling_masks_changes_only_the_masks(model):
+    model = model()
+    before, between, after = "Zoë  paid $4.50 🙂 ", " (a-", ").\n"
+    filled, plain = model.fill_masks([f"{before}[MASK]{between}[MASK]{after}", before])
+    assert plain == before and filled.startswith(before) and filled.endswith(after)
+    words = filled.removeprefix(before).removesuffix(after).split(between)
+    assert len(words) == 2 and all(word.split() == [word] and "#" not in word and word != "[MASK]" for word in words)
+
+
+def test_attention_compiles_once_for_texts_of_like_length(caplog):
+    model = model_of("encoder")
+    model.attention(LINE)
+    with jax.log_compiles():
+        model.attention(LINE)
+        model.attention("The man")
+    assert "Compiling" not in caplog.text

@@ -1,0 +1,75 @@
+"""`--output` loses nothing: not the input, not a log that is appended to, and not a protected file."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import transformer_jax as tj
+from tests.support import FIXTURES, ROOT, assert_refused, finish, start
+from transformer_jax.inference.inspect import AttentionMap
+
+EXPORT = FIXTURES / "format1" / "export"
+MAPS = {"encoder": AttentionMap(np.ones((1, 1, 1, 1)), ["a"], ["a"])}
+
+
+@pytest.fixture
+def blank(tmp_path):
+    """Two lines that translate to themselves, with nothing to compile."""
+    (tmp_path / "blank").write_text("\n\n")
+    return tmp_path / "blank"
+
+
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_an_open_file_that_is_named_by_its_descriptor_keeps_what_is_written_around_it(command, blank, tmp_path, mode):
+    with (tmp_path / "log").open(mode) as log:
+        print("before", file=log, flush=True)
+        (tmp_path / "link").symlink_to(f"/dev/fd/{log.fileno()}")
+        for name in f"/dev/fd/{log.fileno()}", tmp_path / "link":
+            assert command("translate", EXPORT, "--input", blank, "--output", name)[0] == 0
+        print("after", file=log)
+    assert (tmp_path / "log").read_text() == "before\n\n\n\n\nafter\n"
+
+
+@pytest.mark.slow
+def test_dev_stdout_is_appended_to(blank, tmp_path):
+    (tmp_path / "log").write_text("before\n")
+    with (tmp_path / "log").open("a") as log:
+        finish(start("translate", EXPORT, "--input", blank, "--output", "/dev/stdout", stdout=log))
+    assert (tmp_path / "log").read_text() == "before\n\n\n"
+
+
+def test_the_input_is_refused_as_the_output_under_any_name(command, tmp_path, monkeypatch):
+    text = tmp_path / "text"
+    text.write_text(" \n")
+    (tmp_path / "soft").symlink_to(text)
+    (tmp_path / "hard").hardlink_to(text)
+    for name in "text", "soft", "hard":
+        assert_refused(command("translate", EXPORT, "--input", text, "--output", tmp_path / name), name, "input file")
+    with text.open() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert_refused(command("translate", EXPORT, "--output", text), "input file")
+    assert command("translate", EXPORT, "--input", os.devnull, "--output", os.devnull)[0] == 0
+    with text.open("a") as stdout, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stdout)
+        assert_refused(command("translate", EXPORT, "--input", text), "stdout is the input file")
+    assert text.read_text() == " \n"
+
+
+def test_a_read_only_output_is_refused(command, blank, tmp_path):
+    kept = tmp_path / "kept.svg"
+    kept.write_text("mine")
+    kept.chmod(0o444)
+    assert_refused(command("translate", EXPORT, "--input", blank, "--output", kept), "kept.svg", "read-only")
+    assert_refused(
+        command("attention", ROOT / "tests" / "golden" / "bert", "a man", "--output", kept), "kept.svg", "read-only"
+    )
+    assert kept.read_text() == "mine"
+
+
+def test_a_picture_is_written_through_a_link(tmp_path):
+    (tmp_path / "link.html").symlink_to("page")
+    for _ in range(2):  # before its target exists, and after
+        tj.draw_attention(MAPS, tmp_path / "link.html")
+        assert (tmp_path / "link.html").is_symlink() and "<script" in (tmp_path / "page").read_text()

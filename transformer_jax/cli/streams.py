@@ -1,0 +1,56 @@
+"""The lines that a command reads and writes."""
+
+import contextlib
+import functools
+import io
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, cast
+
+from transformer_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from transformer_jax.inference.shapes import Where
+
+STANDARD = (None, "-")  # the paths that stand for stdin or stdout
+
+
+def input_blocks(path: str | None) -> Iterator[tuple[list[str], "Where"]]:
+    """The lines of a file or of stdin as they arrive, each block with a function that names its lines."""
+    from transformer_jax.data.lines import line_blocks, read_blocks
+
+    stdin = cast(io.BufferedIOBase, sys.stdin.buffer)
+    name = "stdin" if path in STANDARD else str(path)
+    first = 1
+    for block in line_blocks(stdin, name) if path in STANDARD else read_blocks(Path(name)):
+        yield block, functools.partial(lambda first, index: f"{name}, line {first + index}", first)
+        first += len(block)
+
+
+@contextlib.contextmanager
+def output_lines(path: str | None, input_path: str | None) -> Iterator[Callable[[Sequence[str]], None]]:
+    """Writes UTF-8 to stdout as it comes, or to a file that is replaced only once all has gone well."""
+    from transformer_jax.output import open_output
+
+    read, written = _regular_file(input_path, sys.stdin), _regular_file(path, sys.stdout)
+    if read and written and os.path.samestat(read, written):
+        raise InputError(f"{'stdout' if path in STANDARD else path} is the input file too: write to another file")
+    with contextlib.nullcontext(sys.stdout.buffer) if path in STANDARD else open_output(str(path)) as file:
+
+        def write(lines: Sequence[str]) -> None:
+            file.write("".join(line + "\n" for line in lines).encode())
+            file.flush()
+
+        yield write
+
+
+def _regular_file(path: str | None, standard: IO) -> os.stat_result | None:
+    """The file behind a path or a standard stream, under whatever name. A terminal may be both read and written."""
+    try:
+        status = os.fstat(standard.fileno()) if path in STANDARD else Path(str(path)).stat()
+    except OSError:
+        return None
+    return status if stat.S_ISREG(status.st_mode) else None

@@ -1,0 +1,33 @@
+"""What is asked of the texts that go into a model, and of the numbers that come out."""
+
+import reprlib
+from collections.abc import Iterable
+
+import numpy as np
+from jaxtyping import ArrayLike
+
+from transformer_jax.errors import InputError
+from transformer_jax.inference.shapes import Where
+
+OVERFLOW = "the model overflows: its weights are finite, but so large that its results are NaN or infinite"
+
+
+def checked_texts(texts: Iterable[str], where: Where) -> list[str]:
+    """A list from any iterable of strings, such as a generator or a table's column."""
+    if isinstance(texts, str):
+        raise TypeError("give a list of strings, not one string")
+    return [checked_text(text, where(index)) for index, text in enumerate(texts)]
+
+
+def checked_text(text: str, name: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{name}: {reprlib.repr(text)} is not a string")
+    try:
+        return text.encode().decode()  # a plain str, which NumPy's are not
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name}: U+{ord(text[error.start]):04X} is a lone surrogate, not a character") from None
+
+
+def require_finite(results: ArrayLike) -> None:
+    if not np.isfinite(results).all():
+        raise InputError(OVERFLOW)

@@ -1,0 +1,42 @@
+"""Writing a result to the path that a user names, without harm to what is there."""
+
+import contextlib
+import os
+import stat
+from pathlib import Path
+from typing import BinaryIO
+
+from etils import epath
+
+from transformer_jax import files
+from transformer_jax.errors import InputError
+
+
+def open_output(path: str | os.PathLike) -> contextlib.AbstractContextManager[BinaryIO]:
+    """A file is replaced once all has gone well. A device, a pipe or a name such as /dev/stdout is written to."""
+    if not files.is_local(path):
+        return files.replacing(epath.Path(path))
+    path = Path(path)
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return files.replacing(epath.Path(path.resolve()))
+    target = _last_link(path)
+    if target.parent == Path("/dev/fd").resolve():  # opening it anew would lose the shell's place in the file
+        return os.fdopen(os.dup(int(target.name)), "wb")
+    if _is_descriptor(target) or not stat.S_ISREG(mode):
+        return path.open("ab")
+    # Replacing a file asks only for its folder's permission, and root may write to any file.
+    if not os.access(path, os.W_OK) or not mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
+        raise InputError(f"cannot write {path}: it is read-only")
+    return files.replacing(epath.Path(target))
+
+
+def _last_link(path: Path) -> Path:
+    """Follows symbolic links, but stops at one that stands for an open file."""
+    path = path.parent.resolve() / path.name
+    return _last_link(path.parent / path.readlink()) if path.is_symlink() and not _is_descriptor(path) else path
+
+
+def _is_descriptor(path: Path) -> bool:
+    return path.is_relative_to("/proc") and path.parent.name == "fd"
