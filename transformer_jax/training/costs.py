@@ -1,9 +1,7 @@
-"""What a step costs, and what the chips can do."""
+"""What a step costs in memory and arithmetic."""
 
-import re
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,29 +10,13 @@ from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch
 from transformer_jax.layers.positions import segment_positions
 from transformer_jax.models import ModelConfig, param_shapes
-
-
-class Chip(NamedTuple):
-    pattern: str  # in JAX's `device_kind`
-    teraflops: float  # dense bfloat16, as published, for one JAX device
-    gibibytes: float
-
-
-CHIPS = {
-    "a100": Chip(r"A100", 312, 80),
-    "h100-pcie": Chip(r"H100 PCIe", 756, 80),
-    "h100": Chip(r"H100 (?!NVL)", 989, 80),
-    "h200": Chip(r"H200(?! NVL)", 989, 140),
-    "tpu-v4": Chip(r"TPU v4$", 275, 32),
-    "tpu-v5e": Chip(r"TPU v5 ?(lite|e)", 197, 16),
-    "tpu-v5p": Chip(r"TPU v5p?$", 459, 95),
-    "tpu-v6e": Chip(r"TPU v6", 918, 32),
-}
+from transformer_jax.training.chips import CHIPS as CHIPS
+from transformer_jax.training.chips import find_chip
 
 
 def utilisation(flops_per_second: float) -> float | None:
     """The share of all devices' peak, for chips in the table."""
-    chip = next((chip for chip in CHIPS.values() if re.search(chip.pattern, jax.devices()[0].device_kind)), None)
+    chip = find_chip(jax.devices()[0].device_kind)
     return chip and flops_per_second / (chip.teraflops * 1e12 * jax.device_count())
 
 
