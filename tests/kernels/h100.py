@@ -31,6 +31,7 @@ def devices(count):
 
 def dump_reports(folder, monkeypatch):
     """Has the compiler leave its report on each kernel in `folder`."""
+    folder.mkdir(exist_ok=True)
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(folder))
     jax.clear_caches()
     return folder

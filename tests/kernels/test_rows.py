@@ -157,6 +157,16 @@ def test_what_a_kernel_cannot_take_goes_to_its_twin(case):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_both_equal_their_twins_with_64_bit_types_enabled():
+    jax.config.update("jax_enable_x64", True)  # for all threads, as the interpreter runs in a callback
+    try:
+        check_norm()
+        check_loss(2500)
+    finally:
+        jax.config.update("jax_enable_x64", False)
+
+
 def test_the_norm_under_vmap():
     run, x, branch, *parameters = norm_case()
 

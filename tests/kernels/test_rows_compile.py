@@ -61,6 +61,12 @@ def test_the_loss_compiles_without_spills(dump, vocab):
     assert kernels_without_spills(dump) == {"softmax_loss"}
 
 
+def test_both_compile_with_64_bit_types_enabled(tmp_path, monkeypatch):
+    with jax.enable_x64():
+        test_the_norm_compiles_without_spills(h100.dump_reports(tmp_path / "norm", monkeypatch), 768, True, 0.1)
+        test_the_loss_compiles_without_spills(h100.dump_reports(tmp_path / "loss", monkeypatch), 5000)
+
+
 def test_the_norm_on_a_mesh_only_sums_the_gradients_of_its_parameters(dump):
     def run(x, scale, seeds):
         both = functools.partial(add_norm, seeds=seeds, epsilon=1e-5, rate=0.1, row_kernels=True)

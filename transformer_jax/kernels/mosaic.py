@@ -1,16 +1,26 @@
-"""Which JAX can build our Mosaic GPU kernels, and how they run on a CPU for tests."""
+"""What our Mosaic GPU kernels share: some arithmetic, the JAX that can build them, and a way to run on a CPU."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
 
 OLDEST_JAX = (0, 11, 2)
 OLDEST_INTERPRETER = (0, 12, 2)
+LOG2E = math.log2(math.e)  # the hardware's exponential has base 2
 
 _one_at_a_time = threading.Lock()  # the interpreter keeps its memory in globals
+
+
+def divide(index: Array, size: int) -> tuple[Array, Array]:
+    """`divmod` without its corrections for negative numbers."""
+    return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
 
 
 def unbuildable() -> str | None:

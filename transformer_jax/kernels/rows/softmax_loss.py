@@ -1,7 +1,6 @@
 """Each token's cross-entropy and its gradient. A program reads one token's logits once, into shared memory."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from transformer_jax.kernels.mosaic import LOG2E, divide
 from transformer_jax.kernels.rows import VOCABULARY_MULTIPLE as TILE_SIZE
 from transformer_jax.kernels.rows import VOCABULARY_TILE as TILE
 from transformer_jax.kernels.rows.vectors import Ref, filled, indices, launch, read
 
-LOG2E = math.log2(math.e)  # the hardware's exponential has base 2
 LOWEST = -1e30
 
 Hide = Callable[[Array, float], Array]  # puts a value in the columns that pad the vocabulary
@@ -58,7 +57,8 @@ def losses_and_gradient(
         exps = sweep(lambda total, z, _, hide: total + hide(jnp.exp2(z * LOG2E - peak), 0.0), filled(TILE, 0))
         log2_total = peak + jnp.log(exps.sum()) * LOG2E
 
-        place = lax.div(label, TILE_SIZE), lax.div(lax.rem(label, TILE_SIZE), TILE[1]), lax.rem(label, TILE[1])
+        label_tile, within_tile = divide(label, TILE_SIZE)
+        place = label_tile, *divide(within_tile, TILE[1])
         log_total = log2_total / LOG2E
         log_loss = log_total - row[place].astype(jnp.float32)
         log_loss_ref[token] = log_loss
