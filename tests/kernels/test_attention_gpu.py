@@ -23,6 +23,8 @@ if ON_GPU:
 else:
     WHY_NOT = gpu.uninterpretable()
 
+VARIANTS = gpu.variants(call(length=1024))
+
 runs_kernel = pytest.mark.skipif(WHY_NOT is not None, reason=str(WHY_NOT))
 running = contextlib.nullcontext if ON_GPU else gpu.interpreted
 
@@ -38,6 +40,8 @@ class Case:
     dtype: type = jnp.bfloat16
     scale: float = 0.125
     rate: float = 0.0
+    soft_cap: float | None = None
+    variant: gpu.Variant | None = None
     causal: bool = False
     window: int | None = None
     prefix: int | None = None
@@ -94,7 +98,8 @@ class Case:
 
     def attend(self, q, k, v, ranges=None):
         ranges = self.ranges() if ranges is None else ranges
-        return gpu.attend(q, k, v, ranges, self.seeds(), scale=self.scale, dropout_rate=self.rate)
+        options = {"dropout_rate": self.rate, "soft_cap": self.soft_cap, "variant": self.variant}
+        return gpu.attend(q, k, v, ranges, self.seeds(), scale=self.scale, **options)
 
 
 def with_gradients(attend, q, k, v, d_out):
@@ -115,15 +120,19 @@ def reference(case, *arrays):
     """For the output and each gradient, its float32 value and the size of the terms that each element sums."""
     q, k, v, d_out = (x.astype(np.float32).swapaxes(1, 2) for x in arrays)
     k, v = (x.repeat(case.group, axis=1) for x in (k, v))
-    scores = np.where(case.visible()[:, None], q @ k.mT * case.scale, -np.inf)
+    scores, slope = q @ k.mT * case.scale, case.scale
+    if case.soft_cap:
+        squashed = np.tanh(scores / case.soft_cap)
+        scores, slope = case.soft_cap * squashed, case.scale * (1 - squashed**2)
+    scores = np.where(case.visible()[:, None], scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e30))
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-30)
     gain = case.kept() / np.float32(1 - case.rate)
     out = weights * gain @ v
     d_weights = d_out @ v.mT * gain
-    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)) * case.scale
+    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)) * slope
     # That difference may cancel, but its terms' rounding errors do not.
-    d_scores_size = weights * (abs(d_weights) + np.linalg.norm(out * d_out, axis=-1, keepdims=True)) * case.scale
+    d_scores_size = weights * (abs(d_weights) + np.linalg.norm(out * d_out, axis=-1, keepdims=True)) * slope
 
     def product(a, a_size, b, group):
         value, squares = (x.reshape(case.batch, -1, group, *x.shape[2:]).sum(2) for x in (a @ b, a_size**2 @ b**2))
@@ -155,16 +164,19 @@ def cases(draw, longest, most):
     lengths = st.sampled_from([n for n in (127, 80, 129, 1, 64, 192, 240) if n <= longest]) | st.integers(1, longest)
     queries, causal = draw(lengths), draw(st.booleans())
     window = draw(st.none() | st.integers(1, longest))
+    dim = draw(st.sampled_from([64, 128, 8, 80, 160, 256]))
     return Case(
         queries=queries,
         keys=draw(lengths | st.just(queries)),
         batch=draw(st.integers(1, most)),
         kv_heads=draw(st.integers(1, most)),
         group=draw(st.integers(1, most + 1)),
-        dim=draw(st.sampled_from([64, 128, 8, 80])),
+        dim=dim,
         dtype=draw(st.sampled_from([jnp.bfloat16, jnp.float16])),
         scale=draw(st.sampled_from([0.125, 0.03, 0.4, -0.2])),
         rate=draw(st.sampled_from([0.0, 0.1, 0.5])),
+        soft_cap=draw(st.sampled_from([None, 1.5, 50.0])),
+        variant=draw(st.sampled_from(VARIANTS)) if dim <= 64 else None,
         causal=causal,
         window=window,
         prefix=draw(st.none() | st.integers(0, longest)) if causal else None,
@@ -178,11 +190,13 @@ NO_SHRINKING = (Phase.explicit, Phase.generate)
 
 
 @runs_kernel
-@settings(max_examples=4, phases=NO_SHRINKING)
+@settings(max_examples=3, phases=NO_SHRINKING)
 @given(cases(longest=150, most=1))
 # Overhanging tiles, reused slots, blocks that need no mask, and blocks that need one for a single element.
 @example(Case(178, 240, causal=True, dim=128, dtype=jnp.float16))
 @example(Case(80, 67, batch=2, kv_heads=2, group=2, dim=24, segments=2, rate=0.2))
+# A sweep of its own for each of the gradients of k and v, and scores that reach the cap.
+@example(Case(70, 70, dim=256, causal=True, soft_cap=2.0))
 def test_matches_the_reference(case):
     check(case)
 
@@ -199,6 +213,25 @@ def test_matches_the_reference(case):
 @example(Case(scale=0.0, causal=True))
 def test_matches_the_reference_widely(case):
     check(case)
+
+
+@runs_kernel
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [Case(420, 450, causal=True), Case(200, 140, group=2, segments=2, rate=0.2, soft_cap=3.0), Case(40, 300)],
+    ids=["slots reused", "packed", "shorter than a block"],
+)
+def test_every_variant_matches_the_reference(case, variant):
+    check(dataclasses.replace(case, variant=variant))
+
+
+@runs_kernel
+@pytest.mark.slow
+@pytest.mark.parametrize(("scale", "soft_cap"), [(3.0, 50.0), (20.0, 2.0), (0.125, gpu.MAX_SOFT_CAP)])
+def test_the_soft_cap_is_accurate_from_far_below_it_to_far_above(scale, soft_cap):
+    check(Case(scale=scale, soft_cap=soft_cap, causal=True, dtype=jnp.float16))
 
 
 @runs_kernel
@@ -295,12 +328,16 @@ class TestTracing:
         np.testing.assert_array_equal(case.attend(q, k, v, key_ranges(1, queries, keys)), np.zeros_like(q), strict=True)
 
 
-@pytest.mark.parametrize(("dtype", "dim", "reason"), [(jnp.float32, 64, "not float32"), (jnp.bfloat16, 256, "not 256")])
+@pytest.mark.parametrize(("dtype", "dim", "reason"), [(jnp.float32, 64, "not float32"), (jnp.bfloat16, 264, "not 264")])
 def test_refuses_with_a_reason(dtype, dim, reason):
     case = Case(dtype=dtype, dim=dim)
     assert reason in gpu.unsupported(call(dtype, dim))
     with pytest.raises(ValueError, match=reason):
         case.attend(*case.arrays()[:3])
+
+
+def test_refuses_a_cap_that_would_magnify_its_rounding():
+    assert "soft caps up to" in gpu.unsupported(call(soft_cap=1e6))
 
 
 def test_names_the_jax_that_it_needs(monkeypatch):

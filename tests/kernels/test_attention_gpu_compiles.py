@@ -9,11 +9,12 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.kernels import h100
+from tests.kernels.attention_reference import call
 from transformer_jax.kernels.attention import gpu, key_ranges
 
 pytestmark = h100.COMPILES
 
-KERNELS = ["attention_backward_keys", "attention_backward_queries", "attention_forward"]
+KERNELS = {"attention_backward_keys", "attention_backward_queries", "attention_forward"}
 BATCH, HEADS = 4, 8
 # What a multiprocessor has, and the shared memory that each program takes besides its own.
 REGISTERS, SHARED_BYTES, RESERVED_BYTES = 65_536, 233_472, 1_024
@@ -29,10 +30,10 @@ def h100s(count):
 
 
 def compile_with_gradients(
-    queries, keys, *, kv_heads=HEADS, dim=64, dtype=jnp.bfloat16, rate=0.0, transform=lambda f: f, mesh=None
+    queries, keys, *, kv_heads=HEADS, dim=64, dtype=jnp.bfloat16, rate=0.0, transform=lambda f: f, mesh=None, **options
 ):
     def attend(q, k, v, ranges, seeds):
-        return gpu.attend(q, k, v, ranges, seeds, scale=dim**-0.5, dropout_rate=rate)
+        return gpu.attend(q, k, v, ranges, seeds, scale=dim**-0.5, dropout_rate=rate, **options)
 
     def run(q, k, v, d_out, ranges, seeds):
         out, pull_back = jax.vjp(lambda *qkv: transform(attend)(*qkv, ranges, seeds), q, k, v)
@@ -55,10 +56,12 @@ def check_reports(dump):
         # The assembler mentions wgmma or the warpgroup only when it serializes them or has to add a wait.
         assert not re.search("wgmma|warpgroup|Performance Loss", report), report
         registers = int(re.search(r"Used (\d+) registers", report)[1])
-        shared = int(re.search(r"smem_scratch_bytes=(\d+)", path.with_suffix(".resources.txt").read_text())[1])
+        kernel = path.stem.rpartition("_")[0]
+        resources = next(dump.glob(f"{kernel}_*.resources.txt")).read_text()
+        shared = int(re.search(r"smem_scratch_bytes=(\d+)", resources)[1])
         by_registers = REGISTERS // (128 * (registers + -registers % 8))
-        resident[path.stem.rpartition("_")[0]] = min(by_registers, SHARED_BYTES // (shared + RESERVED_BYTES))
-    assert sorted(resident) == KERNELS
+        resident[kernel] = min(by_registers, SHARED_BYTES // (shared + RESERVED_BYTES))
+    assert set(resident) - {"attention_backward_values"} == KERNELS
     return resident
 
 
@@ -71,6 +74,24 @@ def test_compiles_to_fast_code(dump, queries, keys, kv_heads, dtype, dim, rate):
     compile_with_gradients(queries, keys, kv_heads=kv_heads, dim=dim, dtype=dtype, rate=rate)
     # A program that is alone on its multiprocessor leaves the tensor cores idle during its softmax.
     assert min(check_reports(dump).values()) >= 2
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+@pytest.mark.parametrize("soft_cap", [None, 50.0])
+@pytest.mark.parametrize(
+    ("dim", "variant"),
+    [(dim, variant) for dim in (64, 128, 192, 256) for variant in gpu.variants(call(dim=dim, length=1000))],
+    ids=str,
+)
+def test_every_variant_compiles_to_fast_code(dump, dim, variant, soft_cap, rate):
+    compile_with_gradients(1000, 1000, kv_heads=2, dim=dim, rate=rate, soft_cap=soft_cap, variant=variant)
+    assert min(check_reports(dump).values()) >= (2 if dim <= 128 else 1)
+
+
+def test_compiles_with_64_bit_types_enabled(dump):
+    with jax.enable_x64():
+        compile_with_gradients(240, 240, kv_heads=2, rate=0.1, soft_cap=50.0)
+    check_reports(dump)
 
 
 @pytest.mark.parametrize(("queries", "keys", "dim"), [(1, 127, 32), (127, 1, 80)])

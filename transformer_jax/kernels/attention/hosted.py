@@ -13,6 +13,8 @@ from transformer_jax.kernels import mosaic
 from transformer_jax.kernels.attention import gpu
 from transformer_jax.kernels.attention.ranges import Ranges
 
+Keywords = tuple[tuple[str, Any], ...]  # those of `gpu.attend`, in a form that can be hashed
+
 unsupported = gpu.unsupported
 variants = gpu.variants
 
@@ -34,15 +36,16 @@ def attend(
     *,
     scale: float,
     dropout_rate: float,
-    soft_cap: None = None,
-    variant: None = None,
+    soft_cap: float | None = None,
+    variant: gpu.Variant | None = None,
 ) -> Array:
     """`gpu.attend`, interpreted."""
-    return _attend((scale, dropout_rate), (q, k, v), ranges, seeds)
+    options = {"scale": scale, "dropout_rate": dropout_rate, "soft_cap": soft_cap, "variant": variant}
+    return _attend(tuple(options.items()), (q, k, v), ranges, seeds)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(options: tuple[float, float], qkv: tuple[Array, ...], ranges: Ranges, seeds: Array | None) -> Array:
+def _attend(options: Keywords, qkv: tuple[Array, ...], ranges: Ranges, seeds: Array | None) -> Array:
     return _on_host(options, qkv[0], qkv, ranges, seeds, None)
 
 
@@ -52,15 +55,15 @@ _attend.defvjp(
 )
 
 
-def _on_host(options: tuple[float, float], like: Any, *arrays: Any) -> Any:
+def _on_host(options: Keywords, like: Any, *arrays: Any) -> Any:
     results = mosaic.on_host(functools.partial(_output_or_gradients, options), like, *arrays)
     # The zeros tell a caller's shard_map over which devices the results differ.
     return jax.tree.map(lambda result, x: result + jnp.zeros_like(x), results, like)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _output_or_gradients(options: tuple[float, float], qkv: Any, ranges: Ranges, seeds: Any, d_out: Any) -> Any:
+def _output_or_gradients(options: Keywords, qkv: Any, ranges: Ranges, seeds: Any, d_out: Any) -> Any:
     def kernel(q: Array, k: Array, v: Array) -> Array:
-        return gpu.attend(q, k, v, ranges, seeds, scale=options[0], dropout_rate=options[1])
+        return gpu.attend(q, k, v, ranges, seeds, **dict(options))
 
     return kernel(*qkv) if d_out is None else jax.vjp(kernel, *qkv)[1](d_out)

@@ -1,36 +1,42 @@
 """Fused attention for Hopper GPUs, in Pallas's Mosaic GPU dialect.
 
-`tiles` holds what the kernels share, `forward` and `backward` the kernels, and `fused` joins them into one
+`tiles` and `scores` hold what the kernels share, `forward` and `backward` the kernels, and `fused` joins them into one
 differentiable function. They load on first use, as Mosaic GPU is slow to import and differs in older JAX.
 """
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
 from transformer_jax.kernels.attention.call import Call
+from transformer_jax.kernels.attention.gpu.variant import Variant
 from transformer_jax.kernels.attention.ranges import Ranges
 from transformer_jax.kernels.mosaic import interpreted, unbuildable, uninterpretable
 
-__all__ = ["attend", "interpreted", "uninterpretable", "unsupported"]
+__all__ = ["Variant", "attend", "interpreted", "uninterpretable", "unsupported", "variants"]
 
-MAX_HEAD_DIM = 128
-
-
-def variants(call: "Call") -> list[None]:
-    """The settings worth timing, with the best guess first."""
-    return [None]
+MAX_HEAD_DIM = 256
+MAX_SOFT_CAP = 1000  # the cap multiplies the rounding error of its tanh
 
 
-def unsupported(call: "Call") -> str | None:
-    """Why the kernel cannot take such inputs, or None if it can."""
-    dtype, head_dim = call.dtype, call.head_dim
-    if call.soft_cap:
-        return "the kernel has no soft cap"
-    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
-        return f"the GPU kernel takes bfloat16 or float16, not {jnp.dtype(dtype).name}"
-    if head_dim > MAX_HEAD_DIM:
-        return f"the GPU kernel takes head sizes up to {MAX_HEAD_DIM}, not {head_dim}"
+def unsupported(call: Call) -> str | None:
+    """Why the kernel cannot serve a call, or None if it can."""
+    if call.dtype not in ("bfloat16", "float16"):
+        return f"the GPU kernel takes bfloat16 or float16, not {call.dtype}"
+    if call.head_dim > MAX_HEAD_DIM:
+        return f"the GPU kernel takes head sizes up to {MAX_HEAD_DIM}, not {call.head_dim}"
+    if call.soft_cap and call.soft_cap > MAX_SOFT_CAP:
+        return f"the GPU kernel takes soft caps up to {MAX_SOFT_CAP}, not {call.soft_cap}"
     return unbuildable()
+
+
+def variants(call: Call) -> list[Variant]:
+    """The block sizes worth timing, with the best guess first.
+
+    Short rows cannot fill a larger ring. With heads over 64 it would leave a program alone on its multiprocessor, and
+    the tensor cores idle during its softmax.
+    """
+    if call.head_dim > 64 or min(call.queries, call.keys) <= 128:
+        return [Variant()]
+    return [Variant(), Variant(columns=128), Variant(slots=3)]
 
 
 def attend(
@@ -43,13 +49,15 @@ def attend(
     scale: float,
     dropout_rate: float,
     soft_cap: float | None = None,
-    variant: None = None,
+    variant: Variant | None = None,
 ) -> Float[Array, "batch queries heads dim"]:
     """Differentiable attention over one device's arrays. A query that sees no key gives zeros."""
-    if reason := unsupported(Call(q.dtype.name, *q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:], v.shape[3])):
+    call = Call(q.dtype.name, *q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:], v.shape[3], soft_cap=soft_cap)
+    if reason := unsupported(call):
         raise ValueError(reason)
-    from transformer_jax.kernels.attention.gpu import fused
+    from transformer_jax.kernels.attention.gpu import fused, scores, tiles
 
     if seeds is None or not dropout_rate:
         seeds, dropout_rate = None, 0.0
-    return fused.attend(q, k, v, ranges, seeds, float(scale), float(dropout_rate))
+    options = tiles.Options(scores.Scoring(float(scale), soft_cap), float(dropout_rate), variant or Variant())
+    return fused.attend(q, k, v, ranges, seeds, options)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
 from transformer_jax.kernels.attention.gpu import tiles
-from transformer_jax.kernels.attention.gpu.tiles import LOG2E, SLOTS, TILE, Ref, along_rows
+from transformer_jax.kernels.attention.gpu.tiles import TILE, Ref, along_rows
 from transformer_jax.kernels.attention.ranges import Span
+from transformer_jax.kernels.mosaic import LOG2E, divide
 
 # Finite stand-ins for -inf and 0, with which a query that sees no key gives zeros instead of NaN.
 LOWEST, TINY = -1e30, 1e-30
@@ -26,7 +27,7 @@ def forward(
 ) -> tuple[Float[Array, "batch queries heads dim"], Float[Array, "batch heads padded_queries"]]:
     """The output, and the base-2 logarithm of each softmax's denominator."""
     dim, group = q.shape[3], q.shape[2] // k.shape[2]
-    scale, rate = options.scale * LOG2E, options.dropout_rate
+    scoring, rate, variant = options
 
     def forward(
         program: tiles.Program,
@@ -45,7 +46,7 @@ def forward(
         loaded: Ref,
         ring: Ref,
     ) -> None:
-        plgpu.copy_gmem_to_smem(program.matrix(q_ref), q_tile, loaded)
+        tiles.start_copy(program.matrix(q_ref), q_tile, loaded)
         seed = seeds_ref[program.batch, program.head] if rate else None
 
         def begin() -> tuple[Array, Array, Array]:
@@ -54,17 +55,18 @@ def forward(
 
         def step(block: tiles.Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             out, old_peak, total = carry
-            [scores] = tiles.row_products((q_tile, k_slots.at[block.slot]))
-            scores = block.mask(scores)
-            peak = jnp.maximum(old_peak, scores.max(axis=1) * scale)
-            decay, weights = jnp.exp2(old_peak - peak), jnp.exp2(scores * scale - along_rows(peak))
+            [products] = tiles.row_products((q_tile, k_slots.at[block.slot]))
+            scores = block.mask(scoring.scores(products))
+            peak = jnp.maximum(old_peak, scores.max(axis=1) * scoring.factor)
+            decay = jnp.exp2(old_peak - peak)
+            weights = jnp.exp2(scores * scoring.factor - along_rows(peak, block.columns))
             total = total * decay + weights.sum(axis=1)
             if seed is not None:
                 weights = jnp.where(block.kept(seed, rate), weights, 0.0)
             [out] = tiles.add_products((out * along_rows(decay, dim), weights, v_slots.at[block.slot]))
             return out, peak, total
 
-        streams, kv_head = [(k_ref, k_slots), (v_ref, v_slots)], tiles.divide(program.head, group)[0]
+        streams, kv_head = [(k_ref, k_slots), (v_ref, v_slots)], divide(program.head, group)[0]
         out, peak, total = tiles.sweep(program, plan, streams, ring, begin, step, first_head=kv_head)
         total = jnp.maximum(total, TINY)
         tiles.store(
@@ -76,11 +78,12 @@ def forward(
         forward,
         q,
         [q, tiles.per_query(q)],
+        name="forward",
         last_first=True,
         q_tile=tiles.shared_matrix(q),
-        k_slots=tiles.shared_matrix(k, SLOTS),
-        v_slots=tiles.shared_matrix(v, SLOTS),
+        k_slots=tiles.shared_matrix(k, variant),
+        v_slots=tiles.shared_matrix(v, variant),
         log_total_tile=tiles.shared_vector(),
         loaded=plgpu.Barrier(),
-        ring=plgpu.Barrier(num_arrivals=2, num_barriers=SLOTS),
-    )(q, k, v, tiles.make_plan(visible_keys), seeds)
+        ring=plgpu.Barrier(num_arrivals=2, num_barriers=variant.slots),
+    )(q, k, v, tiles.make_plan(visible_keys, variant.columns), seeds)

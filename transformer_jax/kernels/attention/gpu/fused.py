@@ -12,14 +12,17 @@ from transformer_jax.kernels.attention.gpu.tiles import ALIGNMENT, SWIZZLE_WIDTH
 from transformer_jax.kernels.attention.ranges import Ranges
 
 
-def attend(q: Array, k: Array, v: Array, ranges: Ranges, seeds: Array | None, scale: float, rate: float) -> Array:
+def attend(q: Array, k: Array, v: Array, ranges: Ranges, seeds: Array | None, options: Options) -> Array:
     if not q.size or not k.size:
         return jnp.zeros_like(q)
-    if scale <= 0:  # The kernels mask with -inf and take the maximum before they scale.
+    if (scale := options.scoring.scale) <= 0:  # The kernels mask with -inf and take the maximum before they scale.
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+        options = options._replace(scoring=options.scoring._replace(scale=scale))
+    if min(q.shape[1], k.shape[1]) < options.variant.columns:  # A block may overhang an array, but not be larger.
+        options = options._replace(variant=options.variant._replace(columns=TILE))
     inputs = _padded(q), _padded(k), _padded(v), ranges, seeds
     # Marked alike, an input that devices share gets the sum of their gradients.
-    out = _attend(*vary_like(inputs, inputs), Options(scale, rate))
+    out = _attend(*vary_like(inputs, inputs), options)
     return out[:, : q.shape[1], :, : q.shape[3]]
 
 

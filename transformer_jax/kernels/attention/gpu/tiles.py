@@ -1,4 +1,4 @@
-"""What the three kernels share.
+"""What the kernels share.
 
 A program is one warpgroup. It owns a tile of rows of one head, and sweeps over the blocks of columns that those rows
 see, which the copy engine (TMA) streams into a ring of shared-memory slots. Rows are queries and columns are keys,
@@ -17,26 +17,29 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from transformer_jax.kernels.attention.gpu.scores import Scoring
+from transformer_jax.kernels.attention.gpu.variant import Variant
 from transformer_jax.kernels.attention.ranges import Span, block_bounds
 from transformer_jax.kernels.dropout import kept
+from transformer_jax.kernels.mosaic import divide
 
 Ref: TypeAlias = Any  # a reference to global or shared memory, or to a barrier
 Carry = TypeVar("Carry")
 
-TILE = 64  # rows of a tile and columns of a block: one tensor-core instruction (wgmma) has 64 rows
-SCORES = (TILE, TILE)
-SLOTS = 2
+TILE = 64  # rows of a tile: those of one tensor-core instruction (wgmma)
 ALIGNMENT, SWIZZLE_WIDTH = 8, 64  # matrices are copied and stored in pieces of 8 positions by 64 features
 SHORT_ROW = 512
-LOG2E = math.log2(math.e)  # the hardware's exponential has base 2
 
 # How values are spread over a warpgroup's registers.
 MATRIX, PER_ROW, PER_COLUMN = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
 
 
 class Options(NamedTuple):
-    scale: float
+    """What a kernel is compiled for, besides its shapes."""
+
+    scoring: Scoring
     dropout_rate: float
+    variant: Variant
 
 
 class Plan(NamedTuple):
@@ -44,18 +47,20 @@ class Plan(NamedTuple):
 
     lo: Int[Array, "batch rows"]
     hi: Int[Array, "batch rows"]
-    start: Int[Array, "batch tiles"]  # the first block's first column, which need not be a multiple of TILE
+    start: Int[Array, "batch tiles"]  # the first block's first column, which need only be a multiple of ALIGNMENT
     blocks: Int[Array, "batch tiles"]
     shared_lo: Int[Array, "batch tiles"]  # every row of the tile sees [shared_lo, shared_hi)
     shared_hi: Int[Array, "batch tiles"]
 
 
-def make_plan(visible: Span) -> Plan:
+def make_plan(visible: Span, columns: int) -> Plan:
+    """The plan for blocks of that many columns."""
     lo, hi = (jnp.pad(x, ((0, 0), (0, -x.shape[1] % TILE))) for x in visible)
     first, last = block_bounds(visible, TILE)
     start = first // ALIGNMENT * ALIGNMENT
     by_tile = (len(lo), -1, TILE)
-    return Plan(lo, hi, start, -((start - last) // TILE), lo.reshape(by_tile).max(-1), hi.reshape(by_tile).min(-1))
+    blocks = -((start - last) // columns)
+    return Plan(lo, hi, start, blocks, lo.reshape(by_tile).max(-1), hi.reshape(by_tile).min(-1))
 
 
 class Program(NamedTuple):
@@ -79,7 +84,7 @@ class Program(NamedTuple):
 
 
 def launch(
-    kernel: Callable[..., None], owned: Array, outputs: Sequence, *, last_first: bool, **scratch: Any
+    kernel: Callable[..., None], owned: Array, outputs: Sequence, *, name: str, last_first: bool, **scratch: Any
 ) -> Callable[..., Any]:
     """A function that runs `kernel(program, *inputs, *outputs, **scratch)` for each tile and head of `owned`.
 
@@ -93,8 +98,8 @@ def launch(
 
     def run(*refs: Ref, **scratch_refs: Ref) -> None:
         index, position = lax.axis_index("program"), {}
-        for name in fastest_first:
-            index, position[name] = divide(index, sizes[name])
+        for axis in fastest_first:
+            index, position[axis] = divide(index, sizes[axis])
         if last_first:
             position["tile"] = sizes["tile"] - 1 - position["tile"]
         kernel(Program(**position), *refs, **scratch_refs)
@@ -105,7 +110,7 @@ def launch(
         scratch_types=scratch,
         grid=(math.prod(sizes.values()),),  # One axis, as CUDA's other two end at 65,535.
         grid_names=("program",),
-        kernel_name=f"attention_{kernel.__name__}",
+        kernel_name=f"attention_{name}",
         compiler_params=plgpu.CompilerParams(approx_math=True),
     )
     return lambda *inputs: vary_like(owned, call(*inputs))
@@ -121,25 +126,25 @@ def vary_like(models: Any, arrays: Any) -> Any:
     return jax.tree.map(lambda x: lax.pcast(x, tuple(sorted(axes - varying(x))), to="varying"), arrays)
 
 
-def divide(index: Array, size: int) -> tuple[Array, Array]:
-    """`divmod` without its corrections for negative numbers."""
-    return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
-
-
 def per_query(q: Array) -> jax.ShapeDtypeStruct:
     """A number for each head and query. It holds whole tiles, as the copy of a vector is not clipped to its row."""
     batch, length, heads, _ = q.shape
     return jax.ShapeDtypeStruct((batch, heads, pl.cdiv(length, TILE) * TILE), jnp.float32)
 
 
-def shared_matrix(like: Array, *slots: int) -> Any:
-    """Shared memory for a tile of `like`, laid out as the tensor cores read it."""
+def shared_matrix(like: Array, ring: Variant | None = None) -> Any:
+    """Shared memory for a tile of `like`, or for a ring of its blocks, laid out as the tensor cores read it."""
     layout = plgpu.TilingTransform((ALIGNMENT, SWIZZLE_WIDTH)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-    return plgpu.SMEM((*slots, TILE, like.shape[-1]), like.dtype, transforms=layout)
+    return plgpu.SMEM((*_positions(ring), like.shape[-1]), like.dtype, transforms=layout)
 
 
-def shared_vector(*slots: int) -> Any:
-    return plgpu.SMEM((*slots, TILE), jnp.float32)
+def shared_vector(ring: Variant | None = None) -> Any:
+    """Likewise for one number at each position."""
+    return plgpu.SMEM(_positions(ring), jnp.float32)
+
+
+def _positions(ring: Variant | None) -> tuple[int, ...]:
+    return (TILE,) if ring is None else (ring.slots, ring.columns)
 
 
 class Block(NamedTuple):
@@ -149,12 +154,13 @@ class Block(NamedTuple):
     head: Array  # the head that they belong to
     first_row: Array
     first_column: Array
+    columns: int
     mask: Callable[[Array], Array]  # sets the scores that are not visible to -inf
 
     def kept(self, seed: Array, rate: float, transposed: bool = False) -> Array:
         """Which weights survive dropout. With `transposed`, rows are keys."""
-        thread_column, register_column = _column_parts()
-        rows = along_rows(self.first_row + plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW))
+        thread_column, register_column = _column_parts(self.columns)
+        rows = along_rows(self.first_row + plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW), self.columns)
         # The first column is a multiple of 8, so ^ adds. Unlike +, it keeps the compiler from lifting the start of
         # every element's hash out of the loop, which takes so many registers that some spill.
         columns = (self.first_column ^ thread_column) + register_column
@@ -175,8 +181,9 @@ def sweep(
     """Folds `step` over the blocks that the program's rows see, in each of `heads` heads.
 
     `streams` pairs each array to be read with its slots. `begin()` gives the first carry, and runs while the first
-    block is on its way to slot 0. Slot 1 is filled as soon as it returns, and a step's slot as soon as `step` does.
+    block is on its way to slot 0. The others are filled as soon as it returns, and a step's as soon as `step` does.
     """
+    depth, columns = streams[0][1].shape[:2]
     start, blocks, shared_lo, shared_hi = (
         ref[program.batch, program.tile] for ref in (plan.start, plan.blocks, plan.shared_lo, plan.shared_hi)
     )
@@ -184,50 +191,51 @@ def sweep(
 
     def locate(index: Array) -> tuple[Array, Array, Array]:
         block, head = divide(index, heads)
-        return divide(index, SLOTS)[1], first_head + head, start + block * TILE
+        return divide(index, depth)[1], first_head + head, start + block * columns
 
     def fetch(index: Array) -> None:
         @pl.when(index < steps)
         def _() -> None:
             slot, head, first = locate(index)
-            columns = pl.ds(pl.multiple_of(first, ALIGNMENT), TILE)
+            block = pl.ds(pl.multiple_of(first, ALIGNMENT), columns)
             for source, slots in streams:
-                where = (columns, head) if len(source.shape) == 4 else (head, columns)
-                plgpu.copy_gmem_to_smem(source.at[program.batch, *where], slots.at[slot], ring.at[slot])
+                where = (block, head) if len(source.shape) == 4 else (head, block)
+                start_copy(source.at[program.batch, *where], slots.at[slot], ring.at[slot])
 
     fetch(jnp.int32(0))
     lo, hi = (load_per_row(ref.at[program.batch, program.rows]) for ref in (plan.lo, plan.hi))
     first_carry = begin()
-    fetch(jnp.int32(1))
+    for index in range(1, depth):
+        fetch(jnp.int32(index))
 
     def visit(index: Array, carry: Carry) -> Carry:
         slot, head, first = locate(index)
 
         def hide(scores: Array) -> Array:
-            thread_column, register_column = _column_parts()
-            left, right = (along_rows(x - first) - thread_column for x in (lo, hi))
+            thread_column, register_column = _column_parts(columns)
+            left, right = (along_rows(x - first, columns) - thread_column for x in (lo, hi))
             return jnp.where((register_column >= left) & (register_column < right), scores, -jnp.inf)
 
         def mask(scores: Array) -> Array:
-            return lax.cond((first < shared_lo) | (first + TILE > shared_hi), hide, lambda x: x, scores)
+            return lax.cond((first < shared_lo) | (first + columns > shared_hi), hide, lambda x: x, scores)
 
         plgpu.barrier_wait(ring.at[slot])
-        carry = step(Block(slot, head, program.tile * TILE, first, mask), carry)
-        fetch(index + SLOTS)
+        carry = step(Block(slot, head, program.tile * TILE, first, columns, mask), carry)
+        fetch(index + depth)
         return carry
 
     return lax.fori_loop(jnp.int32(0), steps, visit, first_carry)
 
 
 def row_products(*pairs: tuple[Ref, Ref]) -> list[Array]:
-    """a @ b.T for each pair of tiles. All are issued before any is awaited, so they run back to back."""
+    """a @ b.T for each pair of a tile and a block. All are issued before any is awaited, so they run back to back."""
 
     def run(*accumulators: Ref) -> list[Array]:
         for accumulator, (a, b) in zip(accumulators, pairs, strict=True):
             plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
         return [accumulator[...] for accumulator in accumulators]
 
-    return pl.run_scoped(run, *(plgpu.ACC(SCORES, jnp.float32) for _ in pairs))
+    return pl.run_scoped(run, *(plgpu.ACC((TILE, b.shape[0]), jnp.float32) for _, b in pairs))
 
 
 def add_products(*triples: tuple[Array, Array, Ref]) -> list[Array]:
@@ -241,8 +249,13 @@ def add_products(*triples: tuple[Array, Array, Ref]) -> list[Array]:
     return pl.run_state(run)([plgpu.ACC.init(total) for total, _, _ in triples])
 
 
+def start_copy(source: Ref, destination: Ref, arrived: Ref) -> None:
+    """Has the copy engine fill shared memory. What overhangs the array becomes zeros."""
+    plgpu.copy_gmem_to_smem(source, destination, arrived, oob_mode=plgpu.OOBFillMode.ZEROS)
+
+
 def store(*triples: tuple[Array, Ref, Ref]) -> None:
-    """Writes each value to global memory by way of shared memory."""
+    """Writes each value to global memory by way of shared memory. A matrix is clipped to its array."""
     for value, staging, _ in triples:
         staging[...] = value.astype(staging.dtype)
     plgpu.commit_smem()  # The copy engine sees ordinary writes only after this fence.
@@ -260,22 +273,19 @@ def filled(shape: tuple[int, ...], value: float) -> Array:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), MATRIX if len(shape) == 2 else PER_ROW)
 
 
-def along_rows(per_row: Array, width: int = TILE) -> Array:
+def along_rows(per_row: Array, width: int) -> Array:
     return lax.broadcast_in_dim(per_row, (TILE, width), [0])
 
 
 def along_columns(per_column: Array) -> Array:
-    return lax.broadcast_in_dim(per_column, SCORES, [1])
+    return lax.broadcast_in_dim(per_column, (TILE, len(per_column)), [1])
 
 
-def _column_parts() -> tuple[Array, Array]:
+def _column_parts(columns: int) -> tuple[Array, Array]:
     """Two terms that sum to the column's index: one is the same in all of a thread's registers, the other constant.
 
     Apart, they compile to one register and immediate operands. Their sum would occupy 16 registers for a whole sweep.
     """
     thread_bits = 0b110
-    return _indices(1) & thread_bits, _indices(1) & ~thread_bits
-
-
-def _indices(axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, SCORES, axis, layout=MATRIX)
+    index = plgpu.broadcasted_iota(jnp.int32, (TILE, columns), 1, layout=MATRIX)
+    return index & thread_bits, index & ~thread_bits
