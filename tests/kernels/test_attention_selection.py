@@ -1,30 +1,24 @@
 import contextlib
-import functools
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from tests.kernels.attention_reference import ON_CPU, assert_close, call, jit, random_arrays, reference
+from tests.kernels.attention_reference import call
 from transformer_jax.kernels.attention import (
     cudnn,
-    dot_product_attention,
     gpu,
     interpret,
     selection,
 )
 from transformer_jax.kernels.attention.ranges import Pattern
-from transformer_jax.kernels.attention.verify import output_and_gradients
 
 PACKED = {"pattern": Pattern(causal=True, segments="self")}
 H100, A100, T4 = ("NVIDIA H100 80GB HBM3", 9.0), ("NVIDIA A100-SXM4-40GB", 8.0), ("Tesla T4", 7.5)
 V5E, V3, CPU = ("TPU v5 lite", 0), ("TPU v3", 0), ("cpu", 0)
 HOPPER_KERNEL = [] if gpu.unsupported(call()) else ["pallas"]  # older JAX cannot build it
-
-cpu_only = pytest.mark.skipif(not ON_CPU, reason="stands in for an accelerator")
 
 
 @contextlib.contextmanager
@@ -82,29 +76,3 @@ def test_asking_for_what_cannot_run_says_why(device, name, changes, reason):
 def test_only_known_kernels_are_interpreted():
     with pytest.raises(ValueError, match="'gpu' or 'tpu'"), interpret("cpu"):
         pass
-
-
-@cpu_only
-@pytest.mark.parametrize(
-    ("keys", "options", "masked"),
-    [
-        (8, {"causal": True}, False),
-        (12, {"causal": True}, True),
-        (8, {"segment_ids": np.array([[1, 1, 1, 2, 2, 2, 0, 0]]), "mask": np.arange(8) != 1}, True),
-    ],
-)
-def test_what_cudnn_is_asked_for_with_jaxs_plain_attention_in_its_place(keys, options, masked):
-    arrays, real, calls = random_arrays(1, 8, keys, 2, 1, dim=8, dtype="bfloat16"), jax.nn.dot_product_attention, []
-
-    def stand_in(*arrays, implementation, **options):
-        calls.append((implementation, "mask" in options))
-        return real(*arrays, **options)
-
-    attend = functools.partial(dot_product_attention, implementation="cudnn", **options)
-    with (
-        mock.patch.object(cudnn, "compute_capability", lambda: 8.0),
-        mock.patch("jax.nn.dot_product_attention", stand_in),
-    ):
-        got = jit(functools.partial(output_and_gradients, attend))(*arrays)
-    assert calls == [("cudnn", masked)]
-    assert_close(got, reference(*arrays, **options))

@@ -1,0 +1,138 @@
+"""NVIDIA's fused attention, in whichever of its modes expresses the mask.
+
+`rows` runs whole rows: unmasked, causal, with a causal window, or under a dense mask. `ragged` runs the segments of
+packed and padded rows. `binding` calls the library for both.
+"""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from transformer_jax.kernels.attention.call import Call
+from transformer_jax.kernels.attention.cudnn import binding, ragged, rows
+from transformer_jax.kernels.attention.cudnn.binding import Options
+from transformer_jax.kernels.attention.ranges import Pattern, Ranges
+
+USUAL_SEGMENTS = 16  # in a row, where the job's data does not say
+LONGEST_DENSE_MASK = 8192  # its size is quadratic
+# On an H100, a dense mask took a third of the ragged mode's time on rows of 256, and seven times it on rows of 8,192.
+RAGGED_OVERTAKES = 1024
+
+
+class Variant(NamedTuple):
+    """How the mask reaches cuDNN."""
+
+    mode: Literal["built-in mask", "dense mask", "ragged"]
+    segments: int | None = None  # that one ragged call has room for, per row; more are right, but take further calls
+
+    def __str__(self) -> str:
+        return self.mode if self.segments is None else f"{self.mode}, {self.segments} segments a row"
+
+
+BUILT_IN, DENSE = Variant("built-in mask"), Variant("dense mask")
+
+
+def compute_capability() -> float:
+    """That of this host's NVIDIA GPU, or 0 without one."""
+    device = jax.local_devices()[0]
+    return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0.0
+
+
+def unsupported(call: Call) -> str | None:
+    """Why cuDNN cannot serve a call, or None if it can."""
+    capability = compute_capability()
+    widest_head = 256 if capability == 9 else 128  # elsewhere, only the forward pass goes further
+    if capability < 8:
+        return "cuDNN needs an NVIDIA GPU from Ampere on"
+    if call.dtype not in ("bfloat16", "float16"):
+        return f"cuDNN takes bfloat16 or float16, not {call.dtype}"
+    if call.head_dim % 8 or call.head_dim > widest_head:
+        return f"cuDNN takes head sizes that are multiples of 8 up to {widest_head} on this GPU, not {call.head_dim}"
+    if call.dropout_rate:
+        return "cuDNN cannot draw our dropout masks"
+    if call.soft_cap:
+        return "cuDNN has no soft cap"
+    if min(call.queries, call.keys) < 2:
+        return f"cuDNN needs lengths over 1, not {call.queries} and {call.keys}"
+    if not variants(call):
+        return f"cuDNN would need a dense mask here, and {_no_dense_mask(call)}"
+    return binding.broken()
+
+
+def variants(call: Call) -> list[Variant]:
+    """The modes worth timing, with the best guess first."""
+    dense = [] if _no_dense_mask(call) else [DENSE]
+    if call.mask or not _has_a_mode(call.pattern, call.queries, call.keys):
+        return dense
+    if call.pattern.segments == "none":
+        return [BUILT_IN]
+    if not _has_ragged_mode():
+        return dense
+    packed = [Variant("ragged", room) for room in ragged.sizes(call, call.most_segments or USUAL_SEGMENTS)]
+    return packed + dense if max(call.queries, call.keys) >= RAGGED_OVERTAKES else dense + packed
+
+
+def attend(
+    q: Float[Array, "batch queries heads dim"],
+    k: Float[Array, "batch keys kv_heads dim"],
+    v: Float[Array, "batch keys kv_heads dim"],
+    ranges: Ranges,
+    *,
+    scale: float,
+    mask: Bool[Array, "#batch #heads #queries #keys"] | None = None,
+    variant: Variant | None = None,
+) -> Float[Array, "batch queries heads dim"]:
+    """Differentiable attention over one device's arrays. A query that sees no key gives zeros.
+
+    `variant` is one of the call's `variants`, by default the first.
+    """
+    pattern, queries, keys = ranges.pattern, q.shape[1], k.shape[1]
+    if variant is None:
+        call = Call(q.dtype.name, *q.shape[:2], keys, q.shape[2], *k.shape[2:], v.shape[3], pattern)
+        call = call._replace(mask=mask is not None)
+        if reason := unsupported(call):
+            raise ValueError(reason)
+        variant = variants(call)[0]
+    if variant == DENSE:
+        if pattern != Pattern():
+            covered = ranges.keys.covers(jnp.arange(keys))[:, None]
+            mask = covered if mask is None else mask & covered
+        # The mask says it all, but only the causal mode makes cuDNN skip the blocks above the diagonal.
+        causal = pattern.causal and queries == keys and not pattern.irregular
+        return rows.attend_under_mask(q, k, v, jnp.ones((1, 1, 1, 1), bool) if mask is None else mask, scale, causal)
+    options = Options(scale, pattern.causal, _window(pattern, queries, keys))
+    if variant.segments is None:
+        return rows.attend(q, k, v, None, options)
+    return ragged.attend(q, k, v, ranges, variant.segments, options)
+
+
+def _window(pattern: Pattern, queries: int, keys: int) -> int | None:
+    """The window, if it hides anything."""
+    return pattern.window if pattern.window is not None and pattern.window < max(queries, keys) else None
+
+
+def _has_a_mode(pattern: Pattern, queries: int, keys: int) -> bool:
+    """Whether cuDNN can express the pattern without a dense mask.
+
+    Its diagonal starts at each sequence's first query and first key, and XLA gives its window a left edge only.
+    """
+    if pattern.irregular:
+        return False
+    if pattern.causal:
+        return queries == keys and pattern.segments != "cross"
+    return _window(pattern, queries, keys) is None
+
+
+def _has_ragged_mode() -> bool:
+    """Hopper and the Blackwells for data centres have it. Ampere, Ada and the other Blackwells got it in 9.18.1."""
+    return 9 <= compute_capability() < 12 or binding.library_version() >= 91801
+
+
+def _no_dense_mask(call: Call) -> str | None:
+    if call.queries % 2 or call.keys % 2:
+        return f"that takes even lengths, not {call.queries} and {call.keys}"
+    if not call.mask and call.queries * call.keys > LONGEST_DENSE_MASK**2:
+        return f"one of {call.queries} by {call.keys} is too large"
+    return None
