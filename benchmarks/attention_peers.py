@@ -15,7 +15,7 @@ import sys
 import numpy as np
 
 from transformer_jax.benchmark import attention, workloads
-from transformer_jax.benchmark.timing import median_ms
+from transformer_jax.timing import median_ms
 
 OURS = ("auto", "pallas")
 PEERS = ("dense", "cudnn-mask", "cudnn-ragged", "tokamax", "tokamax-ranges", "torch-cudnn", "torch-flash", "torch-flex")

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A bad file, setting or argument. The commands print the message alone, with no traceback."""
 
 
+class DeviceLostError(InputError):
+    """A kernel has left the device stuck or broken, so that this process cannot use it again."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit inside one of ours."""
     return str(error).strip().partition("\n")[0][:200]

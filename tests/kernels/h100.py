@@ -1,20 +1,16 @@
 """Compiling to machine code for an H100. It needs `jax[cuda13-local]` and nvcc, but no GPU."""
 
-import functools
 import importlib.util
-import json
 from pathlib import Path
 from unittest import mock
 
 import jax
 import pytest
 from jax.experimental import topologies
-from jax.stages import Lowered
 
 from transformer_jax import sharding
 from transformer_jax.benchmark import synthetic
 from transformer_jax.benchmark.train import trainer_for
-from transformer_jax.cli.process import XLA_FLAGS
 from transformer_jax.config import load_config
 from transformer_jax.kernels import mosaic
 
@@ -38,13 +34,9 @@ def dump_reports(folder, monkeypatch):
 
 
 def one_layer_step(recipe, count=1, mesh=None, **model):
-    """A recipe's trainer, and the optimised HLO of its step on 32,768 tokens, under the commands' compiler flags."""
+    """A recipe's trainer, and the optimised HLO of its step on 32,768 tokens."""
     fields = {f"model.{name}": value for name, value in ({"encoder_layers": 1, "decoder_layers": 1} | model).items()}
-    flags = {name: json.loads(value) for name, value in XLA_FLAGS.items()}
-    with (
-        mock.patch.object(jax, "default_backend", lambda: "gpu"),
-        mock.patch.object(Lowered, "compile", functools.partialmethod(Lowered.compile, flags)),
-    ):
+    with mock.patch.object(jax, "default_backend", lambda: "gpu"):
         jax.clear_caches()  # a layer that was traced for the CPU must not be reused, nor these afterwards
         config = load_config(recipe, fields | {"train.batch_tokens": 32_768})
         batch = synthetic.training_batch(config)

@@ -3,7 +3,8 @@ import dataclasses
 import pytest
 
 from tests.kernels.attention_reference import ON_CPU, visible
-from transformer_jax.benchmark import attention, timing, workloads
+from transformer_jax import timing
+from transformer_jax.benchmark import attention, workloads
 from transformer_jax.benchmark.workloads import AttentionCase
 from transformer_jax.errors import InputError
 

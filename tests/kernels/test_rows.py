@@ -12,15 +12,12 @@ from jax.sharding import AxisType
 
 from tests.support import MODERN, random_params, small_config
 from transformer_jax import sharding
-from transformer_jax.config.schema import Config
 from transformer_jax.kernels import mosaic, rows
 from transformer_jax.kernels.attention import interpret
 from transformer_jax.kernels.loss import cross_entropy
 from transformer_jax.kernels.norm import add_norm
-from transformer_jax.kernels.rows import verify
-from transformer_jax.kernels.trial import relative_error
+from transformer_jax.kernels.tuning.trials import relative_error
 from transformer_jax.models import build
-from transformer_jax.training.job import with_verified_kernels
 
 ON_CPU = jax.default_backend() == "cpu"
 WHY_NOT = mosaic.uninterpretable() if ON_CPU else rows.obstacle(jnp.bfloat16)
@@ -207,52 +204,3 @@ def test_a_model_has_the_same_loss_and_gradients(fields):
     got, expected = with_kernel_and_twin(jax.value_and_grad(loss, 1), params)
     assert got[0] == pytest.approx(expected[0], rel=1e-3)
     assert relative_error(*([np.concatenate([x.ravel() for x in side[1:]])] for side in (got, expected))) < 0.02
-
-
-def verified(**fields):
-    model = small_config(**{"width": 128, "dtype": "bfloat16", "attention": "xla"} | fields)
-    model, report = with_verified_kernels(Config(model), 64)
-    return model.row_kernels, report
-
-
-@pytest.fixture
-def small_trial(monkeypatch):
-    if ON_CPU:
-        monkeypatch.setattr(verify, "TRIAL_TOKENS", (1, 16))
-
-
-@pytest.mark.usefixtures("small_trial")
-@pytest.mark.parametrize(
-    ("fields", "on", "reason"),
-    [
-        slow({}, True, "on (the norm and the loss matched"),
-        ({"row_kernels": False}, False, "off (model.row_kernels is false"),
-        ({"dtype": "float32"}, False, "not float32"),
-        ({"width": 96, "vocab_size": 128_000}, False, "neither a width of 96 nor a vocabulary of 128,000"),
-    ],
-)
-def test_training_says_whether_it_uses_the_kernels(fields, on, reason):
-    row_kernels, report = verified(**fields)
-    assert row_kernels == on and reason in report
-
-
-def forgets_the_gradient(logits, labels, weights, **_):
-    return weights, weights, jnp.zeros_like(logits)
-
-
-def does_not_compile(*_, **__):
-    raise NotImplementedError("no such layout")
-
-
-@pytest.mark.usefixtures("small_trial")
-@pytest.mark.parametrize(
-    ("kernel", "width", "fault", "reason"),
-    [
-        ("softmax_loss.losses_and_gradient", 96, forgets_the_gradient, "the loss kernel differs from the XLA path"),
-        ("add_norm.forward", 128, does_not_compile, "the norm kernel failed on a small case (NotImplementedError"),
-    ],
-)
-def test_training_leaves_a_faulty_kernel(monkeypatch, kernel, width, fault, reason):
-    monkeypatch.setattr(f"transformer_jax.kernels.rows.{kernel}", fault)
-    row_kernels, report = verified(width=width)
-    assert not row_kernels and reason in report

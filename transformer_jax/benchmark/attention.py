@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from transformer_jax.benchmark.timing import median_ms
 from transformer_jax.benchmark.workloads import ATTENTION, AttentionCase, attention_flops
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.attention import dot_product_attention, key_ranges, selection
 from transformer_jax.kernels.attention.call import Call
 from transformer_jax.kernels.attention.ranges import Pattern
 from transformer_jax.kernels.attention.verify import output_and_gradients
-from transformer_jax.kernels.trial import relative_error
+from transformer_jax.kernels.tuning.trials import relative_error
+from transformer_jax.timing import median_ms
 
 # A function of q, k, v and a description of the mask, and that description, which is made once outside the timing.
 Candidate = tuple[Callable[..., Array], Any]

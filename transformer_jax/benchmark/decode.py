@@ -11,11 +11,11 @@ import numpy as np
 
 from transformer_jax import sharding
 from transformer_jax.benchmark import synthetic
-from transformer_jax.benchmark.timing import median_ms
 from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.errors import InputError, memory_advice
-from transformer_jax.inference.model import Model, with_verified_attention
+from transformer_jax.inference.model import Model
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.timing import median_ms
 from transformer_jax.training import costs
 
 SENTENCE, PROMPT = 32, 128  # tokens in, and as many out
@@ -28,12 +28,15 @@ def run(config: Config, batches: Sequence[int] = (), profile: str | None = None)
     mesh = None if one_device else sharding.make_mesh(**dataclasses.asdict(config.mesh))
     translates = config.model.kind == "encoder-decoder"
     saved = SavedModel(
-        with_verified_attention(config.model),
+        config.model,
         synthetic.params(config.model),
         synthetic.NumberTokenizer(config.model.vocab_size),
         dataclasses.replace(config.decode, extra_length=0),
     )
-    model, length = Model(saved, mesh), min(SENTENCE if translates else PROMPT, config.model.max_length // 2)
+    model, length = (
+        Model(saved, mesh, config.kernels.tune),
+        min(SENTENCE if translates else PROMPT, config.model.max_length // 2),
+    )
     with memory_advice("A smaller --batch needs less, and so does mesh.tensor over more devices."):
         return [_measure(model, batch, length, profile) for batch in batches or (1, 128 if translates else 64)]
 

@@ -1,7 +1,6 @@
 """The time of the very step that `train` runs."""
 
 import dataclasses
-import logging
 import time
 from typing import Any
 
@@ -11,17 +10,16 @@ from jax.sharding import Mesh, NamedSharding
 
 from transformer_jax import sharding
 from transformer_jax.benchmark import synthetic
-from transformer_jax.benchmark.timing import median_ms
 from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch
 from transformer_jax.data.masking import masking_for
 from transformer_jax.errors import memory_advice
+from transformer_jax.timing import median_ms
 from transformer_jax.training import costs, hosts
-from transformer_jax.training.job import check_fit, with_verified_kernels
+from transformer_jax.training.job import check_fit
 from transformer_jax.training.loop import MEMORY_ADVICE
 from transformer_jax.training.step import Trainer
-
-log = logging.getLogger(__name__)
+from transformer_jax.training.tuning import tuner_for
 
 SCHEDULE_STEPS = 10_000
 
@@ -37,13 +35,11 @@ def run(
 ) -> list[dict[str, Any]]:
     mesh = sharding.make_mesh(**dataclasses.asdict(config.mesh))
     on_host = synthetic.training_batch(config, sentence_tokens)
-    model, kernels = with_verified_kernels(config, config.max_length)
-    log.info(kernels)
-    trainer = trainer_for(dataclasses.replace(config, model=model), on_host, mesh)
+    model, trainer, tuner = config.model, trainer_for(config, on_host, mesh), tuner_for(config, on_host)
     batch = sharding.put(on_host, jax.tree.map(lambda _: NamedSharding(mesh, sharding.ROWS), on_host))
     with memory_advice(MEMORY_ADVICE):
         began = time.perf_counter()
-        update = trainer.compile(batch)
+        update = trainer.compile(batch, tuner)
         compile_seconds, state = time.perf_counter() - began, trainer.initial_state()
 
         def steps(count: int) -> None:
@@ -64,8 +60,8 @@ def run(
         {
             "device": f"{mesh.size} x {jax.devices()[0].device_kind}",
             "dtype": str(model.compute_dtype),
-            "attention": model.attention,
-            "row_kernels": model.row_kernels,
+            "attention": ", ".join(tuner.kernels("attention")) or "xla",
+            "row_kernels": "pallas" in (*tuner.kernels("norm"), *tuner.kernels("loss")),
             "batch": "{} x {}".format(*on_host.labels.shape),
             "compile_s": compile_seconds,
             "step_ms": ms,

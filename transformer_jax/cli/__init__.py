@@ -18,7 +18,7 @@ from transformer_jax.cli import (
     train,
     translate,
 )
-from transformer_jax.errors import InputError, memory_advice
+from transformer_jax.errors import DeviceLostError, InputError, memory_advice
 
 COMMANDS = (train, translate, generate, evaluate, attention, export, plan, benchmark)
 
@@ -40,15 +40,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.overrides = overrides
     try:
         process.set_up()
-        with memory_advice(
-            "These need less: --dtype bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
+        with (
+            process.interpreter(),
+            memory_advice(
+                "These need less: --dtype bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
+            ),
         ):
             return args.run(args) or 0
     except BrokenPipeError:  # the reader has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        if isinstance(error, DeviceLostError):
+            os._exit(1)  # an ordinary exit would wait for the device
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -52,12 +52,15 @@ def add_model(parser: argparse.ArgumentParser, computes: bool = True) -> None:
         parser.add_argument(
             "--mesh", type=mesh_sizes, metavar="AXIS=N,...", help="use all devices, as in data=-1 or tensor=4"
         )
+        parser.add_argument(
+            "--no-tune", dest="tune", action="store_false", help="on an accelerator, take the kernels without a trial"
+        )
 
 
 def load_model(args: argparse.Namespace) -> "Model":
     from transformer_jax.inference.model import load
 
-    return load(args.model, args.dtype, args.mesh)
+    return load(args.model, args.dtype, args.mesh, args.tune)
 
 
 def add_beam_search(parser: argparse.ArgumentParser) -> None:

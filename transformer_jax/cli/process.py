@@ -1,16 +1,17 @@
 """What the commands, unlike the library, may change about their process."""
 
+import contextlib
 import io
 import logging
 import os
 import platform
 import sys
-from pathlib import Path
 from typing import cast
 
-# Merging the q, k and v products costs a GPU more in slices and concatenations than it saves, and only cuBLAS
-# adds a bias as part of its product.
-XLA_FLAGS = {"xla_gpu_dot_merger_threshold_mb": "0", "xla_gpu_enable_triton_gemm": "false"}
+from transformer_jax.errors import InputError
+from transformer_jax.places import cache_folder
+
+INTERPRET = "TRANSFORMER_JAX_INTERPRET"
 
 # On a CPU, XLA allocates its working memory anew for every step and product, and page faults take a third of the time.
 MALLOC = {
@@ -37,12 +38,21 @@ def set_up() -> None:
     logger.setLevel(logging.INFO)
     _silence_orbax()
 
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "transformer-jax"
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder()))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     os.environ.setdefault("NO_GCE_CHECK", "true")
-    flags = os.environ.get("XLA_FLAGS", "")
-    os.environ["XLA_FLAGS"] = " ".join([*(f"--{k}={v}" for k, v in XLA_FLAGS.items() if k not in flags), flags]).strip()
+
+
+def interpreter() -> contextlib.AbstractContextManager[None]:
+    """The context of a command: the interpreter of the "gpu" or the "tpu" kernels, if the environment asks for one."""
+    if not (name := os.environ.get(INTERPRET)):
+        return contextlib.nullcontext()
+    from transformer_jax.kernels import mosaic
+    from transformer_jax.kernels.attention import interpret
+
+    if why := {"gpu": mosaic.uninterpretable(), "tpu": None}.get(name, "it must be gpu or tpu"):
+        raise InputError(f"{INTERPRET}={name}: {why}")
+    return interpret(name)
 
 
 def _silence_orbax() -> None:

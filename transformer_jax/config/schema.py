@@ -90,6 +90,12 @@ class MeshConfig(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
+class KernelsConfig(Settings):
+    tune: bool = True  # on an accelerator, check and time the candidates; false takes each best guess untried
+    repeatable: bool = False  # leave out the kernels whose results may differ from run to run
+
+
+@dataclasses.dataclass(frozen=True)
 class Config:
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     data: DataConfig = DataConfig()
@@ -97,6 +103,7 @@ class Config:
     train: TrainConfig = TrainConfig()
     decode: DecodeConfig = DecodeConfig()
     mesh: MeshConfig = MeshConfig()
+    kernels: KernelsConfig = KernelsConfig()
 
     @property
     def max_length(self) -> int:

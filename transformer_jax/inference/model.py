@@ -24,12 +24,12 @@ from transformer_jax.inference.bleu import Scorer
 from transformer_jax.inference.checks import checked_text, checked_texts, require_finite
 from transformer_jax.inference.shapes import Where, encode_within, line_number
 from transformer_jax.inference.weights import DeviceWeights
-from transformer_jax.models import ModelConfig, build
+from transformer_jax.kernels.tuning import Tuner
+from transformer_jax.models import build
 from transformer_jax.storage.folders import load_model
 from transformer_jax.storage.saved import SavedModel
 
 SCORING_TOKENS = 2048  # in a batch
-TRIAL_LENGTH = 256
 
 
 class Model:
@@ -38,13 +38,14 @@ class Model:
     To change a weight, put a new array in `params`. From the first call on, those that are there are read-only.
     """
 
-    def __init__(self, saved: SavedModel, mesh: Mesh | None = None) -> None:
+    def __init__(self, saved: SavedModel, mesh: Mesh | None = None, tune: bool = True) -> None:
         self.config = saved.config
         self.params = saved.params
         self.tokenizer = saved.tokenizer
         self.decode = saved.decode
         self.columns = saved.columns
         self.mesh = mesh or sharding.make_mesh(devices=jax.local_devices()[:1])
+        self._tuner = Tuner(gradients=False, tune=tune, all_hosts=self.mesh.is_multi_process)
         self._copy: DeviceWeights | None = None
 
     @property
@@ -60,8 +61,8 @@ class Model:
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
-        """What is in force whenever the model computes: its mesh."""
-        with jax.set_mesh(self.mesh):
+        """What is in force whenever the model computes: its mesh, and the tuner that picks its kernels."""
+        with jax.set_mesh(self.mesh), self._tuner.in_force():
             yield
 
     def require(self, kind: str, action: str) -> None:
@@ -239,22 +240,19 @@ class Model:
         return {"perplexity": found.perplexity, "bits_per_byte": found.bits_per_byte}
 
 
-def load(name: str | os.PathLike, dtype: str = "auto", mesh: Mapping[str, int] | None = None) -> Model:
+def load(
+    name: str | os.PathLike, dtype: str = "auto", mesh: Mapping[str, int] | None = None, tune: bool = True
+) -> Model:
     """Opens a run folder, an exported folder, a Hugging Face folder or `hf:NAME`.
 
     `dtype` is that of the matrix products: "float32", "bfloat16", or "auto" for bfloat16 on accelerators only. The
     model works on one device, or on all of them if `mesh` gives sizes for training's axes, as in `{"tensor": 4}`.
+    On an accelerator, each new shape of input first has its kernels checked and timed, unless `tune` is false.
     """
     devices = None if mesh is None else _mesh_from(mesh)
     saved = load_model(name)
     config = dataclasses.replace(saved.config, dtype=dtype)  # type: ignore[arg-type]
-    return Model(dataclasses.replace(saved, config=with_verified_attention(config)), devices)
-
-
-def with_verified_attention(config: ModelConfig) -> ModelConfig:
-    """As in training, a kernel is trusted only after it has matched the XLA path on this chip."""
-    choice = dataclasses.replace(config, attention_dropout=0.0).verified_attention(TRIAL_LENGTH)
-    return config if choice.name == "pallas" else dataclasses.replace(config, attention="xla")
+    return Model(dataclasses.replace(saved, config=config), devices, tune)
 
 
 def _mesh_from(sizes: Mapping[str, int]) -> Mesh:

@@ -1,11 +1,18 @@
 """Which device the code being traced is for, and so which Pallas kernels suit it."""
 
+import functools
+import os
 import re
 from typing import Any
 
 import jax
 
 interpreting = jax.make_user_context(None)  # "gpu" or "tpu" inside `interpret`; unlike a global, in jit's cache key
+
+
+# Merging the q, k and v products costs a GPU more in slices and concatenations than it saves, and only cuBLAS
+# adds a bias as part of its product.
+GPU_STEP_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def target() -> Any:
@@ -22,3 +29,31 @@ def kernel_name() -> str | None:
     if re.search(r"\bG?H(100|200|800|20)\b", kind):
         return "gpu"
     return "tpu" if re.match(r"TPU(?! v[23])", kind) else None
+
+
+def compute_capability() -> float:
+    """That of this host's NVIDIA GPU, or 0 without one."""
+    device = jax.local_devices()[0]
+    return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0.0
+
+
+def prefers_bfloat16() -> bool:
+    """Whether this is an accelerator that multiplies in bfloat16. Before Ampere, XLA converts to float32 and back."""
+    return jax.default_backend() != "cpu" and not 0 < compute_capability() < 8
+
+
+def compiler_options() -> dict[str, Any]:
+    """For a training step: on a GPU, those of ours that this XLA knows and that the user has not set."""
+    if jax.default_backend() != "gpu":
+        return {}
+    own = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in GPU_STEP_OPTIONS.items() if name not in own and _is_known(name, value)}
+
+
+@functools.cache
+def _is_known(option: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda: 0).lower().compile({option: value})
+    except jax.errors.JaxRuntimeError:  # XLA drops options without notice
+        return False
+    return True

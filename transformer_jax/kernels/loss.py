@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax import sharding
 from transformer_jax.kernels import rows
+from transformer_jax.kernels.rows import choice
 
 VOCABULARY_MULTIPLE = 128  # matrix units and tensor parallelism want round sizes
 
@@ -41,6 +42,8 @@ def cross_entropy(
     fits = passes == 1 and bias is None and rows.takes_vocabulary(len(table))
     placement = rows.place(features, batch, length) if row_kernels and fits else None
     if placement and placement.mesh and placement.mesh.shape["tensor"] > 1:  # the kernel needs all of a token's logits
+        placement = None
+    if placement and not choice.loss_is_faster(cross_entropy, features, len(table), smoothing):
         placement = None
     return _cross_entropy(features, table, bias, labels, weights, _Options(smoothing, rdrop, placement))
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from transformer_jax import sharding
 from transformer_jax.kernels import rows
 from transformer_jax.kernels.dropout import Seeds, dropout, skip_rows
+from transformer_jax.kernels.rows import choice
 
 Hidden = Float[Array, "batch length width"]
 Vector = Float[Array, " width"]
@@ -55,7 +56,9 @@ def add_norm(
     one_type = branch is None or branch.dtype == x.dtype
     fits = rows.takes_width(width) and tokens % rows.TOKEN_MULTIPLE == 0 and one_type
     placement = rows.place(x, batch, length) if row_kernels and fits else None
-    if placement is None:
+    if placement is None or not choice.norm_is_faster(
+        add_norm, x, branch, bias, epsilon, 0.0 if seeds is None else rate
+    ):
         return _plain(x, branch, scale, bias, seeds, epsilon, rate)
     scale, bias = jax.tree.map(lambda p: jnp.asarray(p, jnp.float32), (scale, bias))
     options = _Options(placement, epsilon, rate, adds=branch is not None)

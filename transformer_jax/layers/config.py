@@ -1,12 +1,11 @@
 """The settings of a layer and of a stack of layers."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, Self
 
-import jax
 import jax.numpy as jnp
 
-from transformer_jax.kernels.attention import Choice, verified_choice
+from transformer_jax.kernels.devices import prefers_bfloat16
 from transformer_jax.layers.attention import head_size
 from transformer_jax.settings import Count, Positive, Rate, Settings
 
@@ -44,7 +43,7 @@ class LayerConfig(Settings):
     # How the model is computed, not what it is: these may change between runs of one checkpoint.
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     attention: Literal["auto", "pallas", "cudnn", "splash", "xla"] = "auto"
-    row_kernels: bool = True  # in training on a Hopper GPU, fuse residual + dropout + norm, and the softmax loss
+    row_kernels: bool = True  # in training on a Hopper GPU, the fused norm and loss are candidates
     remat: Literal["none", "products", "full"] = "none"  # "products" keeps matrix products and recomputes the rest
     scan_layers: bool = False  # a loop compiles sooner and runs slower
 
@@ -64,19 +63,12 @@ class LayerConfig(Settings):
     @property
     def compute_dtype(self) -> jnp.dtype:
         if self.dtype == "auto":
-            return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
+            return jnp.dtype("bfloat16" if prefers_bfloat16() else "float32")
         return jnp.dtype(self.dtype)
 
-    def verified_attention(self, length: int) -> Choice:
-        """The implementation for rows of that length, after a trial on this machine."""
-        return verified_choice(
-            self.attention,
-            dtype=self.compute_dtype,
-            head_dim=self.head_size,
-            length=length,
-            dropout=self.attention_dropout,
-            dense_bias=self.positions == "relative",
-        )
+    def without_untried_kernels(self) -> Self:
+        """For work that no tuner oversees: the XLA path, unless the user has named another."""
+        return dataclasses.replace(self, attention="xla") if self.attention == "auto" else self
 
     def layer_windows(self, layers: int) -> list[int | None]:
         return [

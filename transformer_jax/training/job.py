@@ -16,8 +16,6 @@ from transformer_jax.data.dataset import Dataset, evaluation_dataset, training_d
 from transformer_jax.data.store import train_tokenizer
 from transformer_jax.data.stream import ROW_MULTIPLE, batch_rows
 from transformer_jax.errors import InputError
-from transformer_jax.kernels.devices import kernel_name
-from transformer_jax.kernels.rows.verify import verified_row_kernels
 from transformer_jax.layers.config import EXECUTION_FIELDS, TRAINING_FIELDS
 from transformer_jax.models import ModelConfig
 from transformer_jax.storage.folders import load_model
@@ -131,24 +129,3 @@ def check_fit(config: Config, mesh: Mesh, rows: int, widths: tuple[int, int], re
             f"train.batch_tokens={config.train.batch_tokens} makes {rows} rows of {widths[0]}, which do not divide "
             f"over {shards} data and fsdp shard(s) x train.accumulate={accumulate}. Try {fix}."
         )
-
-
-def with_verified_kernels(config: Config, length: int) -> tuple[ModelConfig, str]:
-    """The model with the kernels that it will train on, each tried on this machine, and a line for the log."""
-    model = config.model
-    choice = model.verified_attention(length)
-    row_kernels, why = False, "model.row_kernels is false"
-    if model.row_kernels:
-        row_kernels, why = verified_row_kernels(
-            dtype=model.compute_dtype,
-            width=model.width,
-            centred=model.norm == "layer",
-            epsilon=model.norm_epsilon,
-            dropout=model.dropout,
-            vocab=model.vocab_size,
-            smoothing=config.train.label_smoothing,
-        )
-    report = f"Attention: {choice.name} ({choice.reason})."
-    if kernel_name() == "gpu":
-        report += f" Row kernels: {'on' if row_kernels else 'off'} ({why})."
-    return dataclasses.replace(model, attention=choice.name, row_kernels=row_kernels), report  # type: ignore[arg-type]

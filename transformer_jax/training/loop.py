@@ -19,9 +19,10 @@ from transformer_jax.errors import InputError, memory_advice
 from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import costs, hosts
-from transformer_jax.training.job import Job, check_fit, open_corpora, prepare, with_verified_kernels
+from transformer_jax.training.job import Job, check_fit, open_corpora, prepare
 from transformer_jax.training.reporting import Reporter, draw_curves, has_validation
 from transformer_jax.training.step import Metrics, Trainer, TrainState
+from transformer_jax.training.tuning import compile_tuned
 from transformer_jax.training.validation import validate
 
 log = logging.getLogger(__name__)
@@ -62,9 +63,8 @@ def train(config: Config, workdir: str | os.PathLike) -> int:
 def _run_steps(job: Job, run: RunFolder, mesh: Mesh, done: int) -> int:
     dataset, settings = job.dataset, job.config.train
     check_fit(job.config, mesh, job.rows, (dataset.packing.width, dataset.packing.source_width), resuming=done > 0)
-    model, kernels = with_verified_kernels(job.config, dataset.packing.width)
-    job = dataclasses.replace(job, config=dataclasses.replace(job.config, model=model))
-    _describe(job, mesh, kernels, done)
+    model = job.config.model
+    _describe(job, mesh, done)
 
     def rows_of(step: int) -> np.ndarray:
         return step_rows(settings.seed, step, job.rows, len(dataset))
@@ -80,7 +80,7 @@ def _run_steps(job: Job, run: RunFolder, mesh: Mesh, done: int) -> int:
             if done
             else trainer.initial_state(job.initial_params)
         )
-        update, steps = trainer.compile(example), range(done + 1, job.steps + 1)
+        update, steps = compile_tuned(trainer, example, dataset, run), range(done + 1, job.steps + 1)
         chores = _Chores(job, run, mesh, reporter, checkpoints)
         cut_short = done and chores.validation_is_due(done) and not has_validation(run, done)
         hosts.require_same("metrics.jsonl", cut_short)
@@ -170,13 +170,12 @@ def _finish(job: Job, run: RunFolder) -> None:
         )
 
 
-def _describe(job: Job, mesh: Mesh, kernels: str, done: int) -> None:
+def _describe(job: Job, mesh: Mesh, done: int) -> None:
     model, axes = job.config.model, ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
     log.info(
         f"Model: {model.kind}, {costs.parameter_count(model):,} parameters, {model.compute_dtype} products, "
         f"on {mesh.size} x {jax.devices()[0].device_kind}{axes and f' ({axes})'}."
     )
-    log.info(kernels)
     log.info(
         f"Training for {job.steps:,} steps of {job.rows} rows ({job.steps * job.rows / len(job.dataset):.1f} epochs)"
         + (f", resuming after step {done:,}" if done else "")

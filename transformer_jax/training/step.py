@@ -16,7 +16,9 @@ from transformer_jax import sharding
 from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch
 from transformer_jax.data.masking import Masking
+from transformer_jax.kernels.devices import compiler_options
 from transformer_jax.kernels.dropout import Seeds, fold
+from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import build, initial_params
 from transformer_jax.training.optimizers import make_optimizer, schedule
 
@@ -30,6 +32,9 @@ class Metrics(NamedTuple):
     loss: Float[Array, ""]  # per scored token, with smoothing and R-Drop
     gradient_norm: Float[Array, ""]
     learning_rate: Float[Array, ""]
+
+
+Update = Callable[[TrainState, Batch, ArrayLike], tuple[TrainState, Metrics]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +97,16 @@ class Trainer:
         metrics = Metrics(loss, optax.tree.norm(gradients), rate)
         return TrainState(optax.apply_updates(state.params, updates), optimizer), metrics
 
-    def compile(self, batch: Batch) -> Callable[[TrainState, Batch, ArrayLike], tuple[TrainState, Metrics]]:
-        """The update for batches of this shape. It consumes the state that it is given."""
+    def compile(self, batch: Batch, tuner: Tuner | None = None) -> Update:
+        """The update for batches of this shape. It consumes the state that it is given.
+
+        Without a tuner, each kernel is the best guess.
+        """
         rows, everywhere = NamedSharding(self.mesh, sharding.ROWS), NamedSharding(self.mesh, PartitionSpec())
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), batch)
+        step = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
         update = jax.jit(self._update, donate_argnums=0, out_shardings=(self.shardings, everywhere))
+        trace = functools.partial(update.trace, self.abstract_state, shapes, step)
         with jax.set_mesh(self.mesh):
-            return update.lower(
-                self.abstract_state, shapes, jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
-            ).compile()
+            traced = tuner.traced(trace) if tuner else trace()
+            return traced.lower().compile(compiler_options())

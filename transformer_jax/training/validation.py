@@ -23,6 +23,7 @@ from transformer_jax.training.job import Job
 def validate(job: Job, params: PyTree, mesh: Mesh) -> dict[str, float]:
     assert job.validation
     config, (corpus, dataset) = job.config, job.validation
+    config = dataclasses.replace(config, model=config.model.without_untried_kernels())
     # No more slots at once than a training microbatch has, in a number of rows that the mesh divides.
     shards = sharding.row_shards(mesh)
     fitting = job.rows // config.train.accumulate * job.dataset.packing.width // dataset.packing.width

@@ -4,16 +4,13 @@ from transformer_jax.kernels.attention.api import attention_weights, dot_product
 from transformer_jax.kernels.attention.flax_adapter import flax_attention_fn
 from transformer_jax.kernels.attention.ranges import Ranges, key_ranges
 from transformer_jax.kernels.attention.selection import IMPLEMENTATIONS, interpret
-from transformer_jax.kernels.attention.verify import Choice, verified_choice
 
 __all__ = [
     "IMPLEMENTATIONS",
-    "Choice",
     "Ranges",
     "attention_weights",
     "dot_product_attention",
     "flax_attention_fn",
     "interpret",
     "key_ranges",
-    "verified_choice",
 ]

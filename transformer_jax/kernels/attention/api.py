@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from transformer_jax.kernels.attention import checks, dense, dispatch, meshes, selection
+from transformer_jax.kernels.attention import checks, dense, dispatch, meshes
 from transformer_jax.kernels.attention.call import Call
+from transformer_jax.kernels.attention.choice import choose
 from transformer_jax.kernels.attention.meshes import Layout, Operands
 from transformer_jax.kernels.attention.ranges import Pattern, Ranges, key_ranges
 from transformer_jax.kernels.dropout import Seeds
@@ -98,7 +99,7 @@ def dot_product_attention(
     operands = Operands(q.astype(dtype), k.astype(dtype), v.astype(dtype), ranges, seeds, mask, bias)
     numbers = dispatch.Options(static_scale, 0.0 if seeds is None else float(dropout_rate), soft_cap)
     with jax.sharding.use_abstract_mesh(mesh_of(q, k, v)):  # the mesh says which kind of device this is for
-        kernel = selection.candidates(implementation, _call(operands, layout, numbers))[0]
+        kernel = choose(implementation, _call(operands, layout, numbers))
         return dispatch.attend(operands, kernel, layout, numbers)
 
 

@@ -1,44 +1,38 @@
-"""Compares an attention kernel with the XLA path on this machine, before training relies on it."""
+"""A call of attention as a problem for the trials, which compare its kernels and time them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from transformer_jax.kernels import trial
-from transformer_jax.kernels.attention.api import dot_product_attention
-from transformer_jax.kernels.attention.call import Call
-from transformer_jax.kernels.attention.ranges import Pattern
-from transformer_jax.kernels.attention.selection import candidates
+from transformer_jax.kernels.attention import dispatch, selection
+from transformer_jax.kernels.attention.call import Call, Kernel
+from transformer_jax.kernels.attention.meshes import Operands
+from transformer_jax.kernels.attention.ranges import key_ranges
+from transformer_jax.kernels.devices import interpreting
+from transformer_jax.kernels.tuning import Problem
+from transformer_jax.kernels.tuning.inputs import normal
 
-TRIAL_LENGTH = 640  # more than one block in every kernel
-
-
-class Choice(NamedTuple):
-    name: str
-    reason: str
+SegmentIds = tuple[Int[np.ndarray, "batch queries"], Int[np.ndarray, "batch keys"]]
 
 
-def verified_choice(
-    requested: str, *, dtype: DTypeLike, head_dim: int, length: int, dropout: bool | float, dense_bias: bool
-) -> Choice:
-    """The implementation for packed rows of `length` tokens, after comparing it with the XLA path on a small case.
+def attention_problem(call: Call, kernels: Sequence[Kernel], ids: SegmentIds | None, gradients: bool) -> Problem:
+    """A contest between those kernels and the XLA path, on random arrays of the call's shape."""
+    options = dispatch.Options(call.head_dim**-0.5, call.dropout_rate, call.soft_cap)
 
-    If the outputs or gradients differ, or the kernel does not compile, the result is a path that is right, and its
-    reason says what happened. Call it outside `jit`.
-    """
-    call = Call(jnp.dtype(dtype).name, 2, length, length, 2, 1, head_dim, head_dim, Pattern(True, None, "self"))
-    call = call._replace(dropout_rate=float(dropout), bias=dense_bias)
-    name = candidates(requested, call)[0].implementation
-    if name == "xla":
-        return Choice(name, "no fused kernel serves this")
-    fault = _fault(name, call)
-    return Choice("xla", fault) if fault else Choice(name, "it matches the XLA path on a small case")
+    def run(kernel: Kernel, arrays: Sequence[Array], ranges: Any, seeds: Array | None) -> Any:
+        def attend(q: Array, k: Array, v: Array) -> Array:
+            return dispatch.attend(Operands(q, k, v, ranges, seeds, None, None), kernel, None, options)
+
+        with selection.interpret(interpreting.value) if interpreting.value else contextlib.nullcontext():
+            return output_and_gradients(attend, *arrays) if gradients else attend(*arrays[:3])
+
+    candidates = {str(kernel): functools.partial(run, kernel) for kernel in (*kernels, selection.XLA)}
+    return Problem("attention", _describe(call, ids), candidates, functools.partial(_inputs, call, ids), gradients)
 
 
 def output_and_gradients(
@@ -49,27 +43,46 @@ def output_and_gradients(
     return out, *pull(cotangent)
 
 
-def _fault(name: str, needs: Call) -> str | None:
-    """What goes wrong when an implementation runs a small case on one device, or None."""
-    length = int(np.clip(needs.queries, 16, TRIAL_LENGTH))
-    rng = np.random.default_rng(0)
-    q, k, v, cotangent = (
-        rng.standard_normal((2, length, heads, needs.head_dim)).astype(jnp.dtype(needs.dtype)) for heads in (2, 1, 1, 2)
+def _inputs(call: Call, ids: SegmentIds | None) -> tuple:
+    """q, k, v and a cotangent; the ranges; and the dropout seeds."""
+    rng, pattern = np.random.default_rng(0), call.pattern
+    q_shape = call.batch, call.queries, call.heads, call.head_dim
+    k_shape = call.batch, call.keys, call.kv_heads, call.head_dim
+    arrays = [normal(rng, shape, call.dtype) for shape in (q_shape, k_shape, k_shape, q_shape)]
+    q_ids, kv_ids = ids or (None, None)
+    ranges = key_ranges(
+        call.batch,
+        call.queries,
+        call.keys,
+        causal=pattern.causal,
+        window=pattern.window,
+        segment_ids=q_ids,
+        kv_segment_ids=kv_ids,
     )
-    # A row of three segments and padding, and a row that is one segment.
-    ends = [length // 7, length // 2, length - 3]
-    ids = np.stack([(np.digitize(np.arange(length), ends) + 1) % 4, np.ones(length)]).astype(np.int32)
+    seeds = rng.integers(2**32, size=call.batch, dtype=np.uint32) if call.dropout_rate else None
+    return arrays, ranges._replace(pattern=pattern), seeds
 
-    def run(implementation: str, *arrays: Any) -> tuple[Array, ...]:
-        attend = functools.partial(
-            dot_product_attention,
-            causal=True,
-            segment_ids=ids,
-            dropout_rate=0.25 if needs.dropout_rate else 0.0,
-            dropout_seeds=jnp.array([1, 2], jnp.uint32),
-            implementation=implementation,
-        )
-        return jax.jit(functools.partial(output_and_gradients, attend))(*arrays)
 
-    exact = [x.astype(np.float32) for x in (q, k, v, cotangent)]
-    return trial.fault(f"{name} attention", lambda: run(name, q, k, v, cotangent), lambda: run("xla", *exact))
+def _describe(call: Call, ids: SegmentIds | None) -> str:
+    pattern = call.pattern
+    parts = [
+        call.dtype,
+        f"{call.batch} rows of {call.queries} x {call.keys}",
+        f"{call.heads} heads of {call.head_dim}",
+        call.kv_heads != call.heads and f"{call.kv_heads} key heads",
+        pattern.causal and "causal",
+        pattern.window and f"window {pattern.window}",
+        pattern.segments == "cross" and "cross",
+        ids and f"segments of about {_typical_length(ids[1])}",
+        call.most_segments and f"at most {call.most_segments} a row",
+        pattern.irregular and "irregular",
+        call.dropout_rate and "dropout",
+        call.soft_cap and "soft cap",
+    ]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def _typical_length(ids: np.ndarray) -> int:
+    """The mean length of a segment, as a power of two, so that like corpora share their timings."""
+    segments = np.count_nonzero((np.diff(ids, prepend=0) != 0) & (ids != 0))
+    return 2 ** round(np.log2(np.count_nonzero(ids) / segments)) if segments else 0

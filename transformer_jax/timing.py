@@ -1,4 +1,4 @@
-"""The one way that the benchmarks take a time."""
+"""The one way that the tuner and the benchmarks take a time."""
 
 import statistics
 import time

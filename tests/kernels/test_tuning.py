@@ -1,0 +1,249 @@
+"""The choosing of kernels, among candidates that are slow, wrong or broken."""
+
+import json
+import logging
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.support import finish
+from tests.training.test_hosts import free_port
+from transformer_jax.errors import DeviceLostError, InputError
+from transformer_jax.kernels.tuning import Problem, Tuner, cache, trials, tuner
+
+X = np.linspace(1, 2, 64 * 1024, dtype=np.float32)
+TRIED_AGAIN = []
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_tried_again():
+    TRIED_AGAIN.clear()
+    yield
+    assert not TRIED_AGAIN
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(logging.getLogger("transformer_jax"), "propagate", True)
+    caplog.set_level(logging.INFO, "transformer_jax")
+
+
+def on_host(function):
+    return lambda x: jax.pure_callback(lambda x: function(np.asarray(x)), jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+
+def right(x):
+    return 2 * x
+
+
+def slow(seconds=0.11):
+    return on_host(lambda x: time.sleep(seconds) or 2 * x)
+
+
+def does_not_compile(x):
+    raise NotImplementedError("no such layout")
+
+
+def must_not_run(x):
+    TRIED_AGAIN.append(x)
+    return x
+
+
+def problem(shape="one shape", **candidates):
+    names = {name.replace("_", " "): function for name, function in candidates.items()}
+    return Problem("doubling", shape, names | {"xla": names.get("xla", slow())}, lambda: (X,))
+
+
+def choose(problem, implementation="auto", **settings):
+    return Tuner(gradients=True, **settings).choose(problem, implementation)
+
+
+def test_the_fastest_wins_whatever_the_guess_and_the_log_has_every_time(caplog):
+    assert choose(problem(pallas_a=slow(), pallas_b=right)) == "pallas b"
+    assert "timed now: pallas b. In ms: pallas b " in caplog.text and ", pallas a 1" in caplog.text
+    assert choose(problem("another", pallas=slow(), xla=right)) == "xla"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (lambda x: 2.1 * x, "wrong (relative error 0.05)"),
+        (lambda x: (2 * x).at[-16:].set(0), "wrong"),  # in all, that is an error of only 0.02
+        (lambda x: (2 * x).at[5].set(jnp.nan), "wrong (relative error inf)"),
+        (does_not_compile, "does not compile (NotImplementedError: no such layout)"),
+        (lambda x: x[1:], "it failed"),
+    ],
+)
+def test_a_faulty_kernel_loses_however_fast_it_is(caplog, kernel, reason):
+    assert choose(problem(pallas=kernel)) == "xla"
+    assert "Not pallas: it" in caplog.text and reason in caplog.text
+
+
+def test_a_kernel_that_is_wrong_only_at_times_loses():
+    factors = iter([2, 3])
+    assert choose(problem(pallas=on_host(lambda x: next(factors) * x))) == "xla"
+
+
+def test_a_named_implementation_has_its_variants_timed_and_is_refused_if_faulty():
+    assert choose(problem(pallas_a=slow(0.2), pallas_b=slow(), cudnn=must_not_run, xla=right), "pallas") == "pallas b"
+    with pytest.raises(InputError, match=r"no kernel works .* model.attention=auto. pallas: its results are wrong"):
+        choose(problem("another", pallas=lambda x: x), "pallas")
+
+
+def test_a_second_start_tries_nothing_unless_the_shape_chip_or_jax_differ(monkeypatch, caplog):
+    assert choose(problem(pallas=right)) == "pallas"
+    assert choose(problem(pallas=must_not_run, xla=must_not_run)) == "pallas"
+    assert "as timed before: pallas. In ms" in caplog.text
+    assert choose(problem("another", pallas=lambda x: x)) == "xla"
+    for change in {"chip": "another"}, {"jax": "0.1"}:
+        with monkeypatch.context() as patch:
+            patch.setattr(cache, "machine", lambda machine=cache.machine() | change: machine)  # noqa: B008
+            assert choose(problem(pallas=lambda x: x)) == "xla"
+
+
+@pytest.mark.parametrize("content", ["{", "[]", '{"doubling (one shape, with gradients)": {"winner": "pallas"}}'])
+def test_a_damaged_cache_is_timed_again(tmp_path, content):
+    choose(problem(pallas=right))
+    (entry,) = tmp_path.rglob("*.json")
+    entry.write_text(content)
+    assert choose(problem(pallas=lambda x: x)) == "xla"
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
+    (tmp_path / "transformer-jax").write_text("a file, where the folder would be")
+    assert choose(problem(pallas=right)) == "pallas"
+
+
+def test_a_runs_record_stands_on_the_same_machine_only(tmp_path, monkeypatch):
+    first = Tuner(gradients=True)
+    first.choose(problem(pallas=right))
+    record = json.loads(json.dumps(first.record()))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another host"))
+    now = problem(pallas=slow(), xla=right)
+    assert choose(now, recorded=record | {"jax": "0.1"}) == choose(now, recorded=record | {"chip": "another"}) == "xla"
+    assert choose(now, recorded=record) == "pallas"
+
+
+def test_kernels_that_do_not_repeat_are_named_and_can_be_left_out(caplog):
+    rng = np.random.default_rng(0)
+    noisy = on_host(lambda x: 2 * x + np.float32(1e-4 * rng.random()))
+    for shape, name, kernel in ("one", "pallas", noisy), ("two", "cudnn", right):
+        caplog.clear()
+        assert choose(problem(shape, **{name: kernel})) == name
+        assert "may not repeat bitwise" in caplog.text
+        assert choose(problem(shape, **{name: kernel}), repeatable=True) == "xla"
+    with pytest.raises(InputError, match="leaves out cudnn"):
+        choose(problem(cudnn=right), "cudnn", repeatable=True)
+
+
+def test_without_tuning_the_best_guess_is_taken_untried():
+    untried = problem(cudnn=must_not_run, pallas=must_not_run, xla=must_not_run)
+    assert choose(untried, tune=False) == "cudnn"
+    assert choose(untried, tune=False, repeatable=True) == "pallas"
+
+
+def test_time_runs_out_for_the_least_likely_and_a_stuck_compiler_is_not_waited_for(monkeypatch, caplog):
+    monkeypatch.setattr(tuner, "BUDGET_SECONDS", 8)
+    monkeypatch.setattr(trials, "COMPILING_SHARE", 0.25)
+    released = threading.Event()
+    try:
+        stuck = problem(pallas_a=slow(), pallas_b=lambda x: released.wait() and x, pallas_c=right, cudnn=right)
+        assert choose(stuck) == "cudnn"
+    finally:
+        released.set()
+    assert "Not pallas c: there was no time" in caplog.text
+
+
+def test_a_kernel_that_hangs_stops_this_start_and_is_left_out_of_the_next(monkeypatch, caplog):
+    monkeypatch.setattr(trials, "HANG_SECONDS", 0.5)
+    released = threading.Event()
+    try:
+        with pytest.raises(DeviceLostError, match="'pallas' hung in its trial"):
+            choose(problem(pallas=on_host(lambda x: released.wait() and x), xla=right))
+    finally:
+        released.set()
+    assert choose(problem("another", pallas=must_not_run, cudnn=right)) == "cudnn"
+    assert "Not pallas: it hung or crashed before" in caplog.text
+
+
+def test_a_kernel_that_breaks_the_device_is_left_out_of_the_next_start(monkeypatch):
+    monkeypatch.setattr(trials, "_device_works", lambda: False)
+    with pytest.raises(DeviceLostError, match="'pallas' broke the device"):
+        choose(problem(pallas=on_host(lambda x: 1 / 0), xla=right))
+    assert choose(problem(pallas=must_not_run, xla=right)) == "xla"
+
+
+KILLED = """
+    import os, signal, jax, numpy as np
+    from transformer_jax.kernels.tuning import Problem, Tuner
+
+    def die(x):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    candidates = {"pallas": lambda x: jax.pure_callback(die, x, x), "xla": lambda x: 2 * x}
+    Tuner(gradients=True).choose(Problem("doubling", "one shape", candidates, lambda: (np.ones(4, np.float32),)))
+"""
+
+
+def test_a_kernel_that_kills_the_process_is_left_out_of_the_next_start():
+    assert subprocess.run([sys.executable, "-c", textwrap.dedent(KILLED)], check=False).returncode == -9
+    assert choose(problem(pallas=must_not_run, cudnn=right)) == "cudnn"
+
+
+def test_no_kernel_is_blamed_for_a_live_trial_for_ctrl_c_or_among_several_suspects(tmp_path):
+    def next_start():
+        crashes = cache.CrashLog(tmp_path)
+        with crashes.watching():
+            return crashes.culprits, crashes.culprit_is_unknown
+
+    live = cache.CrashLog(tmp_path)
+    with pytest.raises(KeyboardInterrupt), live.watching(), live.blaming("a"):
+        assert next_start() == (set(), False)
+        raise KeyboardInterrupt
+    assert next_start() == (set(), False)
+    (tmp_path / "crashes" / "dead.trying").write_text('["a", "b"]')
+    assert next_start() == (set(), True)
+
+
+@pytest.mark.parametrize(("guess", "traces"), [(right, [["pallas"] * 2]), (lambda x: x, [["pallas"] * 2, ["xla"] * 2])])
+def test_a_job_is_traced_again_only_if_a_trial_overturns_a_guess(guess, traces):
+    def start():
+        seen, chooser = [], Tuner(gradients=True)
+        chooser.traced(lambda: seen.append([chooser.choose(problem(shape, pallas=guess)) for shape in "ab"]))
+        return seen
+
+    assert start() == traces
+    assert start() == traces[-1:]
+
+
+HOST = """
+    import os, sys, time, jax, numpy as np
+    from transformer_jax.kernels.tuning import Problem, Tuner
+
+    host = int(sys.argv[2])
+    os.environ["XDG_CACHE_HOME"] += f"/{host}"
+    jax.distributed.initialize(sys.argv[1], 2, host, cluster_detection_method="deactivate")
+    slow = lambda x: jax.pure_callback(lambda x: time.sleep(0.11) or 2 * np.asarray(x), x, x)
+    candidates = {"pallas a": (slow, lambda x: 2 * x)[host], "pallas b": (lambda x: 2 * x, slow)[host], "xla": slow}
+    problem = Problem("doubling", "one shape", candidates, lambda: (np.ones(4, np.float32),))
+    tuner = Tuner(gradients=True, all_hosts=True)
+    jax.jit(lambda: print("chose", tuner.choose(problem), flush=True))()
+"""
+
+
+def test_all_hosts_take_the_first_ones_choice():
+    command = sys.executable, "-c", textwrap.dedent(HOST), f"127.0.0.1:{free_port()}"
+    hosts = [subprocess.Popen([*command, host], stdout=subprocess.PIPE, text=True) for host in "01"]
+    try:
+        assert all("chose pallas b" in finish(host)[0] for host in hosts)
+    finally:
+        for host in hosts:
+            host.kill()
