@@ -2,8 +2,8 @@
 
 import sys
 
-from transformer_jax.cli import main
+from transformer_jax.cli import main, process
 
 if __name__ == "__main__":
-    sys.argv.insert(1, "train")
-    sys.exit(main())
+    process.restart_with_tuned_malloc(programs=["train.py"])
+    sys.exit(main(["train", *sys.argv[1:]]))

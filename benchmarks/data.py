@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from transformer_jax import sharding
-from transformer_jax.config import load_config
+from transformer_jax.config.recipes import read_request
 from transformer_jax.data.stream import device_batches, step_rows
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training.costs import peak_memory
@@ -25,10 +25,12 @@ def main(folder, source, target, pairs):
     for name, path in {"source": source, "target": target}.items():
         with Path(path).open("rb") as lines, (folder / name).open("wb") as out:
             out.writelines(itertools.islice(itertools.cycle(lines), int(pairs)))
-    config = load_config("base", {"data.train": f"{folder}/source,{folder}/target", "train.batch_tokens": BATCH_TOKENS})
+    request = read_request(
+        "base", {"data.train": f"{folder}/source,{folder}/target", "train.batch_tokens": BATCH_TOKENS}
+    )
     for attempt in "preparing", "finding it prepared":
         began = time.perf_counter()
-        job = prepare(config, RunFolder(folder))
+        job = prepare(request, RunFolder(folder))
         print(f"{attempt}: {time.perf_counter() - began:.1f} s, peak memory {peak_memory() >> 20:,} MiB")
 
     dataset, began = job.dataset, time.perf_counter()

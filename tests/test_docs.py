@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 from tests.support import FIXTURES, ROOT
-from transformer_jax.config.recipes import KINDS, RECIPES
+from transformer_jax.config.recipes import RECIPES
+from transformer_jax.config.schema import KINDS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -1,10 +1,13 @@
 """Writing and mapping files that may be local or in a bucket."""
 
 import contextlib
+import glob
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,18 @@ from etils import epath
 
 def is_local(path: epath.PathLike) -> bool:
     return "://" not in os.fspath(path)
+
+
+class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
+    """etils reads a folder's own name as part of a glob pattern, so Orbax would find nothing in `run[1]`."""
+
+    def glob(self, pattern: str) -> Iterator[epath.Path]:
+        return super(_LiteralPath, _LiteralPath(glob.escape(os.fspath(self)))).glob(pattern)
+
+
+def absolute(path: str | os.PathLike) -> epath.Path:
+    """A path that Orbax can use, which a relative one or one with `..` in it is not."""
+    return _LiteralPath(Path(path).expanduser().resolve() if is_local(path) else path)
 
 
 @contextlib.contextmanager
@@ -32,6 +47,13 @@ def replacing(path: epath.Path) -> Iterator[Any]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partial(folder: epath.Path, names: Collection[str]) -> None:
+    """Deletes what a killed process left of `replacing` those files."""
+    for path in folder.iterdir():
+        if (match := re.fullmatch(r"\.(.+)\.\d+\.partial", path.name)) and match[1] in names:
+            path.unlink()
 
 
 def write(path: epath.Path, data: bytes) -> None:

@@ -108,10 +108,21 @@ def state_shardings(state: PyTree, mesh: Mesh) -> PyTree:
 
     def sharding(path: tuple[Any, ...], x: Any) -> NamedSharding:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        spec = next((spec for pattern, spec in PARAMETERS if re.search(pattern, name)), ())
+        spec: tuple[str | None, ...] = next((spec for pattern, spec in PARAMETERS if re.search(pattern, name)), ())
+        if "fsdp" in spec:
+            _check_fsdp(x.shape[spec.index("fsdp") - len(spec)], mesh)
         return NamedSharding(mesh, fit(spec, x.shape, mesh))
 
     return jax.tree.map_with_path(sharding, state)
+
+
+def _check_fsdp(width: int, mesh: Mesh) -> None:
+    """FSDP cuts every matrix along the model's width, so where it does not divide that it would cut nothing."""
+    if width % mesh.shape["fsdp"]:
+        raise InputError(
+            f"mesh.fsdp={mesh.shape['fsdp']} must divide the model's width of {width}. "
+            f"Try mesh.fsdp={math.gcd(width, row_shards(mesh))} with mesh.data=-1."
+        )
 
 
 def put(tree: PyTree, shardings: PyTree) -> PyTree:

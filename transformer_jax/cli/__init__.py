@@ -12,6 +12,7 @@ from transformer_jax.cli import (
     evaluate,
     export,
     generate,
+    interrupts,
     options,
     plan,
     process,
@@ -21,6 +22,7 @@ from transformer_jax.cli import (
 from transformer_jax.errors import DeviceLostError, InputError, memory_advice
 
 COMMANDS = (train, translate, generate, evaluate, attention, export, plan, benchmark)
+MEMORY_ADVICE = "These need less: --dtype bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,12 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.overrides = overrides
     try:
         process.set_up()
-        with (
-            process.interpreter(),
-            memory_advice(
-                "These need less: --dtype bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
-            ),
-        ):
+        with interrupts.stopping_at_ctrl_c(), process.interpreter(), memory_advice(MEMORY_ADVICE):
             return args.run(args) or 0
     except BrokenPipeError:  # the reader has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

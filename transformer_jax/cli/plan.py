@@ -2,10 +2,15 @@
 
 import argparse
 import json
+import math
 import os
+from typing import TYPE_CHECKING, Any
 
 from transformer_jax.cli import options
 from transformer_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from transformer_jax.config import Config
 
 MAX_DEVICES = 4096
 
@@ -22,23 +27,18 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--devices {args.devices} is over the limit of {MAX_DEVICES}")
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(args.devices), JAX_ENABLE_COMPILATION_CACHE="false")
     from transformer_jax.benchmark.plan import plan
-    from transformer_jax.config import load_config
-    from transformer_jax.training.costs import CHIPS
+    from transformer_jax.training.chips import CHIPS
+    from transformer_jax.training.resolve import resolve_config
 
     if args.chip.lower() not in CHIPS:
         raise InputError(f"--chip {args.chip} is not one of {', '.join(CHIPS)}")
-    config = load_config(args.config, args.overrides)
-    if config.train.init_from:
-        from transformer_jax.storage.folders import load_model
-        from transformer_jax.training.job import with_model
-
-        config = with_model(config, load_model(config.train.init_from).config)
+    config = resolve_config(args.config, args.overrides, "plan")
     found = plan(config, args.devices, args.chip.lower())
     if args.json:
         print(json.dumps(found))
         return
     traffic = ", ".join(f"{kind} {_size(n)}" for kind, n in found["collective_bytes_per_device"].items()) or "none"
-    verdict = "yes" if found["fits"] else "no: raise mesh.fsdp or train.accumulate, or set model.remat=full"
+    verdict = "yes" if found["fits"] else f"no: {_advice(config, found)}"
     lines = {
         "parameters": f"{found['parameters']:,}",
         "mesh": ", ".join(f"{axis} {size}" for axis, size in found["mesh"].items()),
@@ -50,6 +50,24 @@ def run(args: argparse.Namespace) -> None:
         f"fits {found['chip']}": f"{verdict} ({_size(found['usable_bytes'])} usable)",
     }
     print("\n".join(f"{name:22}{value}" for name, value in lines.items()))
+
+
+def _advice(config: "Config", found: dict[str, Any]) -> str:
+    """Only what is still open to this job, and lessens the part that is too large."""
+    model, mesh = config.model, found["mesh"]
+    ways = []
+    fsdp = math.gcd(model.width, mesh["data"] * mesh["fsdp"])
+    if fsdp > mesh["fsdp"]:
+        ways.append(f"mesh.fsdp={fsdp}")
+    if found["state_bytes_per_device"] < found["usable_bytes"]:
+        rows_per_device = found["batch"][0] // (mesh["data"] * mesh["fsdp"])
+        if rows_per_device > config.train.accumulate:
+            ways.append(f"train.accumulate={rows_per_device}")
+        if model.remat != "full":
+            ways.append("model.remat=full")
+        if not model.scan_layers:
+            ways.append("model.scan_layers=true")
+    return f"try {' or '.join(ways)}" if ways else "it needs mesh.tensor over more devices, or a larger chip"
 
 
 def _size(count: int) -> str:

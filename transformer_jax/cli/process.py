@@ -6,7 +6,8 @@ import logging
 import os
 import platform
 import sys
-from typing import cast
+from collections.abc import Collection
+from pathlib import Path
 
 from transformer_jax.errors import InputError
 from transformer_jax.places import cache_folder
@@ -32,7 +33,8 @@ class _ToStderr(logging.Handler):
 
 def set_up() -> None:
     """Call before importing JAX. Whatever the user has set stays as it is."""
-    cast(io.TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a notebook's is not
+        sys.stdout.reconfigure(encoding="utf-8")
     logger = logging.getLogger("transformer_jax")
     logger.handlers, logger.propagate = [_ToStderr()], False
     logger.setLevel(logging.INFO)
@@ -59,7 +61,8 @@ def _silence_orbax() -> None:
     """An error that Orbax raises is also printed, with a traceback, by its log and by each write that was under way."""
 
     def unless_abandoned_write(report: "sys.UnraisableHookArgs") -> None:
-        if str(report.exc_value) != "Event loop is closed":
+        # A KeyboardInterrupt that gets here is raised again: see interrupts.py.
+        if str(report.exc_value) != "Event loop is closed" and report.exc_type is not KeyboardInterrupt:
             sys.__unraisablehook__(report)
 
     sys.unraisablehook = unless_abandoned_write
@@ -73,8 +76,12 @@ def keep_stdout_for_results() -> None:
     os.dup2(2, 1)
 
 
-def restart_with_tuned_malloc() -> None:
-    """glibc reads its settings only as a process starts."""
-    is_the_program = sys.argv[0] in sys.orig_argv or "transformer_jax" in sys.orig_argv  # and not, say, a notebook
+def restart_with_tuned_malloc(programs: Collection[str] = ("transformer-jax", "transformer_jax")) -> None:
+    """glibc reads its settings only as a process starts, so one of those `programs` starts again.
+
+    Any other is a caller of ours, whose own code must not run twice.
+    """
+    before_arguments = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]  # ends in the script or the module
+    is_the_program = len(before_arguments) > 1 and Path(before_arguments[-1]).name in programs
     if is_the_program and platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": GLIBC_TUNABLES})

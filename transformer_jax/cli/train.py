@@ -1,6 +1,7 @@
 """Train a model, or resume the run in its folder."""
 
 import argparse
+import dataclasses
 import shlex
 import shutil
 import sys
@@ -8,32 +9,45 @@ from pathlib import Path
 
 from transformer_jax.cli import options
 
+DEFAULT_RECIPE = "demo"
 SHOWN_SENTENCES = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_config(parser, default="demo")
-    parser.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/NAME)")
+    options.add_config(parser, default=DEFAULT_RECIPE)
+    parser.set_defaults(config=None)
+    parser.add_argument(
+        "--workdir", metavar="DIR", help="the run folder; alone, it resumes that run (default: runs/NAME)"
+    )
     options.add_hosts(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from transformer_jax.config import load_config
+    from transformer_jax.config.recipes import read_request
 
-    config, workdir = load_config(args.config, args.overrides), args.workdir or f"runs/{Path(args.config).stem}"
+    name = args.config or DEFAULT_RECIPE
+    workdir = args.workdir or f"runs/{Path(name).stem}"
+    request = read_request(name, args.overrides)
+    if args.workdir and not args.config:
+        request = dataclasses.replace(request, config_given=False)
     leads = options.join_hosts(args)
     from transformer_jax.training.loop import train
 
-    if stopped_by := train(config, workdir):
+    if stopped_by := train(request, workdir):
         return 128 + stopped_by
-    if (
-        leads
-        and config.data.train == "demo:train"
-        and config.model.kind == "encoder-decoder"
-        and not config.data.columns
-    ):
+    if leads and _translates_the_demo(workdir):
         _show_demo(workdir)
     return 0
+
+
+def _translates_the_demo(workdir: str) -> bool:
+    from transformer_jax.storage.run import RunFolder
+
+    description = RunFolder(workdir).description()
+    assert description and description.run
+    settings = description.run.settings
+    is_translator = description.model.kind == "encoder-decoder"
+    return is_translator and settings.get("data.train") == "demo:train" and not settings.get("data.columns")
 
 
 def _show_demo(workdir: str) -> None:

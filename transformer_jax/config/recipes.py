@@ -1,4 +1,4 @@
-"""From a recipe's name or file, and overrides, to a checked `Config`."""
+"""From a recipe's name or a config file, and overrides, to a `Request` or a checked `Config`."""
 
 import contextlib
 import dataclasses
@@ -9,9 +9,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from transformer_jax.config.schema import Config
+from transformer_jax.config.request import Request, Values, flatten
+from transformer_jax.config.schema import DEFAULTS, KINDS, SHAPE, Config
 from transformer_jax.errors import InputError, first_line
-from transformer_jax.layers.config import TRAINING_FIELDS
 from transformer_jax.settings import accepts
 
 if TYPE_CHECKING:
@@ -20,29 +20,57 @@ if TYPE_CHECKING:
 _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel or checkout
 
-SECTIONS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)}
-KINDS = {f"{name}.{field.name}": field.type for name, cls in SECTIONS.items() for field in dataclasses.fields(cls)}
-
-# A recipe's validation set and columns belong to its own corpus, and its steps would silence a user's epochs.
-RESET_BY: dict[str, dict[str, Any]] = {
-    "data.train": {"data.val": "", "data.columns": ""},
-    "train.epochs": {"train.steps": None},
-}
-
 
 def default_config() -> "ConfigDict":
     """The defaults, for a recipe to change."""
-    from ml_collections import ConfigDict
+    from transformer_jax.config.tracking import TrackedConfig
 
-    return ConfigDict(dataclasses.asdict(Config()), type_safe=False)
+    return TrackedConfig.of(dataclasses.asdict(Config()), recipe_name="")
 
 
 def recipe(name: str) -> "ConfigDict":
     """What `get_config()` returns in a built-in recipe or in a Python file."""
+    from transformer_jax.config.tracking import TrackedConfig
+
     names = sorted(path.stem for path in RECIPES.glob("*.py"))
     path = RECIPES / f"{name}.py" if name in names else Path(name)
     if not path.is_file():
         raise InputError(f"{name} is neither a file nor a built-in config ({', '.join(names)})")
+    config = _run(path)
+    is_built_in = path.resolve().parent == RECIPES.resolve()
+    return TrackedConfig.of(config.to_dict(), path.stem) if is_built_in else config
+
+
+def load_config(name: str, overrides: Values | None = None) -> Config:
+    """A recipe with overrides such as `{"train.steps": 100}`. Text is read as the setting's type."""
+    return read_request(name, overrides).config()
+
+
+def read_request(name: str, overrides: Values | None = None) -> Request:
+    """`load_config` before the layers are merged, for a stored run or a pretrained model to come between them."""
+    given = recipe(name)
+    if not hasattr(given, "items"):
+        raise InputError(f"{name}: get_config() must return a ConfigDict, not {type(given).__name__}")
+    values = flatten(given)
+    _check_keys(values, f"{name}: ")
+    _check_keys(overrides or {}, "")
+    from_file = {key: values[key] for key in _assigned(given)}
+    from_command = {
+        key: _parse(value, KINDS[key]) if isinstance(value, str) else value for key, value in (overrides or {}).items()
+    }
+    for layer in from_file, from_command:
+        if "train.epochs" in layer:  # steps from further down would silence it
+            layer.setdefault("train.steps", None)
+    request = Request(DEFAULTS | values, from_file, from_command, getattr(given, "recipe_name", ""))
+
+    if request.values["train.init_from"] and (shape := [key for key in from_command if key in SHAPE]):
+        raise InputError(f"{shape[0]} cannot be set: the model's shape comes from train.init_from")
+    if "data.train" in from_command:
+        request = _for_another_corpus(request)
+    return request
+
+
+def _run(path: Path) -> Any:
     try:
         namespace = runpy.run_path(str(path))
         if "get_config" not in namespace:
@@ -56,39 +84,28 @@ def recipe(name: str) -> "ConfigDict":
         raise InputError(f"{path}, line {line}: {type(error).__name__}: {first_line(error)}") from None
 
 
-def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config:
-    """A recipe with overrides such as `{"train.steps": 100}`. Text is read as the setting's type."""
-    overrides, given = overrides or {}, recipe(name)
-    if not hasattr(given, "items"):
-        raise InputError(f"{name}: get_config() must return a ConfigDict, not {type(given).__name__}")
-    values = _flatten(given)
-    _check_keys(values, f"{name}: ")
-    _check_keys(overrides, "")
-    # TFDS lists a dataset's languages in no telling order, so another one keeps the recipe's direction.
-    direction = values.get("data.columns", "") if str(overrides.get("data.train")).startswith("tfds:") else ""
-    for key in overrides.keys() & RESET_BY:
-        values |= RESET_BY[key] | ({"data.columns": direction} if direction else {})
-    values |= {key: _parse(value, KINDS[key]) if isinstance(value, str) else value for key, value in overrides.items()}
-    if values.get("train.init_from"):
-        for key in overrides:
-            if key.startswith("model.") and key.removeprefix("model.") not in TRAINING_FIELDS:
-                raise InputError(f"{key} cannot be set: the model's shape comes from train.init_from")
-
-    def section(name: str) -> Any:
-        try:
-            return SECTIONS[name](**{k.partition(".")[2]: v for k, v in values.items() if k.startswith(f"{name}.")})
-        except ValueError as error:
-            joint = "." if f"{name}.{str(error).split()[0]}" in KINDS else ": "
-            raise InputError(f"{name}{joint}{error}") from None
-
-    return Config(**{name: section(name) for name in SECTIONS})
+def _assigned(config: Mapping[str, Any]) -> list[str]:
+    """The settings that a config file chose."""
+    keys: list[str] = []
+    for name, section in config.items():
+        values = flatten(section, f"{name}.")
+        if hasattr(section, "assigned"):
+            keys += [key for key in values if key.partition(".")[2] in section.assigned]
+        elif all(key in values for key in KINDS if key.startswith(f"{name}.")):  # a plain copy of a whole section
+            keys += [key for key, value in values.items() if value != DEFAULTS[key]]
+        else:
+            keys += values
+    return keys
 
 
-def _flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if hasattr(value, "items") else {f"{prefix}{key}": value}
-    return flat
+def _for_another_corpus(request: Request) -> Request:
+    """A config's validation corpus and columns belong to its own training corpus."""
+    dropped = [] if isinstance(request.from_file.get("data.val"), float) else ["data.val"]  # a share suits any corpus
+    # TFDS lists a dataset's languages in no telling order, so another one keeps the config's direction.
+    if not str(request.from_command["data.train"]).startswith("tfds:"):
+        dropped.append("data.columns")
+    dropped = [key for key in dropped if key not in request.from_command]
+    return request.without(dropped).inheriting(dict.fromkeys(dropped, ""))
 
 
 def _check_keys(keys: Collection[str], where: str) -> None:
@@ -103,5 +120,5 @@ def _parse(text: str, kind: Any) -> Any:
     readings: list[Any] = [{"true": True, "false": False, "none": None}.get(text.lower(), text)]
     with contextlib.suppress(ValueError):
         number = float(text)
-        readings += [int(number), number] if number.is_integer() else [number]
+        readings = [number, int(number)] if number.is_integer() else [number]
     return next((value for value in readings if accepts(kind, value)), text)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import io
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+from transformer_jax.layers.config import TRAINING_FIELDS
 from transformer_jax.models import ModelConfig
 from transformer_jax.settings import Count, Length, Natural, NonNegative, Positive, Rate, Seed, Settings, Share
 
 Axis = Annotated[int, "a whole number from 1, or -1 for the remaining devices", lambda x: x >= 1 or x == -1]
+Alpha = Annotated[float, "a number from 0 to 8", lambda x: 0 <= x <= 8]  # the penalty must fit a float32
 Beams = Annotated[int, "a whole number from 1 to 64", lambda x: 1 <= x <= 64]
 HeldOut = Annotated[float, "a share above 0 and below 1", lambda x: 0 < x < 1]
 
@@ -75,7 +77,7 @@ class TrainConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class DecodeConfig(Settings):
     beams: Beams = 4
-    alpha: NonNegative = 0.6
+    alpha: Alpha = 0.6
     extra_length: Natural = 50  # an output may be this many tokens longer than its input
     lookahead: Natural | None = None  # stop once no beam can win within this many more tokens; none: within any
     split_sentences: bool | None = None  # translate a line sentence by sentence; none: decided from the training data
@@ -109,3 +111,11 @@ class Config:
     def max_length(self) -> int:
         """The longest sequence in training."""
         return min(self.data.max_length or self.model.max_length, self.model.max_length)
+
+
+SECTIONS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)}
+_FIELDS = {f"{name}.{field.name}": field for name, cls in SECTIONS.items() for field in dataclasses.fields(cls)}
+KINDS: dict[str, Any] = {key: field.type for key, field in _FIELDS.items()}
+DEFAULTS: dict[str, Any] = {key: field.default for key, field in _FIELDS.items()}
+# What a model's weights are bound to, so that fine-tuning cannot change it.
+SHAPE = tuple(key for key in KINDS if key.startswith("model.") and key.removeprefix("model.") not in TRAINING_FIELDS)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
+from concurrent import futures
 
 import jax
 import numpy as np
@@ -9,10 +10,12 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import PyTree
 
+from transformer_jax import files
 from transformer_jax.errors import InputError, first_line
 from transformer_jax.storage.native import reading
 
 ITEMS = ("params", "optimizer")
+DELETED = ".deleted"
 
 
 def saved_steps(directory: epath.Path) -> list[int]:
@@ -22,31 +25,60 @@ def saved_steps(directory: epath.Path) -> list[int]:
     return sorted(int(path.name) for path in steps)
 
 
+def delete_except(directory: epath.Path, keep: Collection[int]) -> None:
+    """Deletes the other checkpoints, but only once the newest that stays is known to open."""
+    steps = saved_steps(directory)
+    _check_opens(directory, max(step for step in steps if step in keep))
+    for step in steps:
+        if step not in keep:
+            path = directory / str(step)
+            if files.is_local(path):  # a kill halfway through leaves nothing that looks like a checkpoint
+                path.rename(path.with_name(f"{step}{DELETED}"))
+            else:
+                path.rmtree()
+    for path in directory.glob(f"*{DELETED}"):
+        path.rmtree()
+
+
 class Checkpoints:
     """Saves in the background. Every host must make the same calls."""
 
-    def __init__(self, directory: epath.Path, keep: int, also_keep: Collection[int] = ()) -> None:
+    def __init__(self, directory: epath.Path) -> None:
         self.directory = directory
-        policies = ocp.checkpoint_managers
-        kept = policies.AnyPreservationPolicy([policies.LatestN(keep), policies.CustomSteps(list(also_keep))])
-        options = ocp.CheckpointManagerOptions(preservation_policy=kept, cleanup_tmp_directories=True)
-        self.manager = ocp.CheckpointManager(directory, options=options, item_names=ITEMS)
+        # Orbax is given no policy, so it deletes nothing: it would do so without trying the new checkpoint first.
+        options = ocp.CheckpointManagerOptions(cleanup_tmp_directories=True)
+        self._manager = ocp.CheckpointManager(directory, options=options, item_names=ITEMS)
+        self._thread = futures.ThreadPoolExecutor(1)
+        self._pending: futures.Future | None = None
 
-    def save(self, step: int, params: PyTree, optimizer: PyTree) -> None:
+    def save(self, step: int, params: PyTree, optimizer: PyTree, keep: Collection[int]) -> None:
+        """Once it is whole and opens, the checkpoints other than it and `keep` are deleted."""
         items = {name: ocp.args.StandardSave(tree) for name, tree in zip(ITEMS, (params, optimizer), strict=True)}
         with self._writing():
-            self.manager.save(step, args=ocp.args.Composite(**items), force=True)
+            self._wait()
+            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+        self._pending = self._thread.submit(self._delete_when_saved, {step, *keep})
 
     def restore(self, step: int, params: PyTree, optimizer: PyTree) -> tuple[PyTree, PyTree]:
         """Reads into the shapes and shardings given, whatever mesh wrote it."""
         items = {name: ocp.args.StandardRestore(tree) for name, tree in zip(ITEMS, (params, optimizer), strict=True)}
         with reading(self.directory / str(step)):
-            restored = self.manager.restore(step, args=ocp.args.Composite(**items))
+            restored = self._manager.restore(step, args=ocp.args.Composite(**items))
         return restored["params"], restored["optimizer"]
 
     def close(self) -> None:
-        with self._writing():
-            self.manager.close()
+        with self._writing(), self._thread, contextlib.closing(self._manager):
+            self._wait()
+
+    def _delete_when_saved(self, keep: Collection[int]) -> None:
+        self._manager.wait_until_finished()
+        if jax.process_index() == 0:
+            delete_except(self.directory, keep)
+
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -59,11 +91,23 @@ class Checkpoints:
             ) from None
 
 
-def average_params(directory: epath.Path, steps: Sequence[int]) -> PyTree:
-    """The mean of those checkpoints' parameters, read on this host alone."""
+def _reader() -> ocp.PyTreeCheckpointHandler:
+    """One that waits for no other host."""
     here = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
-    reader = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+
+
+def _check_opens(directory: epath.Path, step: int) -> None:
+    """Opens every array, without reading its values."""
+    for item in ITEMS:
+        with reading(directory / str(step) / item):
+            _reader().metadata(directory / str(step) / item)
+
+
+def average_params(directory: epath.Path, steps: Sequence[int]) -> PyTree:
+    """The mean of those checkpoints' parameters, read on this host alone."""
+    reader = _reader()
 
     def read(step: int) -> PyTree:
         path = directory / str(step) / "params"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +17,7 @@ from jaxtyping import PyTree
 from transformer_jax import files
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data import stored_tokenizers
-from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from transformer_jax.errors import InputError, first_line, is_out_of_memory
 from transformer_jax.layers.config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig, param_shapes
@@ -27,11 +28,35 @@ DESCRIPTION, WEIGHTS = "model.json", "params.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
+class Finish:
+    """How a run's params.safetensors was made. Formats 1 and 2 did not record it."""
+
+    step: int  # how far training had come; 0 stands for the last checkpoint
+    average: int | None  # `train.average` at the time, if known
+    checkpoints: list[int]  # it is the mean of these
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """What a run folder was trained from."""
+
+    settings: dict[str, Any]  # by full name
+    recipe: str  # the built-in one that they started from, if any
+    fingerprint: str  # of the training text
+    absolute_names: dict[str, str]  # of `data.train` and `data.val`, for a resume from another directory
+    legacy: bool = False  # begun in format 1 or 2, and so its corpora are read as they were then
+    finish: Finish | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Description:
+    """The content of model.json."""
+
     model: ModelConfig
     decode: DecodeConfig
     columns: str
-    run: dict[str, Any] | None = None  # what a run folder was trained from; an export has none
+    tokenizer: dict[str, str]  # the SHA-256 of each of its files; exports of formats 1 and 2 have none
+    run: RunRecord | None = None  # an export has none
 
 
 @contextlib.contextmanager
@@ -62,7 +87,14 @@ def read_description(folder: epath.Path) -> Description:
             )
         record = upgrade(record)
         model, decode = ModelConfig(**record["model"]), DecodeConfig(**record["decode"])
-        return Description(model, decode, record["columns"], record["run"])
+        run = record["run"]
+        if run is not None:
+            run = RunRecord(**run | {"finish": run["finish"] and Finish(**run["finish"])})
+        return Description(model, decode, record["columns"], record["tokenizer"], run)
+
+
+def tokenizer_digests(tokenizer: Tokenizer) -> dict[str, str]:
+    return {name: _digest(content) for name, content in tokenizer.files().items()}
 
 
 def write_tokenizer(folder: epath.Path, tokenizer: Tokenizer) -> None:
@@ -70,8 +102,29 @@ def write_tokenizer(folder: epath.Path, tokenizer: Tokenizer) -> None:
         files.write(folder / name, content)
 
 
-def read_tokenizer(folder: epath.Path) -> Tokenizer:
-    return stored_tokenizers.load(folder)
+def altered_tokenizer_files(folder: epath.Path, description: Description) -> list[epath.Path]:
+    paths = {folder / name: digest for name, digest in description.tokenizer.items()}
+    return [path for path, digest in paths.items() if not path.exists() or _digest(path.read_bytes()) != digest]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_tokenizer(folder: epath.Path, description: Description) -> Tokenizer:
+    """The folder's tokenizer, if it is the one that the weights were trained with."""
+    tokenizer = stored_tokenizers.load(folder)
+    for path in altered_tokenizer_files(folder, description):
+        problem = "not the tokenizer file that this model was trained with" if path.exists() else "missing"
+        raise InputError(f"{path} is {problem}")
+    # With no digest, the size is all that can tell: a model has a row for each piece of a tokenizer that we train.
+    rows = description.model.vocab_size
+    if not description.tokenizer and isinstance(tokenizer, SentencePieceTokenizer) and tokenizer.vocab_size != rows:
+        raise InputError(
+            f"{folder / tokenizer.FILE} is not the tokenizer that this model was trained with: "
+            f"it has {tokenizer.vocab_size:,} pieces, and the model {rows:,}"
+        )
+    return tokenizer
 
 
 def write_weights(folder: epath.Path, params: PyTree) -> None:
@@ -90,4 +143,6 @@ def read_weights(folder: epath.Path, config: ModelConfig) -> PyTree:
 def save(saved: SavedModel, folder: epath.Path) -> None:
     write_tokenizer(folder, saved.tokenizer)
     write_weights(folder, saved.params)
-    write_description(folder, Description(saved.config, saved.decode, saved.columns))
+    write_description(
+        folder, Description(saved.config, saved.decode, saved.columns, tokenizer_digests(saved.tokenizer))
+    )

@@ -1,95 +1,153 @@
-"""A run folder: who may write to it, and whether a job is the run that it holds."""
+"""A run folder: its files, and who may write to them. docs/format.md describes it."""
 
 import contextlib
 import dataclasses
-import hashlib
+import json
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import filelock
+from jaxtyping import PyTree
 
 from transformer_jax import files
-from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
-from transformer_jax.storage import checkpoints, native
-from transformer_jax.storage.folders import CHECKPOINTS, absolute
-from transformer_jax.storage.native import Description
+from transformer_jax.storage import native
+from transformer_jax.storage.native import Description, Finish, reading
+from transformer_jax.storage.validations import Validations
 
 
 class RunFolder:
+    """Orbax is slow to import, so only the methods that need it do."""
+
     def __init__(self, name: str | os.PathLike) -> None:
-        self.name, self.path = os.fspath(name), absolute(name)
-        self.checkpoints, self.tokens = self.path / CHECKPOINTS, self.path / "tokens"
-        self.metrics, self.tensorboard = self.path / "metrics.jsonl", self.path / "tensorboard"
-        self.weights, self.curves = self.path / native.WEIGHTS, self.path / "curves.png"
+        self.name = os.fspath(name)
+        self.path = files.absolute(name)
+        self.checkpoints = self.path / "checkpoints"
+        self.tokens = self.path / "tokens"
+        self.metrics = self.path / "metrics.jsonl"
+        self.validations = self.path / "validations.json"
+        self.tensorboard = self.path / "tensorboard"
+        self.curves = self.path / "curves.png"
+        self.kernels = self.path / "kernels.json"
+        self.weights = self.path / native.WEIGHTS
+        self._lock = self.path / ".lock"
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process dies. A bucket has no locks."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            if files.is_local(self.path):
-                try:
-                    stack.enter_context(filelock.FileLock(os.fspath(self.path / ".lock"), timeout=0))
-                except filelock.Timeout:
-                    raise InputError(
-                        f"another job is training in {self.name}: stop it, or choose another --workdir"
-                    ) from None
-            for leftover in self.path.glob(".*.partial"):
-                leftover.unlink()
-            yield
+    @property
+    def _own_names(self) -> list[str]:
+        """All that training writes besides the description and the tokenizer."""
+        reports = self.metrics, self.validations, self.tensorboard, self.curves, self.kernels
+        return [path.name for path in (self.checkpoints, self.tokens, self.weights, *reports)]
 
-    def steps(self) -> list[int]:
-        return checkpoints.saved_steps(self.checkpoints)
-
-    def kind(self) -> str:
-        return native.read_description(self.path).model.kind
-
-    def resume(self, settings: dict[str, Any]) -> tuple[Description, Tokenizer] | None:
-        """The run that is here, if these `settings` are its own. None if nothing here is worth keeping."""
+    def description(self) -> Description | None:
+        """That of the run which is here, or None if one may begin here. Any other folder is refused."""
         if not (self.path / native.DESCRIPTION).exists():
-            ours = self.checkpoints, self.tokens, self.metrics, self.tensorboard, self.weights, self.curves
-            self._refuse_to_overwrite([*(path.name for path in ours), "config.json"])
+            users_lock = [self._lock.name] if self._lock.exists() and self._lock.stat().length else []
+            self._refuse_to_overwrite([*self._own_names, "config.json", *users_lock])
             return None
         description = native.read_description(self.path)
         if description.run is None:
             raise InputError(f"{self.name} holds an exported model: choose another --workdir")
-        before, tokenizer_files = description.run["settings"], description.run["tokenizer"]
-        changed = [key for key in before if before[key] != settings[key]]
-        altered = [name for name, digest in tokenizer_files.items() if self._digest(name) != digest]
-        if not changed and not altered:
-            return description, native.read_tokenizer(self.path)
-        if not (self.steps() or self.weights.exists() or (self.metrics.exists() and self.metrics.stat().length)):
-            return None
-        if not changed:
-            raise InputError(f"{self.path / altered[0]} is missing or is not the tokenizer that this run trained with")
-        key = changed[0]
-        how = (
-            "has other text or columns" if key == "data.train" else f"was {before[key]!r} and is now {settings[key]!r}"
-        )
-        raise InputError(
-            f"{self.name} holds a different run: {key} {how}. Choose another --workdir, or delete that one."
-        )
+        return description
 
-    def begin(self, description: Description, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
-        if (self.path / native.DESCRIPTION).exists():  # a run that never trained
-            for name in (native.read_description(self.path).run or {})["tokenizer"]:
-                (self.path / name).unlink(missing_ok=True)
-        self._refuse_to_overwrite(list(tokenizer.files()))
-        digests = {name: hashlib.sha256(content).hexdigest() for name, content in tokenizer.files().items()}
-        run = {"settings": settings, "tokenizer": digests}
-        native.write_description(self.path, dataclasses.replace(description, run=run))
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The right to write. The system drops the lock when its process dies. A bucket has no locks."""
+        description = self.description()  # another's folder is refused before anything in it is touched
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            if files.is_local(self.path):
+                try:
+                    stack.enter_context(filelock.FileLock(os.fspath(self._lock), timeout=0))
+                except filelock.Timeout:
+                    raise InputError(
+                        f"another job is training in {self.name}: stop it, or choose another --workdir"
+                    ) from None
+            if is_new:
+                stack.callback(self._remove_if_unused)
+            if description:
+                files.remove_partial(self.path, [native.DESCRIPTION, *description.tokenizer, *self._own_names])
+            yield
+
+    def steps(self) -> list[int]:
+        """Those that have a whole checkpoint."""
+        from transformer_jax.storage import checkpoints
+
+        return checkpoints.saved_steps(self.checkpoints)
+
+    def average_params(self, steps: list[int]) -> PyTree:
+        from transformer_jax.storage import checkpoints
+
+        return checkpoints.average_params(self.checkpoints, steps)
+
+    def has_trained(self) -> bool:
+        """Whether anything here would be lost to another run."""
+        return bool(self.steps()) or self.weights.exists() or any(record["step"] for record in self.read_metrics())
+
+    def last_finish(self) -> Finish | None:
+        """How the folder's model was made, if it has one."""
+        run = native.read_description(self.path).run
+        if not (run and run.finish and self.weights.exists()):
+            return None
+        return dataclasses.replace(run.finish, step=run.finish.step or self._last_step())
+
+    def superseded_step(self) -> int | None:
+        """The step at which the folder's model was finished, if training has gone on since."""
+        finish = self.last_finish()
+        return finish.step if finish and self._last_step() > finish.step else None
+
+    def begin(self, description: Description, tokenizer: Tokenizer) -> None:
+        """Makes this the folder of a new run, in place of any that never trained."""
+        before = self.description()
+        replaced = before.tokenizer if before else {}
+        self._refuse_to_overwrite([name for name in description.tokenizer if name not in replaced])
+        for name in replaced:
+            (self.path / name).unlink(missing_ok=True)
+        native.write_description(self.path, description)
         native.write_tokenizer(self.path, tokenizer)
 
-    def finish(self, steps: list[int], decode: DecodeConfig) -> None:
-        """Makes the mean of those checkpoints the folder's model."""
-        native.write_description(self.path, dataclasses.replace(native.read_description(self.path), decode=decode))
-        native.write_weights(self.path, checkpoints.average_params(self.checkpoints, steps))
+    def update(self, description: Description) -> None:
+        """Stores the settings that a resumed run goes on with."""
+        assert description.run
+        run = dataclasses.replace(description.run, finish=self.last_finish())
+        native.write_description(self.path, dataclasses.replace(description, run=run))
 
-    def _digest(self, name: str) -> str | None:
-        return hashlib.sha256((self.path / name).read_bytes()).hexdigest() if (self.path / name).exists() else None
+    def finish(self, finish: Finish) -> None:
+        """Makes the mean of some checkpoints the folder's model. The one before stays until this one is whole."""
+        native.write_weights(self.path, self.average_params(finish.checkpoints))
+        description = native.read_description(self.path)
+        assert description.run
+        run = dataclasses.replace(description.run, finish=finish)
+        native.write_description(self.path, dataclasses.replace(description, run=run))
+
+    def read_metrics(self, up_to: float = float("inf")) -> list[dict[str, Any]]:
+        """The whole lines up to a step. What a killed job wrote after its last checkpoint will be written again."""
+        lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
+        with reading(self.metrics):
+            return [record for record in map(json.loads, filter(None, lines)) if record["step"] <= up_to]
+
+    def read_validations(self, up_to: int) -> Validations:
+        if not self.validations.exists():
+            return Validations()
+        with reading(self.validations):
+            record = json.loads(self.validations.read_bytes())
+            scores = {int(step): float(score) for step, score in record["scores"].items() if int(step) <= up_to}
+            return Validations(**record | {"scores": scores})
+
+    def write_validations(self, validations: Validations) -> None:
+        files.write(self.validations, json.dumps(dataclasses.asdict(validations), indent=2).encode() + b"\n")
+
+    def _last_step(self) -> int:
+        """By the folders' names alone, which needs no Orbax."""
+        names = [path.name for path in self.checkpoints.iterdir()] if self.checkpoints.exists() else []
+        return max((int(name) for name in names if name.isdecimal()), default=0)
+
+    def _remove_if_unused(self) -> None:
+        """A command that is refused, say for a mistyped corpus, leaves no folder behind."""
+        if all(path.name == self._lock.name for path in self.path.iterdir()):
+            self.path.rmtree()
 
     def _refuse_to_overwrite(self, names: list[str]) -> None:
         if found := [name for name in names if (self.path / name).exists()]:

@@ -22,6 +22,21 @@ def _from_format_1(record: Record) -> None:
 
 def _from_format_2(record: Record) -> None:
     record["decode"]["split_sentences"] = False
+    run = record["run"]
+    record["tokenizer"] = run["tokenizer"] if run else {}
+    if not run:
+        return
+    settings = run["settings"]
+    fingerprint = settings.pop("data.train")  # the corpora's names and the run's length were not stored
+    record["run"] = {
+        "settings": settings | {"data.columns": record["columns"]},
+        "recipe": "",
+        "fingerprint": fingerprint,
+        "absolute_names": {},
+        "legacy": True,
+        # Training on deleted the weights, so any that are there belong to the last checkpoint.
+        "finish": {"step": 0, "average": None, "checkpoints": []},
+    }
 
 
 _STEPS = {1: _from_format_1, 2: _from_format_2}

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import threading
+import types
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent import futures
@@ -64,12 +65,25 @@ def leader_first(work: Callable[[], T]) -> T:
     return first if is_leader() else second
 
 
+def on_leader(work: Callable[[], None]) -> None:
+    """Runs `work` on the first host while the others wait. An error stops them all."""
+    leader_first(work if is_leader() else lambda: None)
+
+
 def _while_others_wait(work: Callable[[], Any] | None, who: str) -> Any:
-    with futures.ThreadPoolExecutor(1) as pool:
-        future, running = pool.submit(work or (lambda: None)), True
-        while running:  # one long wait would time out
-            done = bool(futures.wait([future], timeout=0.5).done)
-            running, failed = total(np.array([not done, done and future.exception() is not None], np.int32))
+    future: futures.Future = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work() if work else None)
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()  # a pool's thread would hold up Ctrl-C until the work is done
+    running = True
+    while running:  # one long wait would time out
+        done = bool(futures.wait([future], timeout=0.5).done)
+        running, failed = total(np.array([not done, done and future.exception() is not None], np.int32))
     if failed and not future.exception():
         raise InputError(f"{who} stopped with an error")
     return future.result()
@@ -99,9 +113,9 @@ class StopRequest:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        def note(number: int, _frame: object) -> None:
-            if self.signal == number == signal.SIGINT:
-                raise KeyboardInterrupt
+        def note(number: int, frame: types.FrameType | None) -> None:
+            if self.signal == number == signal.SIGINT and callable(interrupt := before[signal.SIGINT]):
+                interrupt(number, frame)  # a second Ctrl-C does not wait
             self.signal = number
 
         numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
@@ -120,3 +134,7 @@ class StopRequest:
         one_each = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
         self._agreed = self._largest(jax.make_array_from_callback((self.mesh.size,), one_each, lambda _: own))
         return answer
+
+    def final(self) -> int:
+        """Like `poll`, but it waits for every host's latest signal."""
+        return int(np.max(multihost_utils.process_allgather(np.int32(self.signal))))

@@ -4,95 +4,144 @@ import collections
 import dataclasses
 import logging
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from transformer_jax import sharding
-from transformer_jax.config.schema import Config
-from transformer_jax.data.corpus import Corpus, is_aligned, open_corpus
-from transformer_jax.data.dataset import Dataset, evaluation_dataset, training_dataset
+from transformer_jax.config.request import Request, flatten
+from transformer_jax.config.schema import Config, MeshConfig
+from transformer_jax.data.dataset import Dataset, training_dataset
 from transformer_jax.data.store import train_tokenizer
 from transformer_jax.data.stream import ROW_MULTIPLE, batch_rows
+from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
-from transformer_jax.layers.config import EXECUTION_FIELDS, TRAINING_FIELDS
-from transformer_jax.models import ModelConfig
+from transformer_jax.settings import MAX_INT
+from transformer_jax.storage import native
 from transformer_jax.storage.folders import load_model
-from transformer_jax.storage.native import Description
+from transformer_jax.storage.native import Description, RunRecord
 from transformer_jax.storage.run import RunFolder
+from transformer_jax.training import resolve
+from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
+from transformer_jax.training.validation import Validator
 
 log = logging.getLogger(__name__)
-
-FIXED_TRAIN_FIELDS = ("batch_tokens", "seed", "init_from", "label_smoothing", "rdrop", "mask_rate")
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     config: Config  # with the model as it is built: the tokenizer's size, or the shape of `train.init_from`
+    chosen: frozenset[str]  # the settings that the user gave
+    description: Description  # for the run folder, once every check has passed
+    mesh: Mesh
     dataset: Dataset
-    validation: tuple[Corpus, Dataset] | None
+    validator: Validator | None
     rows: int
     steps: int
     initial_params: PyTree | None
 
 
-def prepare(config: Config, run: RunFolder, may_begin: bool = True) -> Job:
-    """Finds the run in its folder, or begins it there."""
-    started = bool(run.steps())
-    base = load_model(config.train.init_from) if config.train.init_from and not started else None
-    kind = base.config.kind if base else run.kind() if started and config.train.init_from else config.model.kind
-    corpus, val_corpus = open_corpora(config, kind)
-    settings = _fixed_settings(config, corpus)
-    if resumed := run.resume(settings):
-        description, tokenizer = resumed
-        model = description.model
-    elif not may_begin:
-        raise InputError(f"the first host's run is not in {run.name}: all need the same folder, text and settings")
-    else:
-        if val_corpus:
-            collections.deque(val_corpus.read(), maxlen=0)  # a broken one is refused before the long work
-        tokenizer = base.tokenizer if base else train_tokenizer(corpus, config.model.vocab_size, kind)
-        model = base.config if base else dataclasses.replace(config.model, vocab_size=tokenizer.vocab_size)
-    config = with_model(config, model)
-    model = config.model
-    if not resumed:
-        run.begin(Description(model, config.decode, config.data.columns), tokenizer, settings)
+class _OpenRun(NamedTuple):
+    config: Config
+    description: Description
+    mesh: Mesh
+    corpora: Corpora
+    tokenizer: Tokenizer
+    initial_params: PyTree | None
 
-    validation = None
-    if val_corpus:
-        validation = val_corpus, evaluation_dataset(val_corpus, model, tokenizer, config.max_length)
-    dataset = training_dataset(corpus, model, tokenizer, config.max_length, run.tokens)
+
+def prepare(request: Request, run: RunFolder, may_begin: bool = True) -> Job:
+    """Finds the run in its folder, or begins it there."""
+    stored = run.description()
+    opened = _resume(request, run, stored) if stored and run.has_trained() else _begin(request, run, stored, may_begin)
+    config, description, mesh, corpora, tokenizer, initial_params = opened
+
+    validator = Validator.of(corpora.val, config, tokenizer) if corpora.val else None
+    dataset = training_dataset(corpora.train, config.model, tokenizer, config.max_length, run.tokens)
     rows = batch_rows(config.train.batch_tokens, dataset.packing.width)
     steps = config.train.steps or math.ceil(config.train.epochs * len(dataset) / rows)
+    if steps > MAX_INT:
+        raise InputError(f"train.epochs={config.train.epochs:g} makes more than the limit of {MAX_INT:,} steps")
     _describe(dataset, config.max_length)
-    return Job(config, dataset, validation, rows, steps, base and base.params)
+    return Job(config, frozenset(request.chosen), description, mesh, dataset, validator, rows, steps, initial_params)
 
 
-def with_model(config: Config, model: ModelConfig) -> Config:
-    """`config` for a model of another shape. Its own dropout and way of computing stay."""
-    kept = {name: getattr(config.model, name) for name in TRAINING_FIELDS}
-    return dataclasses.replace(config, model=dataclasses.replace(model, **kept))
+def _begin(request: Request, run: RunFolder, stored: Description | None, may_begin: bool) -> _OpenRun:
+    """A new run. It takes the place of a `stored` one, which never trained."""
+    before = stored.run if stored else None
+    if stored and not request.config_given:
+        request = resolve.for_restart(request, stored, run)
+    config, base = resolve.for_new_run(request)
+    mesh = _make_mesh(config, request)
+    corpora = open_corpora(config, None if request.config_given else before, request.chosen)
+    config = with_sentence_splitting(config, corpora.train)
+    record = RunRecord(flatten(config), request.recipe, corpora.train.fingerprint, corpora.absolute_names)
+
+    is_begun = before is not None and _identity(before) == _identity(record)
+    if not (is_begun or may_begin):
+        raise InputError(f"the first host's run is not in {run.name}: all need the same folder, text and settings")
+    if base:
+        tokenizer = base.tokenizer.for_new_run()
+    elif stored and is_begun and not native.altered_tokenizer_files(run.path, stored):
+        tokenizer = native.read_tokenizer(run.path, stored)
+    else:
+        if corpora.val:
+            collections.deque(corpora.val.read(), maxlen=0)  # a broken one is refused before the long work
+        tokenizer = train_tokenizer(corpora.train, config.model.vocab_size, config.model.kind)
+    if not base:
+        config = _with_vocabulary(config, tokenizer)
+
+    digests = native.tokenizer_digests(tokenizer)
+    description = Description(config.model, config.decode, corpora.train.columns, digests, record)
+    if may_begin:
+        run.begin(description, tokenizer)
+    return _OpenRun(config, description, mesh, corpora, tokenizer, base.params if base else None)
 
 
-def open_corpora(config: Config, kind: str) -> tuple[Corpus, Corpus | None]:
-    data = config.data
-    if not data.train:
-        raise InputError("this config has no corpus of its own: give one with --config.data.train=CORPUS")
-    val = open_corpus(data.val, kind, "" if is_aligned(data.val) else data.columns) if data.val else None
-    return open_corpus(data.train, kind, data.columns), val
+def _resume(request: Request, run: RunFolder, stored: Description) -> _OpenRun:
+    record = stored.run
+    assert record
+    config = resolve.for_resumed_run(request, stored, run)
+    mesh = _make_mesh(config, request)
+    is_unnamed = "data.train" not in record.settings and "data.train" not in request.chosen
+    if is_unnamed and not config.data.train:
+        raise resolve.not_stored(run)
+    corpora = open_corpora(config, record, request.chosen)
+    if corpora.train.fingerprint != record.fingerprint:
+        if is_unnamed:
+            raise resolve.not_stored(run)
+        raise resolve.different_run(run, "data.train has other text or columns")
+    config = with_sentence_splitting(config, corpora.train)
+    tokenizer = native.read_tokenizer(run.path, stored)
+
+    changeable = {key: value for key, value in flatten(config).items() if key not in resolve.FIXED}
+    record = dataclasses.replace(record, settings=record.settings | changeable, absolute_names=corpora.absolute_names)
+    description = dataclasses.replace(stored, decode=config.decode, run=record)
+    starts_again = config.train.init_from and not (run.steps() or run.weights.exists())
+    initial_params = load_model(config.train.init_from).params if starts_again else None
+    return _OpenRun(config, description, mesh, corpora, tokenizer, initial_params)
 
 
-def _fixed_settings(config: Config, corpus: Corpus) -> dict[str, Any]:
-    """What makes a run this run. The mesh, the logging, the validation set and the number of steps may change."""
-    sections = dataclasses.asdict(config)
-    return {
-        "data.train": corpus.fingerprint,
-        "data.max_length": config.data.max_length,
-        **{f"model.{key}": value for key, value in sections["model"].items() if key not in EXECUTION_FIELDS},
-        **{f"optimizer.{key}": value for key, value in sections["optimizer"].items()},
-        **{f"train.{key}": sections["train"][key] for key in FIXED_TRAIN_FIELDS},
-    }
+def _identity(record: RunRecord) -> tuple[Any, ...]:
+    return record.fingerprint, record.legacy, [record.settings.get(key) for key in resolve.FIXED]
+
+
+def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
+    try:
+        return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=tokenizer.vocab_size))
+    except ValueError as error:  # a start token beyond the pieces that the corpus supports
+        raise InputError(f"model.{error}") from None
+
+
+def _make_mesh(config: Config, request: Request) -> Mesh:
+    """A stored mesh gives way to the default where this machine has other devices."""
+    try:
+        return sharding.make_mesh(**dataclasses.asdict(config.mesh))
+    except InputError:
+        if request.config_given or any(key.startswith("mesh.") for key in request.chosen):
+            raise
+        return sharding.make_mesh(**dataclasses.asdict(MeshConfig()))
 
 
 def _describe(dataset: Dataset, max_length: int) -> None:

@@ -1,4 +1,4 @@
-"""Progress on the terminal, metrics.jsonl, TensorBoard and the closing picture."""
+"""Progress on the terminal, metrics.jsonl and TensorBoard."""
 
 import contextlib
 import datetime
@@ -16,25 +16,18 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 from transformer_jax import files
 from transformer_jax.progress import progress_bar
-from transformer_jax.storage.native import reading
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training.costs import utilisation
 from transformer_jax.training.step import Metrics
 
 log = logging.getLogger(__name__)
 
-VALIDATION_LABELS = {"val_loss": "loss {:.3f}", "val_bleu": "BLEU {:.2f}", "val_bits_per_byte": "{:.3f} bits per byte"}
-
-
-def read_metrics(run: RunFolder, up_to: int) -> list[dict[str, Any]]:
-    """The whole lines up to a step. What a killed job wrote after its last checkpoint will be written again."""
-    lines = run.metrics.read_text().split("\n")[:-1] if run.metrics.exists() else []
-    with reading(run.metrics):
-        return [record for record in map(json.loads, filter(None, lines)) if record["step"] <= up_to]
-
-
-def has_validation(run: RunFolder, step: int) -> bool:
-    return any(record["step"] == step and "val_loss" in record for record in read_metrics(run, step))
+VALIDATION_LABELS = {
+    "val_loss": "loss {:.3f}",
+    "val_bleu": "BLEU {:.2f}",
+    "val_chrf": "chrF {:.2f}",
+    "val_bits_per_byte": "{:.3f} bits per byte",
+}
 
 
 class Reporter:
@@ -43,14 +36,13 @@ class Reporter:
     def __init__(
         self, run: RunFolder, start: int, steps: int, step_tokens: float, step_flops: float, active: bool
     ) -> None:
-        self.run, self.steps, self.step_tokens, self.step_flops, self.active = (
-            run,
-            steps,
-            step_tokens,
-            step_flops,
-            active,
-        )
-        self.timed_from, self.clock = start, time.perf_counter()
+        self.run = run
+        self.steps = steps
+        self.step_tokens = step_tokens
+        self.step_flops = step_flops
+        self.active = active
+        self.timed_from = start
+        self.clock = time.perf_counter()
         self.update_bar: Callable[[int, str], None] = lambda _done, _note: None
 
     @contextlib.contextmanager
@@ -59,7 +51,7 @@ class Reporter:
             yield
             return
         start = self.timed_from
-        kept = "".join(json.dumps(record) + "\n" for record in read_metrics(self.run, start))
+        kept = "".join(json.dumps(record) + "\n" for record in self.run.read_metrics(start)) if start else ""
         files.write(self.run.metrics, kept.encode())
         self.run.tensorboard.mkdir(exist_ok=True)
         # Not a SummaryWriter: its thread dies on a full disk, and its queue then blocks for ever.
@@ -105,25 +97,3 @@ class Reporter:
     def _event(self, step: int, **content: Any) -> None:
         self.board.write_event(Event(wall_time=time.time(), step=step, **content))
         self.board.flush()
-
-
-def draw_curves(run: RunFolder, steps: int) -> None:
-    from matplotlib.figure import Figure
-
-    records = read_metrics(run, steps)
-    panels = {"loss": {"loss": "training", "val_loss": "validation"}, "BLEU": {"val_bleu": "validation"}}
-    if not any("val_bleu" in record for record in records):
-        del panels["BLEU"]
-    figure = Figure(figsize=(5 * len(panels), 3.5), layout="constrained")
-    for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for key, label in curves.items():
-            points = [(record["step"], record[key]) for record in records if key in record]
-            if points:
-                axes.plot(
-                    *zip(*points, strict=True), marker="o" if len(points) < 50 else None, markersize=3, label=label
-                )
-        axes.set(xlabel="step", ylabel=title)
-        if axes.lines:
-            axes.legend()
-    with files.replacing(run.curves) as file:
-        figure.savefig(file, format="png", dpi=120)

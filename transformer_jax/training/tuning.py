@@ -13,8 +13,6 @@ from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import hosts
 from transformer_jax.training.step import Trainer, Update
 
-RECORD = "kernels.json"
-
 
 def tuner_for(config: Config, batch: Batch, most_segments: int | None = None, recorded: dict | None = None) -> Tuner:
     """The tuner of a step on batches like this one."""
@@ -32,7 +30,7 @@ def tuner_for(config: Config, batch: Batch, most_segments: int | None = None, re
 
 def compile_tuned(trainer: Trainer, example: Batch, dataset: Dataset, run: RunFolder) -> Update:
     """The update, with the kernels that the run has used on this chip and JAX, or else the fastest."""
-    path, recorded = run.path / RECORD, None
+    path, recorded = run.kernels, None
     if path.exists():
         with reading(path):
             recorded = dict(json.loads(path.read_bytes()))

@@ -1,0 +1,34 @@
+"""A ConfigDict that knows which of its values a config file assigned, and which came with a recipe."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+
+class TrackedConfig(ConfigDict):
+    """A whole config, or one section of it. Even assigning the value that a key already has counts."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        vars(self).update(assigned=set(), recipe_name="")
+        super().__init__(*arguments, **options)
+
+    @classmethod
+    def of(cls, sections: Mapping[str, Mapping[str, Any]], recipe_name: str) -> "TrackedConfig":
+        """Those values, with nothing assigned yet."""
+        config = cls(type_safe=False)
+        for name, values in sections.items():
+            config[name] = cls(values, type_safe=False)
+            config[name].assigned.clear()
+        config.assigned.clear()
+        vars(config)["recipe_name"] = recipe_name
+        return config
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        self.assigned.add(key)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy is filled by assignments that are not the user's."""
+        super().__setstate__(state)
+        vars(self).update(assigned=set(state["assigned"]), recipe_name=state["recipe_name"])

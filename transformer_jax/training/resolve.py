@@ -1,0 +1,147 @@
+"""The settings that a job runs with: the user's choices, over those of a stored run or of `train.init_from`."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from transformer_jax.config.recipes import read_request
+from transformer_jax.config.relevance import refuse_ignored
+from transformer_jax.config.request import Request, Values, flatten
+from transformer_jax.config.schema import DEFAULTS, KINDS, SHAPE, Config
+from transformer_jax.errors import InputError
+from transformer_jax.layers.config import EXECUTION_FIELDS
+from transformer_jax.models import ModelConfig
+from transformer_jax.storage import native
+from transformer_jax.storage.folders import load_model, split_step
+from transformer_jax.storage.native import Description
+from transformer_jax.storage.run import RunFolder
+from transformer_jax.storage.saved import SavedModel
+
+log = logging.getLogger(__name__)
+
+_EXECUTION = tuple(f"model.{name}" for name in EXECUTION_FIELDS)
+_FIXED_TRAIN_FIELDS = ("batch_tokens", "seed", "init_from", "label_smoothing", "rdrop", "mask_rate")
+
+# What makes a run this run, besides its text. A resume may change every other setting.
+FIXED = (
+    *(key for key in KINDS if key.startswith(("model.", "optimizer.")) and key not in _EXECUTION),
+    *(f"train.{name}" for name in _FIXED_TRAIN_FIELDS),
+    "data.max_length",
+)
+# How one machine computes the run. These are for the next machine's command to say.
+MACHINE = (*_EXECUTION, "train.accumulate", *(key for key in KINDS if key.startswith(("mesh.", "kernels."))))
+
+
+def resolve_config(name: str, overrides: Values, command: str) -> Config:
+    """The config of a new job under `command`, such as "plan". With `train.init_from`, its model is that one."""
+    return for_new_run(read_request(name, overrides), command)[0]
+
+
+def for_new_run(request: Request, command: str = "train") -> tuple[Config, SavedModel | None]:
+    """The config, and the model of `train.init_from`, which keeps every setting of its own that the user leaves."""
+    init_from = request.section("train").init_from
+    base = load_model(init_from) if init_from else None
+    if base:
+        _check_shape(request, base.config, init_from)
+        # Whether to split sentences depends on the text that it is trained on now.
+        decode = dataclasses.replace(base.decode, split_sentences=None)
+        request = request.without(SHAPE).inheriting(_model_values(base.config) | flatten(decode, "decode."))
+    config = request.config()
+    refuse_ignored(request, config, command)
+    return config, base
+
+
+def for_resumed_run(request: Request, stored: Description, run: RunFolder) -> Config:
+    """The stored settings, with the user's changes to those that may change. A change to another is refused."""
+    assert stored.run
+    config_given = request.config_given
+    settings = _stored_settings(stored, run)
+    as_built = _model_values(stored.model)  # the tokenizer's real size, or the shape of `train.init_from`
+
+    def differing(values: Values) -> list[str]:
+        return [
+            key for key in FIXED if key in values and values[key] not in (settings[key], (settings | as_built)[key])
+        ]
+
+    from_recipe = {k: v for k, v in request.defaults.items() if not (settings["train.init_from"] and k in as_built)}
+    is_another_recipe = (
+        config_given and request.recipe and not stored.run.legacy and request.recipe != stored.run.recipe
+    )
+    asked = (from_recipe if is_another_recipe else {}) | request.chosen
+    if changed := differing(asked):
+        key = changed[0]
+        raise different_run(run, f"{key} was {settings[key]!r} and is now {asked[key]!r}")
+    held_out = _share(settings.get("data.val"))
+    if _share(request.chosen.get("data.val", held_out)) != held_out:
+        raise different_run(run, f"data.val held out {held_out or 'none'} of its training text, which cannot change")
+    kept = differing(from_recipe | request.chosen)
+    has_length = "train.steps" in settings or "train.steps" in request.chosen
+    if kept and not config_given and not has_length:
+        raise not_stored(run)
+    if kept and config_given:
+        log.info(f"{run.name} keeps its own {', '.join(f'{key}={settings[key]}' for key in kept)}.")
+
+    if config_given:
+        settings = {key: value for key, value in settings.items() if key not in MACHINE}
+    request = request.without(FIXED).inheriting(settings | as_built | flatten(stored.decode, "decode."))
+    config = request.config()
+    if not stored.run.legacy:  # the command that began an older run still resumes it
+        refuse_ignored(request, config)
+    return config
+
+
+def for_restart(request: Request, stored: Description, run: RunFolder) -> Request:
+    """A run that stopped before its first report has nothing to lose, so any of its settings may still change."""
+    assert stored.run
+    if "data.train" not in stored.run.settings:
+        raise not_stored(run)
+    return dataclasses.replace(request.inheriting(_stored_settings(stored, run)), recipe=stored.run.recipe)
+
+
+def _stored_settings(stored: Description, run: RunFolder) -> dict[str, Any]:
+    """A run that is older than a fixed setting has behaved as the setting's default does."""
+    assert stored.run
+    settings = {key: DEFAULTS[key] for key in FIXED} | _model_values(stored.model) | stored.run.settings
+    with native.reading(run.path / native.DESCRIPTION):
+        if unknown := [key for key in settings if key not in KINDS]:
+            raise ValueError(f"there is no setting {unknown[0]}")
+    return settings
+
+
+def different_run(run: RunFolder, difference: str) -> InputError:
+    return InputError(
+        f"{run.name} holds a different run: {difference}. "
+        f"Choose another --workdir, or resume that run with `train --workdir {run.name}`."
+    )
+
+
+def not_stored(run: RunFolder) -> InputError:
+    return InputError(
+        f"{run.name} is of an older format, which did not store the corpus's name or the run's length. To resume it, "
+        "give what it began with: its --config, --config.data.train=CORPUS, and any data.val and train.steps."
+    )
+
+
+def _share(val: str | float | None) -> float | None:
+    return val if isinstance(val, float) else None
+
+
+def _model_values(model: ModelConfig) -> dict[str, Any]:
+    return {key: value for key, value in flatten(model, "model.").items() if key not in _EXECUTION}
+
+
+def _check_shape(request: Request, model: ModelConfig, init_from: str) -> None:
+    """A config file may describe the model that it fine-tunes, but not another."""
+    own = _model_values(model)
+    for key, value in request.chosen.items():
+        if key in SHAPE and value != own[key] and (key, value) != ("model.vocab_size", _asked_vocab_size(init_from)):
+            raise InputError(
+                f"{key}={value} cannot be set: the model's shape comes from train.init_from, where it is {own[key]}"
+            )
+
+
+def _asked_vocab_size(model_name: str) -> int | None:
+    """The `model.vocab_size` that a run was given. A small corpus leaves its model with less."""
+    folder = RunFolder(split_step(model_name)[0]).path
+    run = native.read_description(folder).run if (folder / native.DESCRIPTION).exists() else None
+    return run.settings.get("model.vocab_size") if run else None
