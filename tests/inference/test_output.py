@@ -1,6 +1,7 @@
 """`--output` loses nothing: not the input, not a log that is appended to, and not a protected file."""
 
 import os
+import shutil
 import sys
 
 import numpy as np
@@ -55,6 +56,14 @@ def test_the_input_is_refused_as_the_output_under_any_name(command, tmp_path, mo
         patch.setattr(sys, "stdout", stdout)
         assert_refused(command("translate", EXPORT, "--input", text), "stdout is the input file")
     assert text.read_text() == " \n"
+
+
+def test_a_file_of_the_model_is_refused_as_the_output(command, blank, tmp_path):
+    model = shutil.copytree(EXPORT, tmp_path / "model")
+    for file in EXPORT.iterdir():
+        assert_refused(command("translate", model, "--input", blank, "--output", model / file.name), "of the model")
+    for _ in range(2):
+        assert command("translate", model, "--input", blank, "--output", model / "test.de")[0] == 0
 
 
 def test_a_read_only_output_is_refused(command, blank, tmp_path):

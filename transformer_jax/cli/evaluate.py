@@ -8,10 +8,14 @@ from transformer_jax.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
+    parser.add_argument("corpus", metavar="CORPUS", help="A,B for aligned files, a table, JSON, plain text, or tfds:")
     parser.add_argument(
-        "corpus", metavar="CORPUS", help="A,B for aligned files, a .tsv, .csv, .jsonl or .txt, or tfds:"
+        "--columns", default="", metavar="A,B", help="by name or number; A+B,C joins two (default: as in training)"
     )
-    parser.add_argument("--columns", default="", metavar="A,B", help="by name or number (default: as in training)")
+    parser.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="whether a table's first row names its columns"
+    )
+    options.add_encoding(parser)
     options.add_beam_search(parser)
     parser.add_argument(
         "--bleu-tokenizer",
@@ -30,6 +34,8 @@ def run(args: argparse.Namespace) -> None:
         args.beam,
         split_sentences=args.split_sentences,
         bleu_tokenizer=args.bleu_tokenizer,
+        header=args.header,
+        encoding=args.encoding,
     )
     if args.json:
         print(json.dumps(scores))

@@ -4,6 +4,7 @@ import argparse
 import collections
 
 from transformer_jax.cli import options, streams
+from transformer_jax.errors import InputError
 
 # All that any reader ends a line at.
 ESCAPES = {ord(c): repr(c)[1:-1] for c in "\\\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
@@ -14,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", type=options.text, metavar="TEXT", help="its continuation is printed as it comes")
     source.add_argument("--input", metavar="FILE", help="a prompt per line (default: stdin), answered a line each")
+    options.add_encoding(parser)
     group = parser.add_argument_group("sampling (an imported model's own settings replace these defaults)")
     group.add_argument("--max-tokens", type=options.count, metavar="N", help="default: 128, if the model has room")
     group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: 1)")
@@ -23,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.prompt is not None and args.encoding != "utf-8":
+        raise InputError("--encoding is that of --input or stdin, so it does not go with --prompt")
     model = options.load_model(args)
     settings = args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed
     model.require("decoder", "generating")
@@ -33,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
         return
     repeats: collections.Counter[int] = collections.Counter()
     with streams.output_lines(None, args.input) as write:
-        for prompts, where in streams.input_blocks(args.input):
+        for prompts, where in streams.input_blocks(args.input, args.encoding):
             write(
                 [text.translate(ESCAPES) for text in model.generate(prompts, *settings, where=where, repeats=repeats)]
             )

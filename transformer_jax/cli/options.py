@@ -73,6 +73,10 @@ def add_beam_search(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", default="utf-8", metavar="NAME", help="of the input (default: utf-8)")
+
+
 def add_config(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--config", default=default, metavar="NAME|FILE", help=f"a recipe (default: {default})")
     parser.epilog = "Change any setting with --config.SECTION.KEY=VALUE, such as --config.data.train=train.en,train.de"

@@ -6,7 +6,7 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
@@ -18,14 +18,15 @@ if TYPE_CHECKING:
 STANDARD = (None, "-")  # the paths that stand for stdin or stdout
 
 
-def input_blocks(path: str | None) -> Iterator[tuple[list[str], "Where"]]:
+def input_blocks(path: str | None, encoding: str) -> Iterator[tuple[list[str], "Where"]]:
     """The lines of a file or of stdin as they arrive, each block with a function that names its lines."""
-    from transformer_jax.data.lines import line_blocks, read_blocks
+    from transformer_jax.data.lines import check_encoding, line_blocks, read_blocks
 
+    encoding = check_encoding(encoding)
     stdin = cast(io.BufferedIOBase, sys.stdin.buffer)
     name = "stdin" if path in STANDARD else str(path)
     first = 1
-    for block in line_blocks(stdin, name) if path in STANDARD else read_blocks(Path(name)):
+    for block in line_blocks(stdin, name, encoding) if path in STANDARD else read_blocks(Path(name), encoding):
         yield block, functools.partial(lambda first, index: f"{name}, line {first + index}", first)
         first += len(block)
 
@@ -45,6 +46,14 @@ def output_lines(path: str | None, input_path: str | None) -> Iterator[Callable[
             file.flush()
 
         yield write
+
+
+def refuse_model_file(path: str | None, model: str, tokenizer_files: Iterable[str]) -> None:
+    """A command reads its MODEL too, so no file of that may be its output."""
+    folder = Path(model if Path(model).exists() else model.rpartition("@")[0] or model).expanduser()
+    own = [*(folder / name for name in (*tokenizer_files, "model.json", "config.json")), *folder.glob("*.safetensors")]
+    if path and Path(path).exists() and any(file.exists() and file.samefile(path) for file in own):
+        raise InputError(f"{path} is a file of the model: write to another file")
 
 
 def _regular_file(path: str | None, standard: IO) -> os.stat_result | None:

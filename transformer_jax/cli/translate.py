@@ -9,19 +9,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("--input", metavar="FILE", help="default: stdin")
     parser.add_argument("--output", metavar="FILE", help="default: stdout")
+    options.add_encoding(parser)
     options.add_beam_search(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from transformer_jax.progress import progress_bar
 
-    model, done = options.load_model(args), 0
+    model = options.load_model(args)
     model.require("encoder-decoder", "translating")
+    streams.refuse_model_file(args.output, args.model, model.tokenizer.files())
+    done = 0
     shows_bar = bool(args.input and args.output)
     with (
         streams.output_lines(args.output, args.input) as write,
         progress_bar("Translating", None, show=shows_bar) as update,
     ):
-        for lines, where in streams.input_blocks(args.input):
+        for lines, where in streams.input_blocks(args.input, args.encoding):
             write(model.translate(lines, args.beam, args.prefix, split_sentences=args.split_sentences, where=where))
             update(done := done + len(lines), "lines")

@@ -4,7 +4,6 @@ import reprlib
 from collections.abc import Iterable
 
 import numpy as np
-from jaxtyping import ArrayLike
 
 from transformer_jax.errors import InputError
 from transformer_jax.inference.shapes import Where
@@ -28,6 +27,6 @@ def checked_text(text: str, name: str) -> str:
         raise InputError(f"{name}: U+{ord(text[error.start]):04X} is a lone surrogate, not a character") from None
 
 
-def require_finite(results: ArrayLike) -> None:
+def require_finite(results: np.ndarray | float) -> None:
     if not np.isfinite(results).all():
         raise InputError(OVERFLOW)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from transformer_jax.data import unknown
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import require_finite
@@ -33,6 +34,7 @@ def masked_ids(config: ModelConfig, tokenizer: Tokenizer, texts: Sequence[str], 
         if len(ids) > room:
             raise InputError(f"{where(index)}: {len(ids):,} tokens, but the model has room for {room:,} tokens")
         sequences.append([tokenizer.start_id, *ids, tokenizer.end_id])
+    unknown.warn(tokenizer, [text.replace(MASK_TEXT, " ") for text in texts], where)
     return sequences
 
 
@@ -68,12 +70,14 @@ def fill_masks(
         logits[:, list(tokenizer.special_ids)] = -np.inf
         text, *rest = text.split(MASK_TEXT)
         for token, after in zip(logits[:, : tokenizer.vocab_size].argmax(-1).tolist(), rest, strict=True):
-            text += _as_written_after(text, tokenizer.decode([[token]])[0]) + after
+            text += _as_written_after(text, tokenizer, token) + after
         filled.append(text)
     return filled
 
 
-def _as_written_after(text: str, piece: str) -> str:
-    """A piece that starts a word keeps its space only where it would run into the word before, as after a mask."""
+def _as_written_after(text: str, tokenizer: Tokenizer, token: int) -> str:
+    """A token that starts a word keeps its space only where it would run into the word before, as after a mask."""
+    once, twice = tokenizer.decode([[token], [token, token]])
+    piece = twice.removeprefix(once)  # as within a text, with its space and without WordPiece's ##
     ends_in_word = text[-1:].lower() != text[-1:].upper()  # the scripts that have case part their words by spaces
     return piece if ends_in_word and piece.lstrip()[:1].isalnum() else piece.lstrip(" ") or piece

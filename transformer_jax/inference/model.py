@@ -15,6 +15,7 @@ from jaxtyping import Float
 
 from transformer_jax import sharding
 from transformer_jax.config.schema import DecodeConfig, MeshConfig
+from transformer_jax.data import unknown
 from transformer_jax.data.corpus import Corpus, open_corpus
 from transformer_jax.data.dataset import evaluation_dataset
 from transformer_jax.decoding.sampling import Sampling
@@ -88,6 +89,15 @@ class Model:
         decode = self._decode_with(beams=beams, split_sentences=split_sentences)
         lines = checked_texts(lines, where)
         prefix = checked_text(prefix, "the prefix")
+        translations = self._translate(lines, prefix, decode, where, warn)
+        if warn:
+            self._name_unknown(lines, prefix, where)
+        return translations
+
+    def _name_unknown(self, lines: list[str], prefix: str, where: Where) -> None:
+        unknown.warn(self.tokenizer, [self.tokenizer.clean_source(line and prefix + line) for line in lines], where)
+
+    def _translate(self, lines: list[str], prefix: str, decode: DecodeConfig, where: Where, warn: bool) -> list[str]:
         with self._computing():
             variables = self._weights.decoding_variables
             return translate.translate(self.config, variables, self.tokenizer, decode, lines, prefix, where, warn)
@@ -184,8 +194,10 @@ class Model:
                 sequences = encoder.masked_ids(config, tokenizer, texts, where)
             elif config.kind == "decoder":
                 sequences = [tokenizer.as_prompt(encode_within(tokenizer, texts, config.max_length - 1, where)[0])]
+                unknown.warn(tokenizer, texts, where)
             else:
-                source = [*encode_within(tokenizer, texts, config.max_length - 1, where)[0], tokenizer.end_id]
+                [source] = translate.source_ids(config, tokenizer, [tokenizer.clean_source(texts[0]).strip()], where)
+                self._name_unknown(texts, "", where)
                 variables = self._weights.decoding_variables
                 sequences = [source, search.translate_ids(config, variables, tokenizer, self.decode, {0: source})[0]]
             return inspect.attention_maps(config, self._weights.variables, tokenizer, *sequences)
@@ -199,35 +211,42 @@ class Model:
         *,
         split_sentences: bool | None = None,
         bleu_tokenizer: str = "auto",
+        header: bool | None = None,
+        encoding: str = "utf-8",
     ) -> dict[str, float | str]:
         """`perplexity` and `bits_per_byte` on a CORPUS, and for a translator `bleu`, `chrf` and their signatures.
 
-        Without `columns`, it takes those that the model was trained on if the corpus has them, or else the first.
+        `columns`, `header` and `encoding` are training's `data` settings. The columns default to the model's own.
         `bleu_tokenizer` is one of sacreBLEU's, and "auto" follows the references' script.
         """
         if prefix or beams is not None or split_sentences is not None or bleu_tokenizer != "auto":
             self.require("encoder-decoder", "a prefix, a beam, sentence splitting or a BLEU tokenizer")
         prefix = checked_text(prefix, "the prefix")
         decode = self._decode_with(beams=beams, split_sentences=split_sentences)
-        corpus = os.fspath(corpus)
-        opened = open_corpus(corpus, self.config.kind, columns)
-        if self.columns and not columns:
-            with contextlib.suppress(InputError):
-                next((as_trained := open_corpus(corpus, self.config.kind, self.columns)).read(), None)
-                opened = as_trained
-        if self.config.kind != "encoder-decoder":
-            return self._likelihood_scores(opened)
-        examples = list(opened.read())
-        references = [example.texts[1] for example in examples]
+        opened = open_corpus(os.fspath(corpus), self.config.kind, columns, header, encoding, trained_on=self.columns)
+        if self.config.kind == "encoder-decoder":
+            return self._translator_scores(opened, prefix, decode, bleu_tokenizer)
+        return self._likelihood_scores(opened)
+
+    def _translator_scores(
+        self, corpus: Corpus, prefix: str, decode: DecodeConfig, bleu_tokenizer: str
+    ) -> dict[str, float | str]:
+        pairs = list(corpus.read())
+        sources = [pair.texts[0] for pair in pairs]
+        references = [pair.texts[1] for pair in pairs]
         scorer = Scorer(references, bleu_tokenizer)
-        whole = translate.scorable_pairs(self.config, self.tokenizer, decode, examples, prefix)
-        scorable = dataclasses.replace(opened, read=lambda: iter(whole)).with_prefix(prefix)
-        scores = self._likelihood_scores(scorable) if whole or not examples else {}
-        sources = (example.texts[0] for example in examples)
-        outputs = self.translate(
-            sources, beams, prefix, split_sentences=split_sentences, where=lambda index: examples[index].where
-        )
-        return scorer.scores(scorer.statistics(outputs, references)) | scores
+
+        def where(index: int) -> str:
+            return pairs[index].where
+
+        scorable = score.scorable_pairs(self.config, self.tokenizer, decode, pairs, prefix)
+        scores = {}
+        if scorable or not pairs:  # this refuses an empty corpus, and names unknown characters
+            scores = self._likelihood_scores(dataclasses.replace(corpus, read=scorable.__iter__).with_prefix(prefix))
+        if len(scorable) < len(pairs):
+            self._name_unknown(sources, prefix, where)
+        translations = self._translate(sources, prefix, decode, where, warn=True)
+        return scorer.scores(scorer.statistics(translations, references)) | scores
 
     def _likelihood_scores(self, corpus: Corpus) -> dict[str, float | str]:
         dataset = evaluation_dataset(corpus, self.config, self.tokenizer)
@@ -256,8 +275,8 @@ def load(
 
 
 def _mesh_from(sizes: Mapping[str, int]) -> Mesh:
-    if unknown := sorted(set(sizes) - set(sharding.AXES)):
-        raise InputError(f"a mesh has no axis {unknown[0]!r}: its axes are {', '.join(sharding.AXES)}")
+    if wrong := sorted(set(sizes) - set(sharding.AXES)):
+        raise InputError(f"a mesh has no axis {wrong[0]!r}: its axes are {', '.join(sharding.AXES)}")
     try:
         axes = MeshConfig(**sizes)
     except ValueError as error:

@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -72,7 +73,7 @@ def _picture(maps: Mapping[str, AttentionMap], form: str) -> bytes:
     import matplotlib
     from matplotlib.figure import Figure
 
-    style = {"fontsize": 7, "fontfamily": _font_families(maps, form), "parse_math": False}
+    style: dict[str, Any] = {"fontsize": 7, "fontfamily": _font_families(maps, form), "parse_math": False}
     mosaics = []
     for found in maps.values():
         gapped = np.pad(found.weights, ((0, 0), (0, 0), (0, 1), (0, 1)), constant_values=np.nan)

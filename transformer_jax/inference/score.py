@@ -1,6 +1,7 @@
 """Loss and perplexity over a whole corpus."""
 
 import functools
+import logging
 import math
 import sys
 from collections.abc import Sequence
@@ -12,12 +13,18 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
+from transformer_jax.config.schema import DecodeConfig
+from transformer_jax.data.corpus import Example
 from transformer_jax.data.dataset import Batch, Dataset
 from transformer_jax.data.masking import Masking, masking_for
 from transformer_jax.data.stream import device_batches
+from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.inference.bleu import Scorer
+from transformer_jax.inference.translate import sources_of
 from transformer_jax.kernels.dropout import fold
 from transformer_jax.models import ModelConfig, build
+
+log = logging.getLogger(__name__)
 
 LARGEST_EXPONENT = math.log(sys.float_info.max)
 
@@ -59,6 +66,27 @@ def likelihood(variables: PyTree, dataset: Dataset, rows: int, mesh: Mesh) -> Li
         with jax.set_mesh(mesh):
             total += jax.device_get(_batch_loss(dataset.model, masking, variables, batch, np.int32(start)))
     return Likelihood(float(total[0]), round(total[1]), dataset.store.summary.text_bytes)
+
+
+def scorable_pairs(
+    config: ModelConfig, tokenizer: Tokenizer, decode: DecodeConfig, pairs: Sequence[Example], prefix: str
+) -> list[Example]:
+    """All but the paragraphs that the model takes only a sentence at a time: a likelihood needs its pair whole."""
+
+    def is_too_long(source: str, target: str) -> bool:
+        if len(sources_of(tokenizer, source, prefix, decode.split_sentences)) < 2:
+            return False
+        source_ids = tokenizer.as_source(tokenizer.encode([tokenizer.clean_source(prefix + source)])[0])
+        target_ids = tokenizer.as_target(tokenizer.encode_targets([target])[0])
+        return max(len(source_ids), len(target_ids)) > config.max_length
+
+    too_long = [is_too_long(*pair.texts) for pair in pairs]
+    if any(too_long):
+        log.warning(
+            f"Perplexity leaves out {sum(too_long):,} pair(s) of several sentences that the model cannot take in one "
+            f"piece, the first in {pairs[too_long.index(True)].where}. BLEU and chrF count them."
+        )
+    return [pair for pair, left_out in zip(pairs, too_long, strict=True) if not left_out]
 
 
 def translation_scores(hypotheses: Sequence[str], references: Sequence[str]) -> dict[str, float | str]:

@@ -49,8 +49,9 @@ def translate_ids(
         decode.alpha,
         follow=Cache.follow,
         lookahead=decode.lookahead,
-        banned=frozenset(tokenizer.special_ids - {tokenizer.end_id}),
+        banned=tokenizer.banned_ids,
         vocabulary=tokenizer.vocab_size,
+        other_end_ids=frozenset(tokenizer.end_ids) - {tokenizer.end_id},
     )
     limits = {index: min(len(ids) + decode.extra_length, config.max_length) for index, ids in sources.items()}
     found: dict[int, list[int]] = {}
