@@ -6,6 +6,7 @@ import unicodedata
 from typing import Any
 
 FILE = "conventions.json"
+SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # all that `str.split` splits at
 INVISIBLE = "\u00ad\u200b\ufeff"  # soft hyphen, zero-width space, stray byte order mark. Joiners carry meaning.
 
 

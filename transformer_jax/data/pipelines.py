@@ -4,7 +4,16 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from transformer_jax.data.conventions import INVISIBLE, SPACES
+
 Spec = dict[str, Any]
+
+CLEANING: list[Spec] = [  # `conventions.clean` as normalisers
+    {"type": "Replace", "pattern": {"Regex": f"[{INVISIBLE}]"}, "content": ""},
+    {"type": "NFC"},
+    {"type": "Replace", "pattern": {"Regex": f"[{SPACES}]+"}, "content": " "},
+    {"type": "Strip", "strip_left": True, "strip_right": True},
+]
 
 _PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")  # these take the file as it is
 _BERT_OPTIONS = {  # in tokenizer_config.json: (in the normaliser, default)
@@ -28,6 +37,12 @@ def stages(stage: Spec | None) -> Iterator[Spec]:
             yield from stages(part)
     elif stage:
         yield stage
+
+
+def without_cleaning(normalizer: Spec | None) -> list[Spec]:
+    """Its steps, less those that an export of ours put in front."""
+    steps = list(stages(normalizer))
+    return steps[len(CLEANING) :] if steps[: len(CLEANING)] == CLEANING else steps
 
 
 def template(spec: Spec) -> Template | None:

@@ -181,6 +181,9 @@ class PipelineTokenizer(_Pretrained):
         try:
             if conventions:
                 pipelines.apply_settings(spec, self._settings)
+            if conventions and conventions.clean_sources:  # `clean_source` does it, and spares the targets
+                steps = pipelines.without_cleaning(spec.get("normalizer"))
+                spec["normalizer"] = {"type": "Sequence", "normalizers": steps} if steps else None
             self._special = {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}
             hidden = pipelines.hide_special_pieces(spec, self._special)
             template = None if hidden and not conventions else pipelines.template(spec)  # format 2 lost a unigram's

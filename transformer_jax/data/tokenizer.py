@@ -18,10 +18,11 @@ log = logging.getLogger(__name__)
 
 SPACE_MARK = "\u2581"  # SentencePiece's stand-in for a space
 MASK = "<mask>"
+LANGUAGE_TAG = re.compile(r">>[a-z]{2,3}([_-][A-Za-z]+)*<<")  # starts a source, to pick the target language
 
 
 class Tokenizer(abc.ABC):
-    """Text to ids and back. `encode` adds no special token, and never reads one out of the text."""
+    """Text to ids and back. `encode` adds no special token, and reads none but a language tag out of the text."""
 
     vocab_size: int
     end_id: int  # ends a sentence or document: EOS, or BERT's [SEP]
@@ -122,7 +123,9 @@ class SentencePieceTokenizer(Tokenizer):
         self.unknown_id = self.processor.unk_id()
         mask_id = self.processor.piece_to_id(MASK)
         self.mask_id = None if mask_id == self.unknown_id else mask_id
-        self.special_ids = frozenset({self.end_id, self.processor.unk_id(), mask_id})
+        controls = {self.processor.id_to_piece(i): i for i in range(self.vocab_size) if self.processor.is_control(i)}
+        self.language_tags = {name: i for name, i in controls.items() if LANGUAGE_TAG.fullmatch(name)}
+        self.special_ids = frozenset({self.processor.unk_id(), *controls.values()})
 
     @classmethod
     def train(
@@ -131,7 +134,9 @@ class SentencePieceTokenizer(Tokenizer):
         """Learns at most `vocab_size` pieces.
 
         `sentences` is for a translator: its sources are cleaned, and a text's first word counts as after a space.
+        A language tag such as >>de<< is then one token, as Marian's are.
         """
+        tags = sorted({found[0] for found in map(LANGUAGE_TAG.match, lines) if found}) if sentences else []
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -149,7 +154,7 @@ class SentencePieceTokenizer(Tokenizer):
                 eos_id=0,
                 unk_id=1,
                 bos_id=-1,
-                control_symbols=[MASK] if mask else [],
+                control_symbols=[MASK] if mask else tags,
                 num_threads=os.cpu_count(),
                 minloglevel=2,
             )
@@ -170,6 +175,18 @@ class SentencePieceTokenizer(Tokenizer):
         return SentencePieceTokenizer(self.model, conventions)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        if not self.language_tags:
+            return self.encode_targets(texts)
+        parts = list(map(self._split_off_tag, texts))
+        encoded = self.encode_targets([rest for _, rest in parts])
+        return [tag + ids for (tag, _), ids in zip(parts, encoded, strict=True)]
+
+    def _split_off_tag(self, text: str) -> tuple[list[int], str]:
+        if (found := LANGUAGE_TAG.match(text)) and found[0] in self.language_tags:
+            return [self.language_tags[found[0]]], text[found.end() :].lstrip()
+        return [], text
+
+    def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self.processor.encode(list(texts))
         return [self._with_marks(text) if SPACE_MARK in text else ids for text, ids in zip(texts, encoded, strict=True)]
 

@@ -25,6 +25,25 @@ ACTIVATIONS = {
 }
 
 
+# What any family's config.json may ask for and we do not compute, with the value that asks for nothing.
+_UNSUPPORTED: dict[str, Any] = {
+    "quantization_config": None,
+    "auto_map": None,  # code of the model's own, which may compute anything
+    "final_logit_softcapping": None,
+    "attn_logit_softcapping": None,
+    "per_layer_config": {},
+    "num_kv_shared_layers": 0,
+    "pruned_heads": {},
+}
+_WINDOWS = ("sliding_window", "attention_chunk_size")
+_USUAL_CAUSALITY = (("decoder", True), ("encoder", False))
+# These have no part in a ModelConfig, and export gives them back.
+_KEPT = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "task_specific_params"),
+    *("embd_pdrop", "activation_dropout", "encoder_layerdrop", "decoder_layerdrop", "classifier_dropout"),
+)
+
+
 def read(path: Path) -> tuple[Family, ModelConfig]:
     theirs = read_json(path)
     try:
@@ -32,6 +51,13 @@ def read(path: Path) -> tuple[Family, ModelConfig]:
         return family, _ours(family, theirs)
     except (ValueError, TypeError, AttributeError) as error:  # the last two: a value of the wrong type
         raise InputError(f"{path}: {error}") from None
+
+
+def kept(theirs: dict[str, Any]) -> dict[str, Any]:
+    found = {key: theirs[key] for key in _KEPT if theirs.get(key) is not None}
+    if found.get("embd_pdrop") == theirs.get("resid_pdrop"):  # then it goes on following `dropout`
+        found.pop("embd_pdrop", None)
+    return found
 
 
 def choose(config: ModelConfig) -> Family:
@@ -68,6 +94,7 @@ def _family(theirs: dict[str, Any]) -> Family:
 
 def _ours(family: Family, theirs: dict[str, Any]) -> ModelConfig:
     theirs = {key: value for key, value in theirs.items() if value is not None}
+    theirs |= {key: theirs[alias] for alias, key in family.aliases.items() if alias in theirs}
     fields = dict(family.fixed)
     if family is LLAMA:
         theirs |= _plain_rope(theirs)
@@ -76,8 +103,7 @@ def _ours(family: Family, theirs: dict[str, Any]) -> ModelConfig:
         scaled = theirs.get("scale_decoder_outputs", theirs.get("tie_word_embeddings", True))
         fields["head"] = "scaled" if scaled else "linear"
 
-    # auto_map points to code of the model's own, which may compute anything.
-    for key, only in {"quantization_config": None, "auto_map": None, **family.required}.items():
+    for key, only in (_UNSUPPORTED | family.required).items():
         if theirs.get(key, only) != only:
             raise ValueError(f"{key}={json.dumps(theirs[key])} is not supported")
 
@@ -91,18 +117,32 @@ def _ours(family: Family, theirs: dict[str, Any]) -> ModelConfig:
         raise ValueError(f"the activation {fields['activation']!r} is not supported, only {', '.join(ACTIVATIONS)}")
 
     fields["activation"] = ACTIVATIONS[fields["activation"]]
-    return ModelConfig(**fields)
+    if family is T5:
+        fields["attention_dropout"] = fields["dropout"]  # it has one rate for all
+    config = ModelConfig(**fields)
+    _check_attention(theirs, config)
+    return config
+
+
+def _check_attention(theirs: dict[str, Any], config: ModelConfig) -> None:
+    """transformers' masks and caches read these keys in every family, but not all in the same way."""
+    changed = {key: theirs.get(key, config.max_length) < config.max_length for key in _WINDOWS}
+    changed["layer_types"] = bool(set(theirs.get("layer_types", ())) - {"full_attention"})
+    changed["is_causal"] = "is_causal" in theirs and (config.kind, theirs["is_causal"]) not in _USUAL_CAUSALITY
+    for key in filter(changed.get, changed):
+        raise ValueError(f"{key}={json.dumps(theirs[key])} is not supported")
 
 
 def _plain_rope(theirs: dict[str, Any]) -> dict[str, Any]:
     """Version 5 of transformers keeps the base in rope_parameters, where version 4 had rope_theta and rope_scaling."""
-    settings: dict[str, Any] = {}
     for key in ("rope_parameters", "rope_scaling"):
         rope = theirs.get(key, {})
-        if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+        kind = rope.get("rope_type", rope.get("type"))
+        if kind not in (None, "default"):
             raise ValueError(f"RoPE scaling ({key} of type {kind!r}) is not supported")
-        settings |= rope
-    return settings
+        if kind is None and rope.keys() - {"rope_theta", "partial_rotary_factor"}:
+            raise ValueError(f"RoPE scaling ({key}={json.dumps(rope)}, which names no type) is not supported")
+    return theirs.get("rope_scaling") or theirs.get("rope_parameters", {})
 
 
 def _t5_feed_forward(name: str) -> dict[str, Any]:

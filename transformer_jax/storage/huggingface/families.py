@@ -14,6 +14,7 @@ class Family:
     required: dict[str, Any]  # keys of which we have only the default value
     # Our module or array: theirs, with {} for the layer. Modules with one name are joined along their outputs.
     names: dict[str, str]
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # other keys that overrule those of `settings`
     prefix: str = ""  # files saved without a head lack it
     copies: dict[str, str] = dataclasses.field(default_factory=dict)  # tensors that some files hold twice
     unused: str = ""  # a pattern for tensors that play no part in the logits, or that we compute
@@ -65,6 +66,12 @@ GPT2 = Family(
         ),
         "decoder/final_norm": "transformer.ln_f",
         "head/unembedding": "lm_head.weight",
+    },
+    aliases={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
     },
     prefix="transformer.",
     unused=r"\.attn\.(masked_)?bias$",
@@ -228,6 +235,11 @@ MARIAN = Family(
         **_layers("decoder", "model.decoder.layers", _MARIAN_LAYER),
         "head/bias": "final_logits_bias",
     },
+    aliases={
+        "hidden_size": "d_model",
+        "num_attention_heads": "encoder_attention_heads",
+        "num_hidden_layers": "encoder_layers",
+    },
     copies=dict.fromkeys(
         ("model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight", "lm_head.weight"),
         "model.shared.weight",
@@ -291,6 +303,12 @@ T5 = Family(
         **_t5_stack("encoder", "layer.1"),
         **_t5_stack("decoder", "layer.2"),
         "head/unembedding": "lm_head.weight",
+    },
+    aliases={
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+        "head_dim": "d_kv",
     },
     copies=dict.fromkeys(("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"), "shared.weight"),
     unused=r"EncDecAttention\.relative_attention_bias\.",

@@ -12,37 +12,63 @@ from etils import epath
 from jaxtyping import PyTree
 
 from transformer_jax.config.schema import DecodeConfig
-from transformer_jax.data import pretrained_tokenizers
-from transformer_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
+from transformer_jax.data import pretrained_tokenizers, stored_tokenizers
+from transformer_jax.data.conventions import IMPORTED, Conventions
+from transformer_jax.data.pretrained_tokenizers import MARIAN_FILES, PIPELINE, read_bytes, read_json
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
 from transformer_jax.models.config import ZERO_VECTOR
-from transformer_jax.storage.huggingface import configs, marian, tensors, tokenizer_files
+from transformer_jax.storage.huggingface import configs, generation, marian, tensors, tokenizer_files
 from transformer_jax.storage.huggingface.families import MARIAN, Family
 from transformer_jax.storage.saved import SavedModel
 
-DECODE_KEY = "transformer_jax_decode"  # in config.json: our beam search settings, which transformers has no words for
+# In the config.json of our exports: the settings that transformers has no words for.
+DECODE_KEY = "transformer_jax_decode"
+TEXT_KEY = "transformer_jax_text"
+CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 def load(folder: Path) -> SavedModel:
     """The model with float32 NumPy parameters. Whatever we cannot compute exactly raises InputError."""
     folder = Path(folder)
     family, config = configs.read(folder / configs.FILE)
+    theirs = read_json(folder / configs.FILE)
+    settings = generation.read(folder, theirs, config.kind)
+    templates = {path.name: read_bytes(path).decode(errors="replace") for path in sorted(folder.glob(CHAT_TEMPLATES))}
     try:
-        decode = DecodeConfig(**pretrained_tokenizers.read_json(folder / configs.FILE).get(DECODE_KEY, {}))
+        kept = {"generation": settings, "config": configs.kept(theirs), "chat_templates": templates}
+        conventions = dataclasses.replace(IMPORTED, **theirs.get(TEXT_KEY, {}), **kept)
+        decode = _decode(family, theirs)
+        if config.kind == "encoder-decoder":
+            decode = generation.beam_search(settings, decode)
+            config = dataclasses.replace(config, start_token=settings.get("decoder_start_token_id", config.start_token))
     except (TypeError, ValueError) as error:
-        raise InputError(f"{folder / configs.FILE}: {DECODE_KEY}: {error}") from None
-    tokenizer = pretrained_tokenizers.load(epath.Path(folder))
+        raise InputError(f"{folder}: its decoding settings cannot be used: {error}") from None
+    tokenizer = pretrained_tokenizers.load(epath.Path(folder), conventions)
     if tokenizer.vocab_size > config.vocab_size:
         raise InputError(
             f"{folder}: the tokenizer has {tokenizer.vocab_size} pieces, but the model only {config.vocab_size} rows"
         )
-    config, params = tensors.read(family, config, folder)
-    if family is MARIAN:
-        config, params = marian.imported(config, params)
-        if config.start_token == ZERO_VECTOR:  # one of our own exports
-            tokenizer = SentencePieceTokenizer((folder / "source.spm").read_bytes())
-    return SavedModel(config, params, tokenizer, decode)
+    saved = SavedModel(*tensors.read(family, config, folder), tokenizer, decode)
+    return _from_marian(saved, folder, DECODE_KEY in theirs) if family is MARIAN else saved
+
+
+def _decode(family: Family, theirs: dict[str, Any]) -> DecodeConfig:
+    if DECODE_KEY in theirs:
+        return DecodeConfig(**{"split_sentences": False} | theirs[DECODE_KEY])
+    # Marian models are trained on single sentences. What T5 does depends on its prefix.
+    return DecodeConfig(split_sentences=True if family is MARIAN else None)
+
+
+def _from_marian(saved: SavedModel, folder: Path, exported: bool) -> SavedModel:
+    """Undoes our export, which gives a model with our own tokenizer back as it was."""
+    config, params, tokenizer = saved.config, marian.imported_params(saved.config, saved.params), saved.tokenizer
+    if (target := epath.Path(folder) / MARIAN_FILES[1]).exists():
+        config, params = marian.without_added_pad(config, params)
+        if config.start_token == ZERO_VECTOR or (exported and (folder / PIPELINE).exists()):
+            cleans = bool(tokenizer.conventions and tokenizer.conventions.clean_sources)
+            tokenizer = stored_tokenizers.read_sentencepiece(target, Conventions(clean_sources=cleans))
+    return dataclasses.replace(saved, config=config, params=params, tokenizer=tokenizer)
 
 
 def save(saved: SavedModel, folder: Path) -> None:
@@ -54,15 +80,24 @@ def save(saved: SavedModel, folder: Path) -> None:
     elif saved.config.scale_embeddings:
         params = _fold_embedding_scale(saved.config, params)
 
-    token_ids = _token_ids(config, saved.tokenizer)
-    theirs = configs.write(family, config) | token_ids | {DECODE_KEY: dataclasses.asdict(saved.decode)}
-    files = _tokenizer_files(family, saved) | {configs.FILE: tokenizer_files.to_json(theirs)}
+    tokenizer = saved.tokenizer
+    conventions = tokenizer.conventions or Conventions()
+    theirs = configs.write(family, config) | conventions.config
+    theirs |= generation.token_ids(config, tokenizer, tokenizer.generation | conventions.config)
+    theirs[DECODE_KEY] = dataclasses.asdict(saved.decode)
+    theirs[TEXT_KEY] = {name: getattr(conventions, name) for name in ("clean_sources", "start_every_window")}
+    files = tokenizer_files.exported(tokenizer, saved.config, family is MARIAN)
+    files[configs.FILE] = tokenizer_files.to_json(theirs)
     if config.kind != "encoder":
-        files["generation_config.json"] = tokenizer_files.to_json(token_ids | _search(family, config, saved))
+        files[generation.FILE] = tokenizer_files.to_json(generation.write(config, tokenizer, saved.decode))
     for name, content in files.items():
         (folder / name).write_bytes(content)
     safetensors.numpy.save_file(tensors.named(family, config, params), folder / tensors.FILE, {"format": "pt"})
     shutil.copymode(folder / configs.FILE, folder / tensors.FILE)  # safetensors makes it private to its owner
+    for name, template in conventions.chat_templates.items():
+        path = (folder / CHAT_TEMPLATES).with_name(name)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(template.encode())
 
 
 def exported_config(config: ModelConfig) -> ModelConfig:
@@ -78,28 +113,3 @@ def _fold_embedding_scale(config: ModelConfig, params: PyTree) -> PyTree:
     if config.tie_embeddings:
         decoder = decoder | {"final_norm": {name: x / scale for name, x in decoder["final_norm"].items()}}
     return params | {"embedding": embedding | {"tokens": embedding["tokens"] * scale}, "decoder": decoder}
-
-
-def _tokenizer_files(family: Family, saved: SavedModel) -> dict[str, bytes]:
-    if isinstance(saved.tokenizer, SentencePieceTokenizer):
-        convert = tokenizer_files.for_marian if family is MARIAN else tokenizer_files.as_pipeline
-        return convert(saved.tokenizer, saved.config)
-    if family is MARIAN and saved.config.start_token == ZERO_VECTOR:
-        raise InputError("Marian cannot have start_token=-1 with a pretrained tokenizer, which has no room for <pad>")
-    return saved.tokenizer.files()
-
-
-def _token_ids(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, int]:
-    if config.kind == "encoder-decoder":
-        start = config.start_token
-        return {"decoder_start_token_id": start, "pad_token_id": start, "eos_token_id": tokenizer.end_id}
-    return {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
-
-
-def _search(family: Family, config: ModelConfig, saved: SavedModel) -> dict[str, Any]:
-    """What makes `generate` in transformers translate as we do."""
-    if family is not MARIAN:
-        return {}
-    added_pad = range(saved.config.vocab_size, config.vocab_size)
-    never = {*saved.tokenizer.special_ids, *added_pad} - {saved.tokenizer.end_id}
-    return {"num_beams": saved.decode.beams, "max_length": config.max_length, "suppress_tokens": sorted(never)}

@@ -6,16 +6,18 @@ from typing import Any
 
 from transformer_jax.data import pretrained_tokenizers
 from transformer_jax.errors import InputError
-from transformer_jax.storage.huggingface import configs, tensors
+from transformer_jax.storage.huggingface import configs, generation, tensors
+from transformer_jax.storage.huggingface.folder import CHAT_TEMPLATES
 
 
 def download(name: str) -> Path:
-    """The folder in Hugging Face's cache with the model's config, tokenizer and safetensors files, and no others."""
+    """The folder in Hugging Face's cache with the model's settings, tokenizer and safetensors files, and no others."""
     import huggingface_hub
 
     # The config goes first, so that a model we cannot run is refused before gigabytes arrive.
     configs.read(_fetch(huggingface_hub.hf_hub_download, name, filename=configs.FILE))
-    wanted = [configs.FILE, tensors.FILE, tensors.INDEX, "model-*.safetensors", *pretrained_tokenizers.FILES]
+    weights = tensors.FILE, tensors.INDEX, "model-*.safetensors"
+    wanted = [configs.FILE, generation.FILE, *weights, *pretrained_tokenizers.FILES, CHAT_TEMPLATES]
     folder = _fetch(huggingface_hub.snapshot_download, name, allow_patterns=wanted)
     tensors.weight_files(folder)
     return folder

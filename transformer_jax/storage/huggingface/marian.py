@@ -28,9 +28,12 @@ def exported_params(config: ModelConfig, params: PyTree) -> PyTree:
     return _permute(params | {"embedding": {"tokens": tokens}, "head": {"bias": bias}}, _sines_first(config.width))
 
 
-def imported(config: ModelConfig, params: PyTree) -> tuple[ModelConfig, PyTree]:
-    """Undoes the export. A `<pad>` row stays unless export added it, since elsewhere it is part of the softmax."""
-    params = _permute(params, np.argsort(_sines_first(config.width)))
+def imported_params(config: ModelConfig, params: PyTree) -> PyTree:
+    return _permute(params, np.argsort(_sines_first(config.width)))
+
+
+def without_added_pad(config: ModelConfig, params: PyTree) -> tuple[ModelConfig, PyTree]:
+    """A `<pad>` row stays unless export added it, since elsewhere it is part of the softmax."""
     tokens, bias = params["embedding"]["tokens"], params["head"]["bias"]
     if config.start_token != len(tokens) - 1 or bias[-1] != PAD_LOGIT or tokens[-1].any():
         return config, params

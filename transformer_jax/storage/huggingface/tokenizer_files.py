@@ -1,29 +1,57 @@
-"""Our SentencePiece tokenizer in the forms that transformers loads."""
+"""A tokenizer in the forms that transformers loads."""
 
 import json
 from typing import Any
 
+from transformer_jax.data import conventions
 from transformer_jax.data.pretrained_tokenizers import MARIAN_FILES, PIPELINE, SETTINGS
-from transformer_jax.data.tokenizer import MASK, SPACE_MARK, SentencePieceTokenizer
+from transformer_jax.data.tokenizer import LANGUAGE_TAG, MASK, SPACE_MARK, SentencePieceTokenizer, Tokenizer
+from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
 from transformer_jax.models.config import ZERO_VECTOR
+from transformer_jax.storage.huggingface import cleaning
+
+PAD = "<pad>"
 
 
 def to_json(content: dict[str, Any]) -> bytes:
     return (json.dumps(content, ensure_ascii=False, indent=2) + "\n").encode()
 
 
-def for_marian(tokenizer: SentencePieceTokenizer, config: ModelConfig) -> dict[str, bytes]:
-    ids, settings = _ids(tokenizer), _settings(tokenizer, config, "MarianTokenizer")
-    if config.start_token == ZERO_VECTOR:
-        ids["<pad>"], settings["pad_token"] = config.vocab_size, "<pad>"
-    files = dict(zip(MARIAN_FILES, (tokenizer.model, tokenizer.model, to_json(ids)), strict=True))
-    return files | {SETTINGS: to_json(settings)}
+def exported(tokenizer: Tokenizer, config: ModelConfig, marian: bool) -> dict[str, bytes]:
+    """The files of any tokenizer, cleaning a translator's sources if we do."""
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        files = _converted(tokenizer, config, marian)
+    elif marian and config.start_token == ZERO_VECTOR:
+        raise InputError("Marian cannot have start_token=-1 with a pretrained tokenizer, which has no room for <pad>")
+    else:
+        files = {name: content for name, content in tokenizer.files().items() if name != conventions.FILE}
+    if config.kind == "encoder-decoder" and tokenizer.conventions and tokenizer.conventions.clean_sources:
+        for name, clean in (PIPELINE, cleaning.in_pipeline), (MARIAN_FILES[0], cleaning.in_sentencepiece):
+            if name in files:
+                files[name] = clean(files[name])
+    return files
 
 
-def as_pipeline(tokenizer: SentencePieceTokenizer, config: ModelConfig) -> dict[str, bytes]:
+def _converted(tokenizer: SentencePieceTokenizer, config: ModelConfig, marian: bool) -> dict[str, bytes]:
+    """AutoTokenizer gets a tokenizer.json even for Marian, whose own class reads any leading >>text<< as one token."""
+    ids = {name: i for i, name in enumerate(tokenizer.pieces(range(tokenizer.vocab_size)))}
+    settings = _settings(tokenizer, config)
+    pipeline = _pipeline(tokenizer, config, ids, settings)
+    files = {}
+    if marian:
+        if config.start_token == ZERO_VECTOR:
+            ids[PAD] = config.vocab_size
+            settings["pad_token"] = PAD
+            pipeline["added_tokens"].append(_added_token(PAD, ids[PAD]))
+        files = dict(zip(MARIAN_FILES, (tokenizer.model, tokenizer.model, to_json(ids)), strict=True))
+    return files | {PIPELINE: to_json(pipeline), SETTINGS: to_json(settings)}
+
+
+def _pipeline(
+    tokenizer: SentencePieceTokenizer, config: ModelConfig, ids: dict[str, int], settings: dict[str, Any]
+) -> dict[str, Any]:
     """The same byte-pair encoding as a tokenizer.json."""
-    ids, settings = _ids(tokenizer), _settings(tokenizer, config, "PreTrainedTokenizerFast")
     normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]
     decoders: list[dict[str, Any]] = [
         {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
@@ -33,15 +61,9 @@ def as_pipeline(tokenizer: SentencePieceTokenizer, config: ModelConfig) -> dict[
     if tokenizer.processor.normalize("a").startswith(SPACE_MARK):
         normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    flags = {"special": True, "single_word": False, "rstrip": False, "normalized": False}
-    pipeline = {
+    return {
         "version": "1.0",
-        # A mask stands for a piece together with the space before it.
-        "added_tokens": [
-            {"id": i, "content": name, "lstrip": name == MASK, **flags}
-            for name, i in ids.items()
-            if i in tokenizer.special_ids
-        ],
+        "added_tokens": [_added_token(name, i) for name, i in ids.items() if i in tokenizer.special_ids],
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": None,
         "post_processor": _template(config.kind, settings["eos_token"], tokenizer.end_id),
@@ -54,21 +76,19 @@ def as_pipeline(tokenizer: SentencePieceTokenizer, config: ModelConfig) -> dict[
             "merges": _merges(tokenizer, ids),
         },
     }
-    if tokenizer.mask_id is not None:
-        settings["mask_token"] = MASK
-    if config.kind != "encoder-decoder":
-        settings["bos_token"] = settings["eos_token"]
-    return {PIPELINE: to_json(pipeline), SETTINGS: to_json(settings)}
 
 
-def _ids(tokenizer: SentencePieceTokenizer) -> dict[str, int]:
-    return {name: i for i, name in enumerate(tokenizer.pieces(range(tokenizer.vocab_size)))}
+def _added_token(name: str, token: int) -> dict[str, Any]:
+    """A mask stands for a piece together with the space before it. A language tag takes the space after it."""
+    tag = bool(LANGUAGE_TAG.fullmatch(name))
+    flags = {"special": not tag, "lstrip": name == MASK, "rstrip": tag, "single_word": False, "normalized": False}
+    return {"id": token, "content": name, **flags}
 
 
-def _settings(tokenizer: SentencePieceTokenizer, config: ModelConfig, tokenizer_class: str) -> dict[str, Any]:
+def _settings(tokenizer: SentencePieceTokenizer, config: ModelConfig) -> dict[str, Any]:
     end, unknown = tokenizer.pieces([tokenizer.end_id, tokenizer.processor.unk_id()])
-    return {
-        "tokenizer_class": tokenizer_class,
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": end,
         "pad_token": end,
         "unk_token": unknown,
@@ -76,6 +96,11 @@ def _settings(tokenizer: SentencePieceTokenizer, config: ModelConfig, tokenizer_
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
+    if tokenizer.mask_id is not None:
+        settings["mask_token"] = MASK
+    if config.kind != "encoder-decoder":
+        settings["bos_token"] = end
+    return settings
 
 
 def _merges(tokenizer: SentencePieceTokenizer, ids: dict[str, int]) -> list[tuple[str, str]]:
