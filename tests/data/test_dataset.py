@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -122,6 +123,21 @@ def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path):
     assert cached("a\tb\n", tokenizer()) == first
     assert cached("a\tb\n", tokenizer(mask=True))[1] != first[1]
     assert cached("a\tc\n", tokenizer(mask=True))[0] == ["ac"]
+
+
+@pytest.mark.parametrize("pattern", ["*.tokens", "*.npz"])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-4], lambda b: b.replace(b"\2\0", b"\7\0")]
+)
+def test_a_damaged_cache_is_made_again(pattern, damage, tmp_path):
+    def rows():
+        corpus = corpus_of(([2, 3], [12]), ([4], [14, 15]))
+        return jax.tree.map(np.array, whole(training_dataset(corpus, small_config(), NUMBERS, 8, epath.Path(tmp_path))))
+
+    before = rows()
+    (path,) = tmp_path.glob(pattern)
+    path.write_bytes(damage(path.read_bytes()))
+    jax.tree.map(np.testing.assert_array_equal, rows(), before)
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order():

@@ -50,12 +50,29 @@ def test_draws_follow_the_probabilities_and_stop_at_the_end_token():
     np.testing.assert_array_equal(tokens != 1, np.arange(8) < lengths[:, None])
 
 
-@pytest.mark.parametrize("how", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-9}, {"temperature": 1e-40}])
+@pytest.mark.parametrize(
+    "how", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-9}, {"top_p": 1e-40}, {"temperature": 1e-40}]
+)
 def test_extremes_are_greedy(how):
     assert not draw(9, **how)[0].any()
 
 
-@pytest.mark.parametrize("how", [Sampling(-1.0), Sampling(float("nan")), Sampling(top_k=-1), Sampling(top_p=0.0)])
-def test_nonsense_is_refused(how):
-    with pytest.raises(ValueError, match="must be a number"):
-        how.checked()
+def constant(**how):
+    logits = jnp.log(jnp.array([P[::-1]]))
+    options = {"end_id": 9, "max_length": 8} | how
+    return tj.sample(lambda _, c: (logits[:, None], c), None, logits, jax.random.key(0), **options)[0].tolist()
+
+
+def test_the_smallest_top_p_is_greedy_and_top_k_may_be_none():
+    assert constant(top_p=1e-40) == [[3] * 8]
+    assert constant(top_k=None) == constant(top_k=np.int64(2**40)) != [[3] * 8]
+
+
+@pytest.mark.parametrize("number", [float, np.float32, np.array, jnp.array])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("temperature", -1), ("temperature", np.nan), ("top_k", -1), ("top_k", 2.5), ("top_p", 0), ("top_p", 7)],
+)
+def test_nonsense_is_refused_whatever_its_type(name, value, number):
+    with pytest.raises(tj.InputError, match=f"{name} must be a number"):
+        constant(**{name: number(value)})

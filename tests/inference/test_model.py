@@ -47,7 +47,7 @@ def test_texts_may_come_from_any_iterable_and_must_be_text(call):
             run(model, [LINE, bad])
 
 
-@pytest.mark.parametrize("call", [call for call in CALLS if CALLS[call][0] != "decoder"])
+@pytest.mark.parametrize("call", CALLS)
 def test_weights_that_are_not_finite_or_that_overflow_are_an_error(call):
     kind, run = CALLS[call]
     model = model_of(kind)

@@ -55,6 +55,7 @@ class State(NamedTuple):
     lengths: Int[Array, " batch"]  # without `end_id`
     limits: Int[Array, " batch"]
     done: Bool[Array, " batch"]
+    failed: Bool[Array, " batch"]  # done because its logits were NaN or infinite
     cache: PyTree
 
 
@@ -81,7 +82,14 @@ def probabilities(logits: Float[Array, "batch vocab"], sampling: Sampling) -> Fl
 def start(logits: Float[Array, "batch vocab"], cache: PyTree, steps: int, end_id: int, limits: ArrayLike) -> State:
     limits = jnp.broadcast_to(limits, len(logits)).astype(jnp.int32)
     tokens = jnp.full((len(logits), steps), end_id, jnp.int32)
-    return State(logits.astype(jnp.float32), tokens, jnp.zeros_like(limits), limits, limits < 1, cache)
+    failed = ~_usable(logits)
+    return State(
+        logits.astype(jnp.float32), tokens, jnp.zeros_like(limits), limits, failed | (limits < 1), failed, cache
+    )
+
+
+def _usable(logits: Float[Array, "batch vocab"]) -> Bool[Array, " batch"]:
+    return (logits < jnp.inf).all(-1)
 
 
 def advance(
@@ -113,8 +121,10 @@ def advance(
         tokens = jnp.where(jnp.arange(state.tokens.shape[1]) == state.lengths[:, None], token[:, None], state.tokens)
         lengths = state.lengths + (token != end_id)
         logits, cache = step(token[:, None], state.cache)
-        done = (token[:, None] == end_ids).any(-1) | (lengths >= state.limits) | jnp.isnan(logits[:, 0, 0])
-        return drawn + 1, State(logits[:, 0].astype(jnp.float32), tokens, lengths, state.limits, done, cache)
+        logits = logits[:, 0].astype(jnp.float32)
+        ended = (token[:, None] == end_ids).any(-1) | (lengths >= state.limits)
+        failed = state.failed | ~(ended | _usable(logits))
+        return drawn + 1, State(logits, tokens, lengths, state.limits, ended | failed, failed, cache)
 
     def goes_on(carry: tuple[Array, State]) -> Array:
         return (carry[0] < draws) & (carry[1].done.sum() < until_done)

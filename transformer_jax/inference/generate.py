@@ -19,6 +19,7 @@ from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding import sampling
 from transformer_jax.decoding.sampling import Sampling, State
 from transformer_jax.errors import InputError
+from transformer_jax.inference.checks import OVERFLOW
 from transformer_jax.inference.pool import Pool, Queue, shape_for
 from transformer_jax.inference.shapes import Where, bucket, encode_within, padded
 from transformer_jax.models import DecoderOnly, ModelConfig
@@ -54,7 +55,9 @@ def _advance(
 
     keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
     state = sampling.advance(step, state, keys, how, pool.end_id, until_done, draws, pool.other_end_ids)
-    return sharding.constrain_decoding(state), sharding.replicate((state.done, state.tokens, state.lengths))
+    return sharding.constrain_decoding(state), sharding.replicate(
+        (state.done, state.failed, state.tokens, state.lengths)
+    )
 
 
 def _row_seeds(prompts: Sequence[str], seed: int, repeats: collections.Counter[int]) -> np.ndarray:
@@ -129,7 +132,9 @@ def generate(
             filled = queue.fill(pool, variables, state)
             row_seeds = seeds[[queue.working.get(row, 0) for row in range(pool.rows)]]
             state, results = _advance(pool, variables, *filled, row_seeds, how, np.int32(every or steps))
-            done, tokens, lengths = jax.device_get(results)
+            done, failed, tokens, lengths = jax.device_get(results)
+            if failed[list(queue.working)].any():
+                raise InputError(OVERFLOW)
             for row, index in [*queue.release(done), *(queue.working.items() if every else ())]:
                 yield index, _continuation(tokenizer, encoded[index], tokens[row, : lengths[row]].tolist())
 

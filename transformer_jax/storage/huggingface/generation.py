@@ -137,7 +137,7 @@ def write(config: ModelConfig, tokenizer: Tokenizer, decode: DecodeConfig) -> di
         settings["length_penalty"] = decode.alpha
     if "max_new_tokens" not in kept:
         settings.setdefault("max_length", config.max_length)
-    # Other special tokens stay possible: T5 fills in blanks with its sentinels.
-    never = tokenizer.banned_ids & {tokenizer.unknown_id, config.start_token}
+    # T5's sentinels stay possible, as it fills in blanks with them.
+    never = [i for i in tokenizer.banned_ids if not tokenizer.pieces([i])[0].startswith("<extra_id_")]
     settings.setdefault("suppress_tokens", sorted({*never, *range(tokenizer.vocab_size, config.vocab_size)}))
     return settings
