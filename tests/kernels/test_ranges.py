@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -6,9 +8,9 @@ from hypothesis import strategies as st
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests.kernels.attention_reference import mask_options, visible
+from tests.kernels.attention_reference import mask_options, segment_rows, visible
 from transformer_jax.kernels.attention import key_ranges
-from transformer_jax.kernels.attention.ranges import Span, block_bounds
+from transformer_jax.kernels.attention.ranges import Span, _look_up, block_bounds
 
 
 def assert_describes(ranges, mask):
@@ -35,6 +37,26 @@ def test_ranges_describe_the_mask_both_ways(data, shape):
 @given(st.data(), st.sampled_from([(1, 1, 1), (2, 1, 7), (2, 7, 1), (3, 12, 12), (2, 13, 6), (1, 600, 600)]))
 def test_ranges_describe_the_mask_at_many_shapes(data, shape):
     check_random_mask(data, shape)
+
+
+@jax.jit
+def looked_up_by_sorting(*arrays):
+    with mock.patch("transformer_jax.kernels.attention.ranges.COMPARE_ALL_UP_TO", 0):
+        return _look_up(*arrays)
+
+
+@settings(max_examples=30)
+@given(segment_rows(2, 7), segment_rows(2, 10))
+def test_long_rows_match_their_ids_as_short_ones_do(ids, among):
+    values = np.random.default_rng(0).integers(-3, 20, (2, 10), np.int32)
+    expected = np.where(ids[:, :, None] == among[:, None], values[:, None], 0).max(-1, initial=0)
+    np.testing.assert_array_equal(looked_up_by_sorting(-ids, -among, values)[0], expected)
+
+
+def test_long_rows_of_cross_attention_take_linear_memory():
+    ids = jax.ShapeDtypeStruct((1, 2**15), np.int32)
+    ranges = jax.jit(lambda q, k: key_ranges(1, 2**15, 2**15, segment_ids=q, kv_segment_ids=k))
+    assert f"{2**15}x{2**15}" not in ranges.lower(ids, ids).as_text()
 
 
 def test_each_packed_segment_has_its_own_prefix():

@@ -7,10 +7,13 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from transformer_jax.sharding import compiler_sharded
+
+COMPARE_ALL_UP_TO = 512  # ids are matched pair by pair while the shorter side has no more than this
 
 
 class Span(NamedTuple):
@@ -110,12 +113,23 @@ def _key_ranges(
     k_ids: Array | None,
     prefix: Array | None,
 ) -> Ranges:
+    # No step here gathers single elements, which a TPU does slowly.
     if k_ids is None:
+        k_runs = Span(jnp.asarray(0), jnp.asarray(keys))
         lo, hi, first, last = map(jnp.asarray, (0, keys, 0, queries))
+    elif pattern.segments == "self":
+        q_ids = k_ids = k_ids.astype(jnp.int32)
+        lo, hi = first, last = k_runs = _runs(k_ids)
     else:
         k_ids = k_ids.astype(jnp.int32)
-        q_ids = jnp.ones_like(k_ids, shape=(batch, queries)) if q_ids is None else q_ids.astype(jnp.int32)
-        (lo, hi), (first, last) = _find_runs(q_ids, k_ids), _find_runs(k_ids, q_ids)
+        k_runs = _runs(k_ids)
+        if q_ids is None:  # a padding mask: every query has id 1, so one stands for all
+            q_ids = jnp.ones_like(k_ids, shape=(batch, 1))
+            first, last = jnp.asarray(0), jnp.where(k_ids == 1, queries, 0)
+        else:
+            q_ids = q_ids.astype(jnp.int32)
+            first, last = _look_up(k_ids, q_ids, *_runs(q_ids))
+        lo, hi = _look_up(q_ids, k_ids, *k_runs)
 
     # The last query stands level with the last key.
     level_key, level_query = jnp.arange(queries) + keys - queries, jnp.arange(keys) + queries - keys
@@ -123,13 +137,19 @@ def _key_ranges(
         reach, earliest = level_key + 1, level_query
         if prefix is not None:
             prefix = jnp.broadcast_to(prefix[:, None] if prefix.ndim == 1 else prefix, (batch, keys))
-            prefix_end = prefix + (0 if k_ids is None else _find_runs(k_ids, k_ids).lo)
-            reach = jnp.maximum(reach, jnp.take_along_axis(prefix_end, jnp.broadcast_to(lo, (batch, queries)), axis=1))
+            prefix_end = prefix + k_runs.lo
+            if q_ids is None or k_ids is None:
+                reach = jnp.maximum(reach, prefix_end[:, :1])
+            elif pattern.segments == "self":
+                reach = jnp.maximum(reach, prefix_end)
+            else:
+                reach = jnp.maximum(reach, *_look_up(q_ids, k_ids, prefix_end))
             earliest = jnp.where(jnp.arange(keys) < prefix_end, 0, earliest)
         hi, first = jnp.minimum(hi, reach), jnp.maximum(first, earliest)
     if window is not None:
         lo, hi = jnp.maximum(lo, level_key - window + 1), jnp.minimum(hi, level_key + window)
         first, last = jnp.maximum(first, level_query - window + 1), jnp.minimum(last, level_query + window)
+    q_ids = None if q_ids is None else jnp.broadcast_to(q_ids, (batch, queries))
     return Ranges(span(lo, hi, (batch, queries)), span(first, last, (batch, keys)), pattern, q_ids, k_ids)
 
 
@@ -138,14 +158,37 @@ def span(lo: ArrayLike, hi: ArrayLike, shape: tuple[int, ...]) -> Span:
     return Span(*(jnp.broadcast_to(jnp.where(jnp.less(lo, hi), x, 0), shape).astype(jnp.int32) for x in (lo, hi)))
 
 
-@jax.vmap
-def _find_runs(ids: Array, among: Array) -> Span:
-    """Where the run of each id lies in `among`. Padding and absent ids get an empty interval."""
-    order = jnp.argsort(among, stable=True)
-    method = "compare_all" if len(among) <= 512 else "scan"
-    left, right = (jnp.searchsorted(among[order], ids, side=side, method=method) for side in ("left", "right"))
-    lo = order[jnp.minimum(left, len(among) - 1)]
-    return Span(lo, lo + jnp.where(ids == 0, 0, right - left))
+def _runs(ids: Int[Array, "batch length"]) -> Span:
+    """The run of equal ids that each token lies in. Padding gets an empty interval."""
+    length = ids.shape[1]
+    index = jnp.arange(length)
+    starts = ids != jnp.pad(ids[:, :-1], ((0, 0), (1, 0)))
+    ends = ids != jnp.pad(ids[:, 1:], ((0, 0), (0, 1)))
+    lo = lax.cummax(jnp.where(starts, index, 0), axis=1)
+    hi = lax.cummin(jnp.where(ends, index + 1, length), axis=1, reverse=True)
+    return span(lo, jnp.where(ids == 0, 0, hi), ids.shape)
+
+
+def _look_up(
+    ids: Int[Array, "batch length"], among: Int[Array, "batch others"], *columns: Int[Array, "batch others"]
+) -> list[Int[Array, "batch length"]]:
+    """For each id, the largest value that each column has where `among` has that id, or 0 if that is larger."""
+    length, others = ids.shape[1], among.shape[1]
+    if min(length, others) <= COMPARE_ALL_UP_TO:
+        same = ids[:, :, None] == among[:, None]
+        return [jnp.where(same, column[:, None], 0).max(-1, initial=0) for column in columns]
+
+    # A sort puts each id after its equals in `among`. Their values spread to it, and a second sort takes it back.
+    def spread(left: list[Array], right: list[Array]) -> list[Array]:
+        same = left[0] == right[0]
+        return [right[0], *(jnp.maximum(jnp.where(same, a, 0), b) for a, b in zip(left[1:], right[1:], strict=True))]
+
+    both = jnp.concatenate([among, ids], axis=1)
+    place = jnp.broadcast_to(jnp.arange(others + length), both.shape)
+    values = [jnp.pad(column, ((0, 0), (0, length))) for column in columns]
+    both, place, *values = lax.sort([both, place, *values], num_keys=2)
+    _, *values = lax.associative_scan(spread, [both, *values], axis=1)
+    return [x[:, others:] for x in lax.sort([place, *values])[1:]]
 
 
 def _check_ids(name: str, ids: ArrayLike | None, shape: tuple[int, int], only_ones: bool = False) -> None:
