@@ -24,22 +24,42 @@ def test_smoothing_spreads_over_every_token_and_perplexity_has_none():
     assert (losses.objective, losses.log_loss) == pytest.approx((0.50262, 0.35667), abs=1e-5)
 
 
-@pytest.mark.parametrize(("passes", "vocab", "rdrop"), [(1, 24, 0), (1, 131, 0), (2, 37, 3.0)])
-def test_loss_and_gradients_equal_plain_autodiff(passes, vocab, rdrop):
+@pytest.mark.parametrize(
+    ("passes", "vocab", "rdrop", "shares"),  # the shares of the objective and of the log loss
+    [(1, 24, 0, (0, 3)), (1, 131, 0, (2, 0)), (2, 37, 3.0, (2, -0.5))],
+)
+def test_losses_and_gradients_equal_plain_autodiff(passes, vocab, rdrop, shares):
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=shape).astype(np.float32) for shape in [(3, passes, 7, 5), (vocab, 5), (vocab,)]]
     labels, weights = rng.integers(0, vocab, (3, 7)), rng.random((3, 7), np.float32).round()
 
-    def plain(arrays):
-        features, table, bias = arrays
+    def plain(features, table, bias, weights):
         logits = features @ table.T + bias
-        targets = optax.smooth_labels(jax.nn.one_hot(labels, vocab), 0.1)
-        loss, logs = optax.softmax_cross_entropy(logits, targets[:, None]).mean(1), jax.nn.log_softmax(logits)
+        targets = jax.nn.one_hot(labels, vocab)[:, None]
+        loss = optax.softmax_cross_entropy(logits, optax.smooth_labels(targets, 0.1)).mean(1)
+        logs = jax.nn.log_softmax(logits)
         p, q = logs[:, 0], logs[:, -1]
-        return 2 * ((loss + rdrop / 4 * (jnp.exp(p) * (p - q) + jnp.exp(q) * (q - p)).sum(-1)) * weights).sum()
+        loss += rdrop / 4 * (jnp.exp(p) * (p - q) + jnp.exp(q) * (q - p)).sum(-1)
+        return (loss * weights).sum(), (optax.softmax_cross_entropy(logits, targets).mean(1) * weights).sum()
 
-    chunked = jax.jit(jax.value_and_grad(lambda a: 2 * cross_entropy(*a, labels, weights, 0.1, rdrop).objective))
-    assert_trees_close(chunked(arrays), jax.jit(jax.value_and_grad(plain))(arrays), rtol=1e-4, atol=1e-4)
+    def chunked(features, table, bias, weights):
+        return cross_entropy(features, table, bias, labels, weights, 0.1, rdrop)
+
+    def value_and_gradients(losses):
+        def mixed(arrays):
+            return sum(share * loss for share, loss in zip(shares, losses(*arrays), strict=True) if share)
+
+        return jax.jit(jax.value_and_grad(mixed))([*arrays, weights])
+
+    assert_trees_close(value_and_gradients(chunked), value_and_gradients(plain), rtol=1e-4, atol=1e-4)
+
+
+def test_reporting_the_log_loss_costs_no_second_sweep():
+    def losses(features):
+        return tuple(cross_entropy(features, jnp.ones((8, 4)), None, jnp.zeros((2, 3), int), jnp.ones((2, 3)), 0.1))
+
+    program = jax.make_jaxpr(jax.grad(jax.jit(losses), has_aux=True))(jnp.ones((2, 1, 3, 4)))
+    assert str(program).count("scan[") == 1
 
 
 def test_all_the_logits_never_exist():

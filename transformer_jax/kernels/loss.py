@@ -1,11 +1,12 @@
 """The output projection and its cross-entropy, a chunk of tokens at a time."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
@@ -19,7 +20,7 @@ VOCABULARY_MULTIPLE = 128  # matrix units and tensor parallelism want round size
 class Losses(NamedTuple):
     """Weighted sums over tokens, in float32."""
 
-    objective: Float[Array, ""]  # with smoothing and R-Drop; the only one that has a gradient
+    objective: Float[Array, ""]  # with smoothing and R-Drop
     log_loss: Float[Array, ""]  # plain, for perplexity
 
 
@@ -65,7 +66,7 @@ def _chunk_count(tokens: int, vocab: int) -> int:
 def _chunk_loss(
     logits: Array, real: Array | None, labels: Array, weights: Array, smoothing: float, rdrop: float
 ) -> tuple[Losses, Array]:
-    """The losses of float32 logits `[shards, passes, tokens, vocab]`, and the objective's gradient."""
+    """Each token's losses and the objective's gradient, from float32 logits `[shards, passes, tokens, vocab]`."""
     passes, size = logits.shape[1], logits.shape[-1]
     vocab = size if real is None else real.sum()
     masked = logits if real is None else jnp.where(real, logits, -jnp.inf)
@@ -74,8 +75,8 @@ def _chunk_loss(
     total = exp.sum(-1, keepdims=True)
     p, log_total = exp * (1 / total), (peak + jnp.log(total))[..., 0]
 
-    labels, weights = jnp.broadcast_to(labels, logits.shape[:3]), weights / passes
-    log_loss = log_total - jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
+    labels = jnp.broadcast_to(labels, logits.shape[:3])
+    log_loss = log_total - _at_labels(logits, labels)
     # The logits of padding rows are zero, so they add nothing to this sum.
     loss = (1 - smoothing) * log_loss + smoothing * (log_total - logits.sum(-1) / vocab)
     gradient = p - smoothing / vocab - jnp.where(jnp.arange(size) == labels[..., None], 1 - smoothing, 0)
@@ -84,7 +85,17 @@ def _chunk_loss(
         mean_gap = (p * gap).sum(-1, keepdims=True)  # summed over the two passes, the symmetric KL divergence
         loss += rdrop / 2 * mean_gap[..., 0]
         gradient += rdrop / 2 * (p * (gap - mean_gap + 1) - p[:, ::-1])
-    return Losses((loss * weights).sum((1, 2)), (log_loss * weights).sum((1, 2))), gradient * weights[..., None]
+    return Losses(loss, log_loss), gradient * weights[..., None]
+
+
+def _at_labels(logits: Array, labels: Array) -> Array:
+    """Each token's logit for its label. A TPU is slow to gather single elements, so it sums a masked row."""
+    return lax.platform_dependent(
+        logits,
+        labels[..., None],
+        tpu=lambda x, at: jnp.where(jnp.arange(x.shape[-1]) == at, x, 0).sum(-1),
+        default=lambda x, at: jnp.take_along_axis(x, at, axis=-1, mode="clip")[..., 0],
+    )
 
 
 def _fused_chunk_loss(
@@ -95,12 +106,21 @@ def _fused_chunk_loss(
 
     kernel = functools.partial(losses_and_gradient, vocab=vocab, smoothing=smoothing)
     *losses, gradient = placement.run(kernel, P(sharding.LOGITS[0]), (logits, labels, weights))
-    return Losses(*((loss * weights).sum((1, 2)) for loss in losses)), gradient
+    return Losses(*losses), gradient
+
+
+class _Gradients(NamedTuple):
+    """Of the objective."""
+
+    features: Array
+    table: Array
+    bias: Array | None
+    weights: Array | None
 
 
 def _sweep(
     features: Array, table: Array, bias: Array | None, labels: Array, weights: Array, options: _Options
-) -> tuple[Losses, tuple[Array, Array, Array | None]]:
+) -> tuple[Losses, _Gradients]:
     """The gradients are made while each chunk's logits are at hand. XLA drops them where nobody asks."""
     (batch, passes, length, width), vocab, dtype = features.shape, len(table), features.dtype
     smoothing, rdrop, placement = options
@@ -119,11 +139,12 @@ def _sweep(
         return jnp.moveaxis(x.reshape(*x.shape[:2], chunks, -1, x.shape[3]), 2, 0)
 
     def join(x: Array) -> Array:
-        x = jnp.moveaxis(x, 0, 2).reshape(shards, passes, -1, width)[:, :, :tokens]
-        x = x.reshape(down, across, passes, batch // down, length // across, width)
-        return x.transpose(0, 3, 2, 1, 4, 5).reshape(features.shape)
+        """The inverse of `split`."""
+        x = jnp.moveaxis(x, 0, 2).reshape(shards, passes, -1, x.shape[-1])[:, :, :tokens]
+        x = x.reshape(down, across, passes, batch // down, length // across, -1)
+        return x.transpose(0, 3, 2, 1, 4, 5).reshape(batch, passes, length, -1)
 
-    def add_chunk(sums: tuple[Losses, Array, Array], chunk: tuple[Array, ...]) -> tuple[tuple, Array]:
+    def add_chunk(sums: tuple[Losses, Array, Array], chunk: tuple[Array, ...]) -> tuple[Any, Any]:
         x, labels, weights = chunk
         logits = sharding.constrain(jnp.einsum("sptd,vd->sptv", x, padded), sharding.LOGITS)
         if placement:
@@ -132,18 +153,22 @@ def _sweep(
             logits = logits.astype(jnp.float32)
             logits = logits if bias is None else logits + jnp.pad(bias, (0, padding))
             losses, gradient = _chunk_loss(logits, real, labels, weights, smoothing, rdrop)
+        weighted = Losses(*((loss * weights).sum((1, 2)) for loss in losses))
         rounded = gradient.astype(dtype)
         d_table = jnp.einsum("sptd,sptv->sdv", x, rounded, preferred_element_type=jnp.float32)
-        sums = jax.tree.map(jnp.add, sums, (losses, sharding.constrain(d_table, sharding.TABLES), gradient.sum((1, 2))))
-        return sums, jnp.einsum("sptv,vd->sptd", rounded, padded)
+        sums = jax.tree.map(
+            jnp.add, sums, (weighted, sharding.constrain(d_table, sharding.TABLES), gradient.sum((1, 2)))
+        )
+        return sums, (jnp.einsum("sptv,vd->sptd", rounded, padded), losses.objective[..., None])
 
     zero = jnp.zeros(shards)
-    zeros = Losses(zero, zero), jnp.zeros((shards, width, len(padded))), jnp.zeros((shards, len(padded)))
-    per_token = (split(x[:, None, :, None])[..., 0] for x in (labels, weights))
-    sums, d_features = lax.scan(add_chunk, zeros, (split(features), *per_token))
+    zeros: Any = Losses(zero, zero), jnp.zeros((shards, width, len(padded))), jnp.zeros((shards, len(padded)))
+    per_token = (split(x[:, None, :, None])[..., 0] for x in (labels, weights / passes))
+    sums, (d_features, token_losses) = lax.scan(add_chunk, zeros, (split(features), *per_token))
     losses, d_table, d_bias = jax.tree.map(lambda x: x.sum(0), sums)
     d_bias = None if bias is None else d_bias[:vocab].astype(bias.dtype)
-    return losses, (join(d_features), d_table.T[:vocab].astype(table.dtype), d_bias)
+    d_weights = join(token_losses)[..., 0].mean(1).astype(weights.dtype)
+    return losses, _Gradients(join(d_features), d_table.T[:vocab].astype(table.dtype), d_bias, d_weights)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
@@ -153,8 +178,28 @@ def _cross_entropy(
     return _sweep(features, table, bias, labels, weights, options._replace(placement=None))[0]
 
 
-def _scale_gradients(_options: _Options, gradients: tuple, cotangent: Losses) -> tuple:
-    return *jax.tree.map(lambda g: (g * cotangent.objective).astype(g.dtype), gradients), None, None
+def _forward(*arguments: Any) -> tuple[Losses, Any]:
+    *primals, options = arguments
+    features, table, bias, labels, weights = arrays = custom_vjp_primal_tree_values(primals)
+    losses, gradients = _sweep(features, table, bias, labels, weights, options)
+    return losses, (gradients if primals[-1].perturbed else gradients._replace(weights=None), arrays)
 
 
-_cross_entropy.defvjp(_sweep, _scale_gradients)
+def _backward(options: _Options, saved: Any, cotangent: Losses) -> tuple:
+    """Scales the objective's gradients. Those of `log_loss` take a second sweep, only if something depends on it."""
+    gradients, (features, table, bias, labels, weights) = saved
+    terms = [(gradients, cotangent.objective)]
+    if not isinstance(cotangent.log_loss, SymbolicZero):
+        _, plain = _sweep(features, table, bias, labels, weights, options._replace(smoothing=0.0, rdrop=0.0))
+        terms.append((plain, cotangent.log_loss))
+
+    def total(name: str) -> Array | None:
+        if (like := getattr(gradients, name)) is None:
+            return None
+        parts = (getattr(g, name) * share for g, share in terms if not isinstance(share, SymbolicZero))
+        return functools.reduce(jnp.add, parts).astype(like.dtype)
+
+    return total("features"), total("table"), total("bias"), None, total("weights")
+
+
+_cross_entropy.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -45,6 +46,24 @@ class Rotation(NamedTuple):
         return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin], axis=-1).astype(x.dtype)
 
 
+def relative_bias(
+    table: Float[Array, "buckets heads"], offsets: Int[Array, "batch queries keys"], max_distance: int, causal: bool
+) -> Float[Array, "batch heads queries keys"]:
+    """T5's bias on the scores: the table's row for the bucket of each key position minus query position."""
+
+    def by_index(table: Array, buckets: Array) -> Array:
+        return jnp.moveaxis(table[buckets], -1, 1)
+
+    @jax.checkpoint  # the one-hot array is cheaper to make again than to keep
+    def by_product(table: Array, buckets: Array) -> Array:
+        one_hot = jax.nn.one_hot(buckets, len(table), dtype=table.dtype, axis=1)
+        return jnp.einsum("nh,bnqk->bhqk", table, one_hot, precision=lax.Precision.HIGHEST)
+
+    buckets = relative_buckets(offsets, len(table), max_distance, causal)
+    # A TPU is slow to gather single elements, and slower to scatter their gradients.
+    return lax.platform_dependent(table, buckets, tpu=by_product, default=by_index)
+
+
 def relative_buckets(offsets: Int[Array, "..."], buckets: int, max_distance: int, causal: bool) -> Int[Array, "..."]:
     """T5's buckets for key position minus query position: exact when near, logarithmic when far."""
     if causal:
@@ -53,10 +72,10 @@ def relative_buckets(offsets: Int[Array, "..."], buckets: int, max_distance: int
         buckets //= 2
         first, distance = (offsets > 0) * buckets, jnp.abs(offsets)
     exact = buckets // 2
-    # A table made on the host, so that no device's logarithm moves a bucket's edge.
+    # Worked out on the host, so that no device's logarithm moves a bucket's edge.
     far = [
         exact + int(math.log(d / exact) / math.log(max_distance / exact) * (buckets - exact) + 1e-9)
         for d in range(exact, max_distance + 1)
     ]
-    table = jnp.asarray(np.minimum([*range(exact), *far], buckets - 1))
-    return first + table[jnp.minimum(distance, max_distance)]
+    edges = np.searchsorted([*range(exact), *far], range(1, buckets))  # the least distance in each bucket but the first
+    return first + jnp.searchsorted(edges, distance, side="right", method="compare_all")

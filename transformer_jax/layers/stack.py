@@ -17,7 +17,7 @@ from transformer_jax.layers.block import Block
 from transformer_jax.layers.cache import Cache
 from transformer_jax.layers.config import LayerConfig
 from transformer_jax.layers.norm import Norm
-from transformer_jax.layers.positions import Rotation, relative_buckets, segment_positions
+from transformer_jax.layers.positions import Rotation, relative_bias, segment_positions
 
 REMAT_POLICIES = {"products": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 
@@ -162,8 +162,9 @@ class Stack(nn.Module):
             return {"rotation": Rotation.at(positions, c.head_size, c.rope_base)}
         if c.positions == "relative":
             offsets = key_index[:, None, :] - query_index[:, :, None]
-            buckets = relative_buckets(offsets, c.relative_buckets, c.relative_max_distance, self.causal)
-            return {"bias": jnp.moveaxis(jnp.asarray(self.relative_bias)[buckets], -1, 1)}
+            return {
+                "bias": relative_bias(jnp.asarray(self.relative_bias), offsets, c.relative_max_distance, self.causal)
+            }
         return {}
 
     def _initial_layers(self) -> PyTree:
