@@ -39,6 +39,7 @@ IDENTIFIER = re.compile(
     re.ASCII,
 )
 PROSE_WORDS = 4
+PHRASE_REPEATS = 20  # phrases that each come this often are labels, and not sources with several translations
 CONSTANT_ROWS = 5  # so many examples that share a sentence are no chance
 
 
@@ -66,10 +67,13 @@ def language(name: str) -> str:
     return codes[0] if codes and is_known_name(name) and role(name) not in METADATA else ""
 
 
+def is_sentence(cell: str) -> bool:
+    """Whether a cell ends in punctuation, in any script."""
+    return unicodedata.category(cell.rstrip()[-1:] or " ") in ("Po", "Pi", "Pf")
+
+
 def is_prose(cell: str) -> bool:
-    """Whether a cell has several words, or ends as a sentence does."""
-    words = cell.split(maxsplit=PROSE_WORDS)
-    return len(words) >= PROSE_WORDS or (bool(words) and unicodedata.category(cell.rstrip()[-1]) in ("Po", "Pi", "Pf"))
+    return is_sentence(cell) or len(cell.split(maxsplit=PROSE_WORDS)) >= PROSE_WORDS
 
 
 def is_identifier(cell: str) -> bool:
@@ -83,9 +87,13 @@ def holds_text(name: str, cells: Sequence[object]) -> bool:
     filled = [cell.strip() for cell in cells if isinstance(cell, str) and cell.strip()]
     if 2 * sum(is_identifier(cell) or cell in LANGUAGE_CODES for cell in filled) >= len(filled):
         return False
-    if 2 * sum(map(is_prose, filled)) >= len(filled):
-        return len(set(filled)) > 1 or len(filled) < CONSTANT_ROWS
-    return role(name) not in METADATA and (len(filled) < 3 or 2 * len(set(filled)) > len(filled))
+    repeats = len(filled) / len(set(filled)) if len(filled) > 2 else 1
+    if 2 * sum(map(is_prose, filled)) < len(filled):
+        return role(name) not in METADATA and repeats < 2
+    if role(name) in METADATA:  # `id` is also Indonesian
+        return repeats < 2
+    is_constant = len(set(filled)) == 1 and len(filled) >= CONSTANT_ROWS
+    return not is_constant and (repeats < PHRASE_REPEATS or 2 * sum(map(is_sentence, filled)) >= len(filled))
 
 
 def split_columns(columns: str) -> tuple[str, ...]:

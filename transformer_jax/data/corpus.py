@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from transformer_jax.data import corpus_files, demo, tfds
-from transformer_jax.data.columns import is_by_number, language, spell_columns, split_columns
+from transformer_jax.data.columns import is_by_number, spell_columns, split_columns
 from transformer_jax.data.corpus_files import PLAIN_TEXT_ADVICE, TABLE_SUFFIXES, suffix
 from transformer_jax.data.layout import Request, disagrees, guess_layout
 from transformer_jax.data.legacy import stored_layout, stored_table
@@ -103,7 +103,8 @@ def open_validation(name: str, train: Corpus) -> Corpus:
     assert train.options
     request = train.options.request
     if not train.options.legacy:
-        request = dataclasses.replace(request, columns="", bound=train.columns)
+        header = request.header if is_by_number(train.columns) else None  # bound names show whether there is one
+        request = dataclasses.replace(request, columns="", header=header, bound=train.columns)
     return _open(name, dataclasses.replace(train.options, request=request), inherits=True)
 
 
@@ -133,7 +134,7 @@ def _open(name: str, options: Options, inherits: bool = False) -> Corpus:
     reading = split_columns(options.request.columns) if options.legacy or name.startswith("demo:") else corpus.reading
     if options.encoding != "utf-8":
         reading += (options.encoding,)
-    return dataclasses.replace(corpus, reading=reading, options=options, absolute_name=absolute_name)
+    return dataclasses.replace(corpus, reading=reading, absolute_name=absolute_name)
 
 
 def _from_sources(name: str, sources: Sequence[Table | Path], options: Options) -> Corpus:
@@ -158,10 +159,12 @@ def _from_sources(name: str, sources: Sequence[Table | Path], options: Options) 
             if not bound:
                 bound = _binding(layout, request)
                 request = dataclasses.replace(request, bound=bound or request.bound, first_shard=layout)
+                request = dataclasses.replace(request, first_row=request.first_row or layout.first_row)
     if documents := sum(isinstance(source, Path) for source in sources):
         log.info(f"{name}: {documents:,} file(s) of running text, each read as a document.")
     read = functools.partial(_examples, parts, request.kind)
-    return Corpus(name, read, columns=bound, reading=tuple(readings), is_running_text=bool(documents))
+    options = dataclasses.replace(options, request=dataclasses.replace(options.request, first_row=request.first_row))
+    return Corpus(name, read, columns=bound, reading=tuple(readings), is_running_text=bool(documents), options=options)
 
 
 def _examples(parts: Sequence[tuple[str, Callable[[], Rows]]], kind: str) -> Iterator[Example]:
@@ -207,12 +210,13 @@ def _describe(layout: Layout, request: Request) -> str:
     if unused := [i for i in range(len(layout.names)) if not any(i in parts for parts in layout.picked)]:
         description += f", and leaving out {', '.join(map(label, unused[:10]))}{' ...' * (len(unused) > 10)}"
     description += "." if request.columns else "; data.columns picks others."
-    if layout.dialect and any(layout.names):
-        description += f" Line {layout.first_line - 1} is a header"
-        description += "." if request.header else ", it is assumed; data.header=false keeps it as an example."
-    elif layout.dialect and request.header is None:
-        description += f" Line {layout.first_line} is an example, it is assumed; data.header=true skips it."
-    return description
+    if not layout.dialect or request.header is not None:
+        return description
+    if any(layout.names):
+        return f"{description} Assuming that line {layout.first_line - 1} is a header; data.header=false reads it too."
+    return (
+        f"{description} Assuming no header, so examples start at line {layout.first_line}; data.header=true skips it."
+    )
 
 
 def _from_aligned(
@@ -225,7 +229,7 @@ def _from_aligned(
     extensions = [Path(side[0].name.lower().removesuffix(".gz")).suffix[1:] for side in (sources, targets)]
     if not inherits and list(split_columns(request.columns.casefold())) not in ([], ["1", "2"], extensions):
         raise InputError(f"data.columns={request.columns} does not apply to aligned files: name the source file first")
-    bound = ",".join(extensions) if all(map(language, extensions)) and extensions[0] != extensions[1] else ""
+    bound = ",".join(extensions) if all(map(str.isalpha, extensions)) and extensions[0] != extensions[1] else ""
     if disagrees(bound, request.bound):
         raise InputError(
             f"{name}: these go from {' to '.join(extensions)}, but the model is trained on "
@@ -244,7 +248,7 @@ def _from_aligned(
         (f"{pair[0]},{pair[1]}", functools.partial(_read_aligned, pair, options.encoding))
         for pair in zip(sources, targets, strict=True)
     ]
-    return Corpus(name, functools.partial(_examples, parts, request.kind), columns=bound)
+    return Corpus(name, functools.partial(_examples, parts, request.kind), columns=bound, options=options)
 
 
 def _read_aligned(paths: Sequence[Path], encoding: str) -> Rows:

@@ -116,9 +116,9 @@ def open_table(path: Path, encoding: str, must_be_table: bool) -> Table | None:
     if extension in CSV_SUFFIXES + TSV_SUFFIXES:
         return DelimitedTable(path, encoding, is_csv=extension in CSV_SUFFIXES)
     if extension in TABLE_SUFFIXES or JSON_OBJECTS_START.match(text):
-        # Lists of strings on lines of their own are rows. Any other list holds rows.
-        one_list = r'\[\s*".*\]' if extension in JSON_LINES_SUFFIXES else r'\[\s*".*\]\s*\n\s*\['
-        is_lines = re.match(rf"{one_list}|\[[^\[{{\n]*\]\s*\n\s*\[|\{{.*\}}[ \r]*\n", text)
+        # A list holds the rows, unless it is a row itself: one of several lines, or strings in a JSON Lines file.
+        is_lines = re.match(r"\{.*\}[ \r]*\n|\[.*\]\s*\n\s*\[", text)
+        is_lines = is_lines or (extension in JSON_LINES_SUFFIXES and re.match(r'\[ *"', text))
         read = read_json_lines if is_lines else read_json_values
         return RecordTable(str(path), functools.partial(read, path, encoding))
     if must_be_table and share_with_tabs(text) > 0.5:

@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from transformer_jax.data.corpus import Corpus, Example
@@ -18,7 +19,7 @@ HASH_BYTES = 8
 COUNTED_UNITS = 50_000  # a corpus up to this size gets its share exactly, and a larger one by the odds
 COUNTED_CHARACTERS = 2**24
 PASSAGE_CHARACTERS = 2000
-PASSAGE_ENDS = (r"(?<=\n\n)(?!\n)", r"(?<=\n)(?!\n)", r"(?<=[.!?] )|(?<=。)")  # paragraph, line, sentence
+PASSAGE_ENDS = (r"(?<=\n\n)(?![ \t]*\n)", r"(?<=\n)(?![ \t]*\n)", r"(?<=[.!?] )|(?<=。)")  # paragraph, line, sentence
 WORDS = re.compile(r"\S{1,200}\s*(?:\S{1,200}\s*){0,49}|\s+")
 
 
@@ -48,7 +49,7 @@ def hold_out(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
 
 
 def _hash(text: str) -> int:
-    folded = "".join(text.casefold().split())
+    folded = "".join(unicodedata.normalize("NFC", text).casefold().split())
     return int.from_bytes(hashlib.blake2b(folded.encode(), digest_size=HASH_BYTES).digest())
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from transformer_jax.data import columns
@@ -27,6 +27,7 @@ class Request:
     header: bool | None = None
     bound: str = ""  # the columns that an earlier header bound: alternatives, as in `de,en|2,1`
     first_shard: Layout | None = None
+    first_row: tuple[str, ...] = ()  # of the first file, which may be a header of unknown words
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -53,9 +54,14 @@ def guess_layout(table: Table, request: Request) -> Layout | None:
             raise InputError(f"{table.name}, line {line}: rows end in CR alone; save it with LF or CRLF line ends")
         body: list[Sequence[Any]] = [[*cells, *[""] * (len(first) - len(cells))] for _, cells in rows]
         has_header = _is_header(body, request) if request.header is None else request.header
+        if has_header and len(rows) == 1:
+            return None
+        is_reordered = tuple(first) != request.first_row and sorted(first) == sorted(request.first_row)
+        if is_reordered and not has_header and request.header is None and not any(map(columns.is_prose, first)):
+            raise InputError(f"{table.name}, line {line}: {first} may be a header in another order; set data.header")
         names = tuple(first) if has_header else ("",) * len(first)
         picked = _pick(f"{table.name}, line {line}", names, body[has_header:], request)
-        return Layout(names, picked, dialect, line + has_header)
+        return Layout(names, picked, dialect, line + has_header, first_row=tuple(first))
     records = sample(table.records())
     if not records:
         return None
@@ -98,8 +104,11 @@ def _is_named(cells: Sequence[str], request: Request) -> bool:
 def _dialect(table: DelimitedTable, request: Request) -> Dialect:
     """The one that shows a header, or else that gives the most rows the same number of cells."""
     if not table.is_csv:
-        return tab_dialect(table)
-    lines = sample(table.rows(Dialect("")), until_broken=True)
+        plain, quoted = (sample(table.rows(Dialect("\t", is_quoted)), True) for is_quoted in (False, True))
+        is_ragged = [len({len(cells) for _, cells in rows}) > 1 for rows in (plain, quoted)]
+        quotes_hold_tabs = is_ragged == [True, False] and quoted != plain[: len(quoted)]
+        return Dialect("\t", True) if quotes_hold_tabs else tab_dialect(table)
+    lines = _without_titles(sample(table.rows(Dialect("")), until_broken=True), request)
     scores = {}
     for delimiter in ",;\t|":
         rows = [cells for _, cells in _without_titles(sample(table.rows(Dialect(delimiter)), True), request)]
@@ -121,11 +130,19 @@ def _dialect(table: DelimitedTable, request: Request) -> Dialect:
 
 
 def _without_titles(rows: list[Row], request: Request) -> list[Row]:
-    """Drops rows of one cell, such as a title or Excel's `sep=;`, that stand above a header."""
-    for index, (_, cells) in enumerate(rows[:TITLE_ROWS]):
-        if len(_filled(cells)) > 1:
-            is_header = request.header is not False and _is_named(cells, request)
-            return rows[index:] if is_header or (request.header and 1 not in request.counts) else rows
+    """Drops what stands above the table: a title, comments or Excel's `sep=;`."""
+    width = min(2, max((len(_filled(cells)) for _, cells in rows), default=0))
+    for index, (line, cells) in enumerate(rows[:TITLE_ROWS]):
+        if len(_filled(cells)) < width:
+            continue
+        above = [row for _, row in rows[:index]]
+        is_narrow = all(len(_filled(row)) < width for row in above)
+        is_set_apart = all(row[0].startswith(("#", "sep=")) for row in above) or line > rows[index - 1][0] + 1
+        is_set_apart &= not any(columns.is_sentence(row[0]) for row in above)
+        is_named = request.header is not False and _is_named(cells, request)
+        is_named |= bool(request.header) and 1 not in request.counts and is_narrow
+        if (is_named and not above) or (above and is_narrow + is_set_apart + is_named >= 2):  # any two signs
+            return rows[index:]
     return rows
 
 
@@ -137,18 +154,29 @@ def _text_columns(names: Sequence[str], body: list[Sequence[Any]]) -> list[int]:
 def _is_header(rows: list[Sequence[Any]], request: Request) -> bool:
     """Whether the first row has the names that were asked for, well-known ones, or a word above numbers or labels."""
     first, *body = rows
+
+    def mostly(test: Callable[[str], object], column: int) -> bool:
+        return 2 * sum(bool(test(cells[column])) for cells in body) > len(body)
+
+    if any(language(cell) and len(first) > 2 and mostly(language, i) for i, cell in enumerate(first)):
+        return False  # a column of language codes
     if request.find_by_name(first) or all(map(is_known_name, _filled(first))):
         return True
-    if any(columns.is_prose(cell) and not is_known_name(cell.rstrip("#.:")) for cell in first):
+    if any(columns.is_sentence(cell) and not is_known_name(cell.rstrip("#.:")) for cell in first):
         return False
-    text = _text_columns(first, body)
+    text = _text_columns([""] * len(first), body)
     if sum(is_known_name(first[i]) for i in text) > 1 or (1 in request.counts and "text" in map(role, first)):
         return True
-    return any(
-        role(name) in columns.METADATA or (body and all(columns.is_identifier(cells[i]) for cells in body))
-        for i, name in enumerate(first)
-        if i not in text and name.strip() and not columns.is_identifier(name)
-    )
+    if any(map(columns.is_prose, first)):
+        return False
+    for i, name in enumerate(first):
+        if i in text:  # `hi`, `no` and `it` are words too
+            is_sign = (name == "en" or (language(name) and len(name) > 2)) and mostly(columns.is_prose, i)
+        else:
+            is_sign = role(name) in columns.METADATA or (name[:1].isalpha() and mostly(columns.is_identifier, i))
+        if is_sign and not columns.is_identifier(name):
+            return True
+    return False
 
 
 def _pick(where: str, names: Sequence[str], body: list[Sequence[Any]], request: Request) -> Picked:
@@ -174,7 +202,8 @@ def _pick(where: str, names: Sequence[str], body: list[Sequence[Any]], request: 
         shown = ", ".join(repr(name[:30]) for name in (names if any(names) else body[0])[:30])
         raise InputError(f"{where}: data.columns={missing[0]} is no single name or number (from 1) among {shown}")
     if len(names) < min(request.counts):
-        raise InputError(f"{where}: one column, where translation needs a source and a target")
+        found = f"one column, {names[0] or body[0][0]!r:.60}" if names else "no column"
+        raise InputError(f"{where}: {found}, where translation needs a source and a target")
     picked = _by_meaning(names, text, request.counts)
     if not picked:
         wanted = " or ".join(map(str, request.counts))

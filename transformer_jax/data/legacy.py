@@ -54,7 +54,9 @@ def stored_layout(table: Table, request: Request) -> Layout | None:
     if not dialect:
         return Layout(tuple(first), picked)
     has_header = not is_by_number(request.columns) or all(COLUMN_NAME.fullmatch(names[i]) for i, *_ in picked)
-    return Layout(tuple(first) if has_header else ("",) * len(first), picked, dialect, line + has_header, False)
+    return Layout(
+        tuple(first) if has_header else ("",) * len(first), picked, dialect, line + has_header, skips_stray_rows=False
+    )
 
 
 def _agreeing_rows(table: DelimitedTable, dialect: Dialect) -> int:

@@ -81,7 +81,8 @@ def _split_lines(chunks: Iterator[str], name: str) -> Iterator[list[str]]:
         rest = lines.pop()
         if lines:
             count += len(lines)
-            yield _trimmed(lines)
+            needs_trimming = any(mark in text for mark in "\r\ufeff" for text in (chunk, lines[0]))
+            yield _trimmed(lines) if needs_trimming else lines
     if rest.removeprefix("\ufeff"):
         lines = _trimmed([rest])
         if count == 0 and "\r" in lines[0]:

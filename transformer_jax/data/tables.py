@@ -2,6 +2,8 @@
 
 import csv
 import dataclasses
+import itertools
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -64,7 +66,7 @@ class DelimitedTable:
         number = 1
         try:
             for cells in reader:
-                yield number, [cell.replace("\0", "\r") for cell in cells]
+                yield number, [cell.replace("\0", "\r") for cell in cells] if "\0" in "".join(cells) else cells
                 number = reader.line_num + 1
         except csv.Error as error:
             raise InputError(f"{self.name}, line {number}: a broken row ({error}); check its quotation marks") from None
@@ -89,7 +91,8 @@ class Layout:
     picked: Picked
     dialect: Dialect | None = None
     first_line: int = 1  # titles and the header stand above it
-    drops_later_headers: bool = True  # which joining files with `cat` leaves
+    skips_stray_rows: bool = True  # headers that `cat` left further down, and rows with nothing in the columns in use
+    first_row: tuple[str, ...] = ()
 
     @property
     def reading(self) -> tuple[object, ...]:
@@ -116,19 +119,21 @@ def _pick_cells(table: DelimitedTable, layout: Layout) -> Rows:
     columns = [column for parts in layout.picked for column in parts]
     last = max(columns)
     is_joined = len(columns) > len(layout.picked)
-    names = set(layout.names) - {""} if width > 1 and layout.drops_later_headers else set()
-    for number, cells in table.rows(layout.dialect):
-        if number < layout.first_line:
-            continue
+    pick = operator.itemgetter(*columns) if len(columns) > 1 else operator.itemgetter(slice(last, last + 1))
+    # Only a row that has one of these in its last column needs a closer look.
+    suspects = {"", *(layout.names if width > 1 else ())} if layout.skips_stray_rows else set()
+    for number, cells in itertools.dropwhile(lambda row: row[0] < layout.first_line, table.rows(layout.dialect)):
         if len(cells) != width and (len(cells) <= last or "".join(cells[width:]).strip()):
             raise InputError(f"{table.name}, line {number}: {len(cells)} column(s), where the first row has {width}")
-        if cells[last] in names and sorted(cells) == sorted(layout.names):
-            if tuple(cells) != layout.names:
+        if cells[last] in suspects:
+            if tuple(cells) == layout.names or not any(pick(cells)):
+                continue
+            if sorted(cells) == sorted(layout.names):
                 raise InputError(f"{table.name}, line {number}: a second header, with the columns in another order")
-        elif is_joined:
+        if is_joined:
             yield number, [_join([cells[column] for column in parts]) for parts in layout.picked]
         else:
-            yield number, [cells[column] for column in columns]
+            yield number, pick(cells)
 
 
 def _pick_fields(table: RecordTable, layout: Layout) -> Rows:
