@@ -18,7 +18,7 @@ def prepare(data_dir, file_format, shards=None):
     """Writes the demo's validation pairs as the dataset `grammar`, with WMT's features."""
     import tensorflow_datasets as tfds
 
-    with tfds.core.registered.skip_registering():
+    with tfds.core.registered.skip_registration():
 
         class Grammar(tfds.core.GeneratorBasedBuilder):
             VERSION = tfds.core.Version("1.0.0")
