@@ -84,6 +84,7 @@ BESIDE_PAIRS = {
     "a constant sentence": ("a.tsv", rows("Translate this, please.\t<en>\t<de>")),
     "an unnamed index": ("a.csv", rows("<i>,<en>,<de>", ",en,de")),
     "unknown names": ("a.csv", rows("<i>,<en>,<de>", "Nr,Quelle,Ziel")),
+    "ids of letters": ("a.csv", rows("<en>,<de>,x<odd>", "article,highlights,id")),
     "an unknown language": ("a.csv", rows("<en>,<de>", "en,gsw")),
     "notes": ("a.csv", rows("Note <i> is here.,<en>,<de>", "Bemerkung,English,German")),
     "the target first": ("a.csv", rows("de,<de>,en,<en>", "tgt_lang,target_text,src_lang,source_text")),
@@ -128,8 +129,9 @@ def test_an_unclear_table_is_refused_with_its_columns(read, name, content, kind,
         ("a.jsonl", rows('{"output": "<de>", "input": "<en>", "instruction": "Translate."}')),
         ("a.jsonl", rows('{"instruction": "Translate.", "context": "<en>", "response": "<de>", "category": "<odd>"}')),
         ("a.csv", rows("q<i>,Translate.,<en>,<de>", "question_id,context,question,answer")),
+        ("a.csv", rows("<en>,Translate.,<de>", "question,system_prompt,response")),
     ],
-    ids=["input", "in another order", "context", "question"],
+    ids=["input", "in another order", "context", "question", "system"],
 )
 @pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
 def test_an_instruction_and_its_input_are_the_prompt(read, name, content, kind):
@@ -264,9 +266,20 @@ def test_the_rows_of_one_column_stay_as_they_are(read, top):
     ]
 
 
+def test_unquoted_commas_after_an_id_do_not_make_one_column(read):
+    with pytest.raises(InputError, match="line 2: 3 column"):
+        read("a.csv", "1,Yes.\n2,Yes, sir.\n3,Yes, yes, sir.\n", "encoder")
+
+
 def test_a_header_of_one_name_settles_the_delimiter(read):
     assert read("a.csv", "text\nint a = 1;\n", "decoder") == [["int a = 1;"]]
     assert read("a.csv", "text\nHe came; he saw.\nA; b.\n", "decoder") == [["He came; he saw."], ["A; b."]]
+
+
+def test_spaces_after_a_comma_are_text_unless_the_file_pads_its_cells(read):
+    assert read("a.csv", "prompt,answer\ndef f():,    pass\n", "decoder") == [["def f():", "    pass"]]
+    assert read("a.csv", "prompt, answer\nOne?, Two.\n", "decoder") == [["One?", "Two."]]
+    assert read("a.csv", 'prompt,answer\nOne?, "Two, three."\n', "decoder") == [["One?", "Two, three."]]
 
 
 def test_a_tsv_may_quote_its_line_breaks(read):

@@ -28,13 +28,13 @@ METADATA = (
     "tag", "type", "split", "lang", "language", "locale",
 )
 # fmt: on
-FILLERS = ("text", "sentence", "col", "column", "us", "gb", "br", "cn")  # as in source_text and en-US
+FILLERS = ("text", "sentence", "word", "phrase", "col", "column", "us", "gb", "br", "cn")  # as in source_text and en-US
 LANGUAGE_CODES = {name: code for code, names in LANGUAGES.items() for name in (code, *names.split())}
 KNOWN_WORDS = {*LANGUAGE_CODES, *PROMPT_PARTS, *ANSWERS, *SOURCES, *TARGETS, *DOCUMENTS, *METADATA, *FILLERS}
 
 IDENTIFIER = re.compile(
     r"(?=\S*(?:[\d/_@]|\w\.\w))[\w.,:/#%@?&=~+-]*[\w/%]"  # one token such as 1.23, s1, a/b, x_y or a.wav
-    r"|[-($€£]*\d[\d.,]* ?[)€%]?|\d+[-/.]\d+[-/.]\d+ \d+:[\w:.+ -]+"  # an amount; date and time
+    r"|[-(\[$€£]*\d[\d.,]* ?[)\]€%]?|\d+[-/.]\d+[-/.]\d+ \d+:[\w:.+ -]+"  # an amount; date and time
     r"|(?:https?://|www\.)\S+|CC[- ]BY\b.*",  # ManyThings gives each pair its credits
     re.ASCII,
 )
@@ -58,6 +58,8 @@ def is_known_name(name: str) -> bool:
 def role(name: str) -> str:
     """The one word that matters in a name: `source` for `Source text`, and `id` for `question_id`."""
     words = _words(name)
+    if words == ["system", "prompt"]:
+        return "system"
     return ([word for word in words if word not in FILLERS] or words or [""])[-1]
 
 

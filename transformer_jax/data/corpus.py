@@ -108,10 +108,6 @@ def open_validation(name: str, train: Corpus) -> Corpus:
     return _open(name, dataclasses.replace(train.options, request=request), inherits=True)
 
 
-def is_aligned(name: str) -> bool:
-    return "," in name and not name.startswith("tfds:") and not Path(name).exists()
-
-
 def _open(name: str, options: Options, inherits: bool = False) -> Corpus:
     """`inherits` says that the options are another corpus's, so those that do not apply here are no mistake."""
     sources: list[Table | Path] = []
@@ -177,7 +173,7 @@ def _examples(parts: Sequence[tuple[str, Callable[[], Rows]]], kind: str) -> Ite
 def _source(path: Path, options: Options, as_text: bool) -> Table | Path:
     """The table in a file, or the file itself if it is running text."""
     request = options.request
-    must_be_table = 1 not in request.counts or bool(request.columns or request.header)
+    must_be_table = 1 not in request.counts or bool(request.columns or request.header or request.bound)
     if options.legacy:
         table = stored_table(path, options.encoding)
     else:
@@ -207,6 +203,8 @@ def _describe(layout: Layout, request: Request) -> str:
     roles = PAIR_ROLES[request.kind] if len(layout.picked) == 2 else ("text",)
     uses = [f"{' + '.join(map(label, parts))} as the {role}" for parts, role in zip(layout.picked, roles, strict=True)]
     description = f"reading {' and '.join(uses)}"
+    if layout.dialect and layout.dialect.delimiter in (";", "|"):
+        description = f"dividing rows at {layout.dialect.delimiter!r}, {description}"
     if unused := [i for i in range(len(layout.names)) if not any(i in parts for parts in layout.picked)]:
         description += f", and leaving out {', '.join(map(label, unused[:10]))}{' ...' * (len(unused) > 10)}"
     description += "." if request.columns else "; data.columns picks others."

@@ -118,8 +118,8 @@ def open_table(path: Path, encoding: str, must_be_table: bool) -> Table | None:
     if extension in TABLE_SUFFIXES or JSON_OBJECTS_START.match(text):
         # A list holds the rows, unless it is a row itself: one of several lines, or strings in a JSON Lines file.
         is_lines = re.match(r"\{.*\}[ \r]*\n|\[.*\]\s*\n\s*\[", text)
-        is_lines = is_lines or (extension in JSON_LINES_SUFFIXES and re.match(r'\[ *"', text))
-        read = read_json_lines if is_lines else read_json_values
+        is_one_row = extension in JSON_LINES_SUFFIXES and re.match(r'\[ *"', text)
+        read = read_json_lines if is_lines or is_one_row else read_json_values
         return RecordTable(str(path), functools.partial(read, path, encoding))
     if must_be_table and share_with_tabs(text) > 0.5:
         return DelimitedTable(path, encoding, is_csv=False)

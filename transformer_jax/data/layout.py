@@ -1,6 +1,5 @@
 """The one place that guesses how a table is laid out: its delimiter, title rows, header and columns."""
 
-import contextlib
 import dataclasses
 import itertools
 import re
@@ -9,7 +8,17 @@ from typing import Any
 
 from transformer_jax.data import columns
 from transformer_jax.data.columns import find_columns, is_known_name, language, role
-from transformer_jax.data.tables import COLUMNS_SETTING, DelimitedTable, Dialect, Layout, Picked, Row, Table
+from transformer_jax.data.tables import (
+    COLUMNS_SETTING,
+    ONE_COLUMN,
+    DelimitedTable,
+    Dialect,
+    Layout,
+    Picked,
+    RecordTable,
+    Row,
+    Table,
+)
 from transformer_jax.errors import InputError
 
 SAMPLE_ROWS = 200
@@ -44,48 +53,60 @@ class Request:
 
 def guess_layout(table: Table, request: Request) -> Layout | None:
     """The layout that `request` and the first rows show, or None for an empty table. Refuses an unclear one."""
-    if isinstance(table, DelimitedTable):
-        dialect = _dialect(table, request)
-        rows = _without_titles(sample(table.rows(dialect)), request)
-        if not rows:
+    if isinstance(table, RecordTable):
+        if not (records := sample(table.records())):
             return None
-        line, first = rows[0]
-        if _is_several_rows(first):
-            raise InputError(f"{table.name}, line {line}: rows end in CR alone; save it with LF or CRLF line ends")
-        body: list[Sequence[Any]] = [[*cells, *[""] * (len(first) - len(cells))] for _, cells in rows]
-        has_header = _is_header(body, request) if request.header is None else request.header
-        if has_header and len(rows) == 1:
-            return None
-        is_reordered = tuple(first) != request.first_row and sorted(first) == sorted(request.first_row)
-        if is_reordered and not has_header and request.header is None and not any(map(columns.is_prose, first)):
-            raise InputError(f"{table.name}, line {line}: {first} may be a header in another order; set data.header")
-        names = tuple(first) if has_header else ("",) * len(first)
-        picked = _pick(f"{table.name}, line {line}", names, body[has_header:], request)
-        return Layout(names, picked, dialect, line + has_header, first_row=tuple(first))
-    records = sample(table.records())
-    if not records:
+        names = tuple(dict.fromkeys(key for _, fields in records for key in fields))
+        body: list[Sequence[Any]] = [[fields.get(name) for name in names] for _, fields in records]
+        return Layout(names, _pick(f"{table.name}, line {records[0][0]}", names, body, request))
+
+    dialect = _csv_dialect(table, request) if table.is_csv else _tsv_dialect(table)
+    if not (rows := _without_titles(sample(table.rows(dialect)), request)):
         return None
-    names = tuple(dict.fromkeys(key for _, fields in records for key in fields))
-    body = [[fields.get(name) for name in names] for _, fields in records]
-    return Layout(names, _pick(f"{table.name}, line {records[0][0]}", names, body, request))
+    line, first = rows[0]
+    where = f"{table.name}, line {line}"
+    if _is_several_rows(first):
+        raise InputError(f"{where}: rows end in CR alone; save the file with LF or CRLF line ends")
+    body = [[*cells, *[""] * (len(first) - len(cells))] for _, cells in rows]
+    has_header = _is_header(body, request) if request.header is None else request.header
+    if has_header and len(rows) == 1:
+        return None
+    is_reordered = tuple(first) != request.first_row and sorted(first) == sorted(request.first_row)
+    if is_reordered and not has_header and request.header is None and not any(map(columns.is_prose, first)):
+        raise InputError(f"{where}: {first} may be the first file's header in another order; set data.header")
+    names = tuple(first) if has_header else ("",) * len(first)
+    picked = _pick(where, names, body[1:] if has_header else body, request)
+    return Layout(names, picked, dialect, first_line=line + 1 if has_header else line, first_row=tuple(first))
 
 
 def sample(rows: Iterator[tuple[int, Any]], until_broken: bool = False) -> list[tuple[int, Any]]:
-    """The first rows of a table."""
+    """The first rows of a table. With `until_broken`, a row that cannot be read ends them and is no error."""
     found = []
     size = 0
-    with contextlib.suppress(*[InputError] * until_broken):
+    try:
         for row in itertools.islice(rows, SAMPLE_ROWS):
             found.append(row)
             if (size := size + len(repr(row))) > SAMPLE_CHARACTERS:
                 break
+    except InputError:
+        if not until_broken:
+            raise
     return found
 
 
-def tab_dialect(table: DelimitedTable) -> Dialect:
-    """In a TSV quotes are text, unless they wrap every cell."""
+def quotes_every_cell(table: DelimitedTable) -> bool:
     head = [line for line in itertools.islice(table.lines(), TITLE_ROWS) if line.strip()]
-    return Dialect("\t", len(head) > 1 and all(re.fullmatch('".*"', c) for line in head for c in line.split("\t")))
+    return len(head) > 1 and all(re.fullmatch('".*"', cell) for line in head for cell in line.split("\t"))
+
+
+def _tsv_dialect(table: DelimitedTable) -> Dialect:
+    """In a TSV quotes are text, unless they wrap every cell, or the tabs and line breaks that make its rows ragged."""
+    plain = sample(table.rows(Dialect("\t", quoted=False)), until_broken=True)
+    if len({len(cells) for _, cells in plain}) > 1:
+        quoted = sample(table.rows(Dialect("\t")), until_broken=True)
+        if len({len(cells) for _, cells in quoted}) == 1 and quoted != plain[: len(quoted)]:
+            return Dialect("\t")
+    return Dialect("\t", quoted=quotes_every_cell(table))
 
 
 def _filled(cells: Sequence[str]) -> list[str]:
@@ -93,6 +114,7 @@ def _filled(cells: Sequence[str]) -> list[str]:
 
 
 def _is_several_rows(cells: Sequence[str]) -> bool:
+    """Whether the CRs in a row divide it into rows of equal width."""
     widths = [len(row.split("\0")) for row in "\0".join(cells).split("\r") if row and row[0] != "\n"]
     return len(widths) > 1 and min(widths) == max(widths) > 1
 
@@ -101,32 +123,34 @@ def _is_named(cells: Sequence[str], request: Request) -> bool:
     return bool(request.find_by_name(cells)) or all(map(is_known_name, _filled(cells)[:2]))
 
 
-def _dialect(table: DelimitedTable, request: Request) -> Dialect:
-    """The one that shows a header, or else that gives the most rows the same number of cells."""
-    if not table.is_csv:
-        plain, quoted = (sample(table.rows(Dialect("\t", is_quoted)), True) for is_quoted in (False, True))
-        is_ragged = [len({len(cells) for _, cells in rows}) > 1 for rows in (plain, quoted)]
-        quotes_hold_tabs = is_ragged == [True, False] and quoted != plain[: len(quoted)]
-        return Dialect("\t", True) if quotes_hold_tabs else tab_dialect(table)
-    lines = _without_titles(sample(table.rows(Dialect("")), until_broken=True), request)
+def _csv_dialect(table: DelimitedTable, request: Request) -> Dialect:
+    """The delimiter that shows a header, or else that gives the most rows the same number of cells."""
+
+    def head(dialect: Dialect) -> list[Sequence[str]]:
+        return [cells for _, cells in _without_titles(sample(table.rows(dialect), until_broken=True), request)]
+
     scores = {}
+    divided = 0  # the most rows that any delimiter divides
     for delimiter in ",;\t|":
-        rows = [cells for _, cells in _without_titles(sample(table.rows(Dialect(delimiter)), True), request)]
+        rows = head(Dialect(delimiter))
         widths = [len(cells) for cells in rows if len(_filled(cells)) > 1]
         has_header = bool(rows) and len(rows[0]) > 1 and _is_named(rows[0], request)
-        scores[delimiter] = has_header, max(map(widths.count, widths), default=0)
+        scores[delimiter] = has_header, max(map(widths.count, set(widths)), default=0)
+        divided = max(divided, len(widths))
     has_header, agreeing = max(scores.values())
     best = [delimiter for delimiter, score in scores.items() if score == (has_header, agreeing)]
-    if 1 in request.counts and lines and not has_header:
-        top = lines[0][1]
-        is_one_name = not set(top[0]) & set(scores) and (request.header or _is_named(top, request))
-        if is_one_name or (2 * agreeing <= len(lines) and len(columns.split_columns(request.columns)) < 2):
-            return Dialect("")
+    if 1 in request.counts and not has_header and (lines := head(ONE_COLUMN)):
+        is_one_name = set(scores).isdisjoint(lines[0][0]) and (request.header or _is_named(lines[0], request))
+        is_irregular = 2 * agreeing <= len(lines) and divided < len(lines)
+        if is_one_name or (is_irregular and len(columns.split_columns(request.columns)) < 2):
+            return ONE_COLUMN
     if len(best) > 1 and agreeing:
         raise InputError(
             f"{table.name}, line 1: both {best[0]!r} and {best[1]!r} could separate the columns; add a header row"
         )
-    return Dialect(best[0])
+    rows = head(Dialect(best[0], padded=False))
+    pads_first_row = all(cell.startswith(" ") for cells in rows[:1] for cell in cells[1:])
+    return Dialect(best[0], padded=pads_first_row or any(cell.startswith(' "') for cells in rows for cell in cells))
 
 
 def _without_titles(rows: list[Row], request: Request) -> list[Row]:
@@ -164,16 +188,20 @@ def _is_header(rows: list[Sequence[Any]], request: Request) -> bool:
         return True
     if any(columns.is_sentence(cell) and not is_known_name(cell.rstrip("#.:")) for cell in first):
         return False
+    if request.first_shard and set(_filled(first)) & set(request.first_shard.names):
+        return True
     text = _text_columns([""] * len(first), body)
     if sum(is_known_name(first[i]) for i in text) > 1 or (1 in request.counts and "text" in map(role, first)):
         return True
     if any(map(columns.is_prose, first)):
         return False
+    prose = [i for i in text if mostly(columns.is_prose, i)]
     for i, name in enumerate(first):
-        if i in text:  # `hi`, `no` and `it` are words too
-            is_sign = (name == "en" or (language(name) and len(name) > 2)) and mostly(columns.is_prose, i)
+        if i in prose:  # `hi`, `no` and `it` are words too
+            is_sign = name == "en" or (bool(language(name)) and len(name) > 2)
         else:
-            is_sign = role(name) in columns.METADATA or (name[:1].isalpha() and mostly(columns.is_identifier, i))
+            is_sign = role(name) in columns.METADATA and (i not in text or bool(prose))
+            is_sign |= name[:1].isalpha() and mostly(columns.is_identifier, i)
         if is_sign and not columns.is_identifier(name):
             return True
     return False
@@ -214,6 +242,7 @@ def _pick(where: str, names: Sequence[str], body: list[Sequence[Any]], request: 
 
 
 def _by_meaning(names: Sequence[str], text: list[int], counts: Sequence[int]) -> Picked | None:
+    """A named prompt and answer, a named document, two named sides, or else all the columns that hold `text`."""
     roles = [role(name) for name in names]
     prompt = [i for part in columns.PROMPT_PARTS for i, found in enumerate(roles) if found == part]
     answers = [i for i, found in enumerate(roles) if found in columns.ANSWERS and 2 in counts]
@@ -229,7 +258,8 @@ def _by_meaning(names: Sequence[str], text: list[int], counts: Sequence[int]) ->
         text = sides
     if len(text) not in counts or (text == [0] and 2 in counts and folded in (["", ""], ["#1", "#2"])):
         return None  # in the second case, a short answer cannot be told from a label
-    return tuple((i,) for i in sorted(text, key=lambda i: (i in targets) - (roles[i] in columns.SOURCES)))
+    is_reversed = (text[0] in targets or roles[text[-1]] in columns.SOURCES) and roles[text[0]] != roles[text[-1]]
+    return tuple((i,) for i in (text[::-1] if is_reversed else text))
 
 
 def disagrees(found: str, bound: str) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from transformer_jax.data.columns import find_columns, is_by_number, split_columns
 from transformer_jax.data.json_records import read_json_lines
-from transformer_jax.data.layout import TITLE_ROWS, Request, sample, tab_dialect
+from transformer_jax.data.layout import TITLE_ROWS, Request, quotes_every_cell, sample
 from transformer_jax.data.tables import DelimitedTable, Dialect, Layout, RecordTable, Table
 from transformer_jax.errors import InputError
 
@@ -33,7 +33,7 @@ def stored_table(path: Path, encoding: str) -> Table | None:
 def stored_layout(table: Table, request: Request) -> Layout | None:
     dialect = None
     if isinstance(table, DelimitedTable):
-        dialects = map(Dialect, ",;\t") if table.is_csv else [tab_dialect(table)]
+        dialects = map(Dialect, ",;\t") if table.is_csv else [Dialect("\t", quotes_every_cell(table))]
         dialect = max(dialects, key=lambda dialect: _agreeing_rows(table, dialect))
     rows = sample(table.rows(dialect) if dialect else table.records())[:TITLE_ROWS]  # type: ignore[union-attr]
     if not rows:

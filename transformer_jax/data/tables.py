@@ -28,6 +28,10 @@ class Dialect(NamedTuple):
 
     delimiter: str  # empty for a single column
     quoted: bool = True  # by the rules of CSV. Otherwise quotes are text, unless a spreadsheet clearly added them
+    padded: bool = True  # whether spaces after a delimiter belong to it, by the rules of CSV
+
+
+ONE_COLUMN = Dialect("", padded=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,22 +51,24 @@ class DelimitedTable:
 
     def rows(self, dialect: Dialect) -> Rows:
         """The rows that are not blank."""
-        rows = self._quoted_rows(dialect.delimiter) if dialect.quoted else self._plain_rows(dialect.delimiter)
+        rows = self._quoted_rows(dialect) if dialect.quoted else self._plain_rows(dialect.delimiter)
         return (row for row in rows if "".join(row[1]).strip())
 
     def _plain_rows(self, delimiter: str) -> Rows:
         for number, line in enumerate(self.lines(), 1):
-            cells = line.split(delimiter) if delimiter else [line]
+            cells = line.split(delimiter)
             if '""' in line:
                 cells = [c[1:-1].replace('""', '"') if SPREADSHEET_QUOTED.fullmatch(c) else c for c in cells]
             yield number, cells
 
-    def _quoted_rows(self, delimiter: str) -> Rows:
+    def _quoted_rows(self, dialect: Dialect) -> Rows:
         csv.field_size_limit(MAX_LINE_CHARACTERS)
         # Decoded text holds no NUL and no surrogate, so they can stand in: for a lone CR, at which the csv module
         # would end a row, and for the delimiter of a single column.
         lines = (line.replace("\r", "\0") + "\n" for line in self.lines())
-        reader = csv.reader(lines, delimiter=delimiter or "\ud800", strict=True, skipinitialspace=bool(delimiter))
+        reader = csv.reader(
+            lines, delimiter=dialect.delimiter or "\ud800", strict=True, skipinitialspace=dialect.padded
+        )
         number = 1
         try:
             for cells in reader:
