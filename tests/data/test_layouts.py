@@ -311,6 +311,8 @@ def test_settings_that_do_not_apply_are_refused(read):
         read("a.jsonl", JSON_LINES, "decoder", header=True)
     with pytest.raises(InputError, match=r"data\.columns"):
         read("a.txt", "Once upon a time.\n", "decoder", columns="text")
+    with pytest.raises(InputError, match=r"data\.encoding"):
+        open_corpus("demo:val", "decoder", encoding="utf-16")
 
 
 def test_the_log_says_that_two_books_are_prompts_and_answers(write, log):

@@ -112,6 +112,8 @@ def _open(name: str, options: Options, inherits: bool = False) -> Corpus:
     """`inherits` says that the options are another corpus's, so those that do not apply here are no mistake."""
     sources: list[Table | Path] = []
     if name.startswith(("tfds:", "demo:")):
+        if options.encoding != "utf-8" and not inherits:
+            raise InputError(f"{name}: data.encoding (--encoding) applies only to files")
         sources = [tfds.table(name, whole_shards=options.legacy) if name.startswith("tfds:") else demo.table(name)]
         corpus = _from_sources(name, sources, options)
         absolute_name = name
