@@ -34,7 +34,7 @@ def test_generating_and_scoring_name_unknown_characters(command, tmp_path):
     [
         ("t5", "The cat sat.\t我喜欢喝茶。", "targets"),
         ("marian", "The cat sat.\t我喜欢喝茶。", "targets"),
-        ("t5", "the cat sat on the mat and the dog runs in the park 我喜欢喝茶。\tThe cat sat.", "sources"),
+        ("t5", "the cat sat on the mat and the dog runs in the park: 我喜欢喝茶。\tThe cat sat.", "sources"),
         ("gpt2", "The cat sat.\t我喜欢喝茶。", "answers"),
     ],
 )

@@ -1,10 +1,11 @@
 """What transformers and CTranslate2 make of a Hugging Face folder. The slow tests run it in the peers' Python.
 
 Usage: ask_peers.py FOLDER REQUEST.json ANSWER.pickle. The request has `texts`, and may have `generate` (options for
-transformers) and `ctranslate2` (options for its translator).
+transformers), `ctranslate2` (options for its translator), `tokenizer` (a class in place of AutoTokenizer) and `score`.
 """
 
 import json
+import math
 import pickle
 import sys
 import tempfile
@@ -23,6 +24,12 @@ def generate(model, tokenizer, text, options):
     return tokenizer.decode(new, skip_special_tokens=True)
 
 
+@torch.no_grad()
+def perplexity(model, sequences):
+    losses = [model(x, labels=x).loss * (x.shape[1] - 1) for x in (torch.tensor([ids]) for ids in sequences)]
+    return math.exp(sum(losses) / sum(len(ids) - 1 for ids in sequences))
+
+
 def convert_and_translate(folder, tokenizer, texts, options):
     import ctranslate2
 
@@ -35,7 +42,7 @@ def convert_and_translate(folder, tokenizer, texts, options):
 
 def main(folder, request_file, answer_file):
     request = json.loads(Path(request_file).read_text())
-    texts, tokenizer = request["texts"], tf.AutoTokenizer.from_pretrained(folder)
+    texts, tokenizer = request["texts"], getattr(tf, request.get("tokenizer", "AutoTokenizer")).from_pretrained(folder)
     head = HEADS.get(tf.AutoConfig.from_pretrained(folder).model_type, tf.AutoModelForCausalLM)
     model, loading = head.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not loading["missing_keys"], loading
@@ -50,6 +57,10 @@ def main(folder, request_file, answer_file):
     answer = {"ids": ids, "decoded": decoded, "inputs": inputs, "logits": logits}
     if "generate" in request:
         answer["generated"] = [generate(model, tokenizer, text, request["generate"]) for text in texts]
+    if "score" in request:
+        answer["perplexity"] = perplexity(model, [[*row, tokenizer.eos_token_id] for row in ids])
+    if tokenizer.chat_template:
+        answer["chat"] = tokenizer.apply_chat_template([{"role": "user", "content": texts[0]}], tokenize=False)
     if "ctranslate2" in request:
         answer["ctranslate2"] = convert_and_translate(folder, tokenizer, texts, request["ctranslate2"])
     Path(answer_file).write_bytes(pickle.dumps(answer))

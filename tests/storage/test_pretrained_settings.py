@@ -1,12 +1,13 @@
 """What a pretrained model brings beside its weights: used as transformers uses it, and kept in every export."""
 
 import json
+import math
 
 import pytest
 
 import transformer_jax as tj
 from tests.golden.variants import TEXTS, VARIANTS, edited, expected, variant
-from tests.support import assert_refused
+from tests.support import assert_refused, metrics
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 
@@ -43,7 +44,12 @@ def test_a_text_gets_the_tokens_that_transformers_gives_it(name, exported, tmp_p
 
 
 @pytest.mark.parametrize(
-    "name", ["end tokens", "older fields", "greedy", pytest.param("top-k of one", marks=pytest.mark.slow)]
+    "name",
+    [
+        "end tokens",
+        "greedy",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("older fields", "top-k of one")),
+    ],
 )
 def test_the_models_own_settings_give_the_text_of_transformers(name, exported, command, tmp_path):
     folder = exported(variant(name, tmp_path))
@@ -168,3 +174,21 @@ def test_a_folder_of_format_2_keeps_the_start_tokens_that_it_was_trained_with(co
     decoder, translator = (tj.load(tmp_path / name).tokenizer for name in ("old greedy", "old unigram start"))
     assert (decoder.as_document([5]), decoder.for_new_run().as_document([5])) == ([0, 5, 0], [5, 0])
     assert (translator.as_source([5]), translator.for_new_run().as_source([5])) == ([5, 1], [0, 5, 1])
+
+
+@pytest.mark.slow
+def test_fine_tuning_keeps_what_the_model_brought(command, exported, tmp_path):
+    folder, corpus = variant("end tokens", tmp_path), rows(tmp_path, *({"text": text} for text in TEXTS * 8))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    settings = {"train.init_from": folder, "data.train": corpus, "data.val": corpus, "train.steps": 1}
+    settings |= {"optimizer.learning_rate": 1e-9, "train.log_every": 1}
+    overrides = (f"--config.{key}={value}" for key, value in settings.items())
+    assert command("train", "--config", "finetune", "--workdir", tmp_path / "run", *overrides)[0] == 0
+    loss = math.log(expected("end tokens")["perplexity"])
+    assert metrics(tmp_path / "run", "val_loss")[-1][1] == pytest.approx(loss, rel=1e-4)
+    again = exported(tmp_path / "run")
+    assert (again / "chat_template.jinja").read_text() == TEMPLATE
+    assert read(again, "generation_config").items() >= read(folder, "generation_config").items()
+    for model in tj.load(tmp_path / "run"), tj.load(again):
+        assert model.config.dropout == 0
+        assert model.generate(TEXTS[:1]) == [expected("end tokens")["continuation"]]

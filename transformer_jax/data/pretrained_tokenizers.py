@@ -193,7 +193,6 @@ class PipelineTokenizer(_Pretrained):
             raise InputError(f"{folder / PIPELINE} is damaged: {error!r}") from None
         self._set_vocabulary(ids, template, self._special.values())
         self.unknown_id = spec["model"].get("unk_id", ids.get(spec["model"].get("unk_token")))
-        self._word_part = spec["model"].get("continuing_subword_prefix") or ""
         self._lossless = "merges" in spec["model"]  # transformers tidies no spaces after byte-pair encoding
         self._byte_level = (spec.get("decoder") or {}).get("type") == "ByteLevel"
 
@@ -207,9 +206,6 @@ class PipelineTokenizer(_Pretrained):
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         texts = [self._pipeline.decode(self._text_ids(ids)) for ids in sequences]
         return texts if self._lossless else [self._tidy(text) for text in texts]
-
-    def piece_text(self, token: int) -> str:
-        return super().piece_text(token).removeprefix(self._word_part)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         if not self._byte_level:

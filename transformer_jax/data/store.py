@@ -167,7 +167,7 @@ def _document(ids: list[int], tokenizer: Tokenizer, kind: str) -> list[int]:
 
 def _unscored_bytes(document: list[int], tokenizer: Tokenizer) -> int:
     """Nothing predicts a document's first token, which is text where there is no start token."""
-    return 0 if document[0] in tokenizer.special_ids else len(tokenizer.piece_text(document[0]).encode())
+    return 0 if document[0] in tokenizer.special_ids else len(tokenizer.decode([document[:1]])[0].encode())
 
 
 def _pair(

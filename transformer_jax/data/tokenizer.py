@@ -99,10 +99,6 @@ class Tokenizer(abc.ABC):
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The name of each token."""
 
-    def piece_text(self, token: int) -> str:
-        """What one token writes, with the space that it may start with."""
-        return self.decode([[token]])[0]
-
     @abc.abstractmethod
     def files(self) -> dict[str, bytes]:
         """All that a model folder must hold to restore it, by file name."""

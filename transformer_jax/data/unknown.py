@@ -1,9 +1,9 @@
 """Characters that a tokenizer lacks: finding them, naming them, and refusing text that is largely made of them."""
 
 import collections
-import itertools
 import logging
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -43,31 +43,34 @@ class Tally:
         pattern = re.compile(f"[{re.escape(lacking)}]")
         encode = tokenizer.encode_targets if self.targets else tokenizer.encode
         for index, text in enumerate(texts):
-            if not (found := pattern.findall(text)):
+            if not pattern.search(text):
                 continue
-            # A character that is unknown alone may be known in its place, as an accent is after its letter.
-            if tokenizer.unknown_id is None or tokenizer.unknown_id in (
-                encoded[index] if encoded else encode([text])[0]
-            ):
-                self.counts.update(found)
-                self.first = self.first or where(index)
+            # What is unknown alone may be known in its place: in a language tag, or as an accent after its letter.
+            if tokenizer.unknown_id is not None:
+                [ids] = [encoded[index]] if encoded else encode([text])
+                if tokenizer.unknown_id not in ids:
+                    continue
+            for found in pattern.finditer(text):
+                with_letter = text[max(found.start() - 1, 0) : found.end()]
+                if not unicodedata.combining(found[0]) or tokenizer.lacks(with_letter, self.targets):
+                    self.counts[found[0]] += 1
+                    self.first = self.first or where(index)
 
     def describe(self, of: str = "") -> str:
         names = [f"{character!r} ({count:,})" for character, count in self.counts.most_common(NAMED)]
         others = f" and {len(self.counts) - NAMED:,} others" if len(self.counts) > NAMED else ""
         return (
-            f"{self.counts.total():,} character(s){of} ({self.share:.1%}) are unknown to the model's tokenizer, "
+            f"{self.counts.total():,} character(s){of} ({100 * self.share:.3g}%) are unknown to the model's tokenizer, "
             f"the first in {self.first}: {', '.join(names)}{others}"
         )
 
 
 def _shared_prefix_characters(texts: Sequence[str]) -> int:
-    """A task's prefix, such as T5 needs, would water down the share of unknown characters in the text after it."""
-    first, last = min(texts, default=""), max(texts, default="")  # what these two share, all do
-    if first == last:
+    """A task's prefix, such as T5's "summarize: ", would water down the share of unknown characters after it."""
+    prefix = "".join(texts[0].partition(": ")[:2]) if texts else ""
+    if not prefix.endswith(": ") or not all(text.startswith(prefix) for text in texts):
         return 0
-    words = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first.split(), last.split(), strict=False))
-    return sum(len(word) for word, _ in words) * len(texts)
+    return len("".join(prefix.split())) * len(texts)
 
 
 def warn(tokenizer: Tokenizer, texts: Sequence[str], where: Callable[[int], str]) -> None:

@@ -36,8 +36,13 @@ def load(folder: Path) -> SavedModel:
     settings = generation.read(folder, theirs, config.kind)
     templates = {path.name: read_bytes(path).decode(errors="replace") for path in sorted(folder.glob(CHAT_TEMPLATES))}
     try:
-        kept = {"generation": settings, "config": configs.kept(theirs), "chat_templates": templates}
-        conventions = dataclasses.replace(IMPORTED, **theirs.get(TEXT_KEY, {}), **kept)
+        conventions = dataclasses.replace(
+            IMPORTED,
+            generation=settings,
+            config=configs.kept(theirs),
+            chat_templates=templates,
+            **theirs.get(TEXT_KEY, {}),
+        )
         decode = _decode(family, theirs)
         if config.kind == "encoder-decoder":
             decode = generation.beam_search(settings, decode)

@@ -36,7 +36,7 @@ _TYPES: dict[str, Any] = {
     "bad_words_ids": [[Natural]],
 }
 # The settings that change transformers' output and not ours, with the value at which they do nothing.
-_UNUSED = {
+_UNUSED: dict[str, Any] = {
     "repetition_penalty": 1,
     "encoder_repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
