@@ -97,7 +97,8 @@ def write_tokens(
     tallies = unknown.Tally(tokenizer), unknown.Tally(tokenizer, targets=True)
     with progress_bar("Tokenising", None) as update:
         for block in _blocks(corpus.read()):
-            paired, kept = len(block[0].texts) == 2, []
+            paired = len(block[0].texts) == 2
+            kept: list[list[int]] = []
             sides = [[example.texts[side] for example in block] for side in range(1 + paired)]
             if kind == "encoder-decoder":
                 sides[0] = list(map(tokenizer.clean_source, sides[0]))

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from transformer_jax.data import pipelines
 from transformer_jax.data.conventions import INVISIBLE, SPACES
@@ -30,8 +31,6 @@ def in_pipeline(content: bytes) -> bytes:
 
 def in_sentencepiece(content: bytes) -> bytes:
     """That SentencePiece model, cleaning first."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
     model = ModelProto.FromString(content)
     model.normalizer_spec.name = "user_defined"
     model.normalizer_spec.precompiled_charsmap = _with_cleaning(model.normalizer_spec.precompiled_charsmap)
@@ -42,8 +41,6 @@ def in_sentencepiece(content: bytes) -> bytes:
 @functools.cache
 def _with_cleaning(table: bytes) -> bytes:
     """SentencePiece normalises by a compiled table of replacements. This adds ours to one, which may be empty."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
     sentencepiece.set_min_log_level(2)
     rules = {}
     if table:
@@ -67,7 +64,7 @@ def _compositions() -> Iterator[tuple[str, str]]:
         if unicodedata.is_normalized("NFD", character):
             continue
         composed = unicodedata.normalize("NFC", character)
-        base, *marks = unicodedata.normalize("NFD", character)
+        base, *marks = list(unicodedata.normalize("NFD", character))
         spellings = {character}
         for order in map("".join, itertools.permutations(marks)):
             spellings |= {unicodedata.normalize("NFC", base + order[:n]) + order[n:] for n in range(len(order))}
