@@ -5,7 +5,7 @@ BIN := .venv/bin
 PYENV := $(shell pyenv versions --bare 2>/dev/null | sort -rV | paste -sd: -)
 PYTHON ?= $(shell PYENV_VERSION=$(PYENV) $(UV) python find --system 3.13 2>/dev/null || command -v python3)
 
-.PHONY: setup demo test test-slow test-hardware lint
+.PHONY: setup demo test test-slow test-hardware gpu-work lint
 
 setup: .venv/.ready
 
@@ -23,6 +23,13 @@ PLATFORM ?= cuda
 test-hardware: setup
 	JAX_PLATFORMS=$(PLATFORM),cpu $(BIN)/pytest -m "" tests/kernels --ignore tests/kernels/test_loss.py \
 		tests/training/test_step.py::test_a_whole_step_through_a_kernel_gives_the_xla_loss_and_gradients
+
+# All the checks and benchmarks that need a GPU; docs/kernels.md lists the parts. It sets nothing up, so that it also
+# works in a machine's own environment.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
+gpu-work:
+	$(GPU_PYTHON) benchmarks/gpu_work.py $(PARTS) $(if $(OUT),--out "$(OUT)") \
+		$(if $(MULTI30K),--multi30k "$(MULTI30K)") $(if $(FLAX),--flax "$(FLAX)")
 
 lint: setup
 	$(BIN)/ruff check .

@@ -2,8 +2,9 @@ import json
 import re
 
 import pytest
+import safetensors.numpy
 
-from tests.support import MICRO, finish, start
+from tests.support import FIXTURES, MICRO, assert_refused, finish, start
 from transformer_jax.benchmark.plan import collective_bytes
 
 
@@ -21,6 +22,14 @@ def test_benchmark_decode_prints_a_table(command, kind):
     row = dict(zip(*(re.split(" {2,}", line) for line in out.splitlines()), strict=True))
     assert (row["device"], row["batch"], row["length"]) == ("8 x cpu", "3", "32")
     assert float(row["step_ms"]) == pytest.approx(float(row["ms"].replace(",", "")) / 32, rel=0.02)
+
+
+def test_a_benchmark_times_and_names_the_model_of_init_from(command, tmp_path):
+    export, settings = FIXTURES / "format1" / "export", "--config.train.batch_tokens=512"
+    (row,) = json.loads(command("benchmark", "train", f"--config.train.init_from={export}", settings, "--json")[1])
+    weights = safetensors.numpy.load_file(export / "params.safetensors")
+    assert (row["model"], row["parameters"]) == (str(export), sum(x.size for x in weights.values()))
+    assert_refused(command("benchmark", "train", f"--config.train.init_from={tmp_path / 'absent'}"), "absent")
 
 
 def test_plan_divides_the_state_over_the_devices():

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 
 import pytest
@@ -7,6 +8,7 @@ from transformer_jax import timing
 from transformer_jax.benchmark import attention, workloads
 from transformer_jax.benchmark.workloads import AttentionCase
 from transformer_jax.errors import InputError
+from transformer_jax.kernels.attention import interpret
 
 SMALL = AttentionCase(2, 128, 1, 64, causal=True, mean_segment=30)
 
@@ -47,11 +49,14 @@ def test_bad_names_are_refused_before_any_timing(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"causal": False, "mean_segment": None}, {"window": 9}])
-def test_splash_is_given_the_same_problem(changes):
+def test_splash_is_given_the_same_problem(changes, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     if not ON_CPU and "splash" not in attention.implementations(SMALL):
         pytest.skip("Splash needs a TPU, or a CPU to interpret it")
     case = dataclasses.replace(SMALL, **changes)
-    assert attention.measure(case, attention.candidate("splash", case))["error"] < (1e-5 if ON_CPU else 2e-2)
+    with interpret("tpu") if ON_CPU else contextlib.nullcontext():
+        figures = attention.measure(case, attention.candidate("splash", case))
+    assert figures["kernel"] == "splash 128x128" and figures["error"] < (1e-5 if ON_CPU else 2e-2)
 
 
 @pytest.mark.slow

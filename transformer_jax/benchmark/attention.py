@@ -16,6 +16,8 @@ from transformer_jax.kernels.attention import dot_product_attention, key_ranges,
 from transformer_jax.kernels.attention.call import Call
 from transformer_jax.kernels.attention.ranges import Pattern
 from transformer_jax.kernels.attention.verify import output_and_gradients
+from transformer_jax.kernels.devices import prefers_bfloat16
+from transformer_jax.kernels.tuning import Rows, Tuner
 from transformer_jax.kernels.tuning.trials import relative_error
 from transformer_jax.timing import median_ms
 
@@ -32,13 +34,7 @@ def run(cases: Iterable[str] | Mapping[str, AttentionCase] | None = None) -> lis
     A row holds `case`, `implementation`, `shape`, `dtype`, `device` and what `measure` returns. If an implementation
     fails, its figures are None and `note` says why. On a CPU the named cases are scaled down, and `case` says so.
     """
-    if not isinstance(cases, Mapping):
-        names = list(cases or ATTENTION)
-        if unknown := [name for name in names if name not in ATTENTION]:
-            raise InputError(f"there is no attention case {unknown[0]!r}: choose from {', '.join(ATTENTION)}")
-        cases = {name: ATTENTION[name] for name in names}
-        if _on_cpu():
-            cases = {f"{name} (scaled down)": case.scaled_down() for name, case in cases.items()}
+    cases = cases if isinstance(cases, Mapping) else named_cases(cases or ATTENTION)
     rows = []
     for name, case in cases.items():
         about = {"shape": list(case.shape), "dtype": _dtype(), "device": jax.devices()[0].device_kind}
@@ -46,22 +42,47 @@ def run(cases: Iterable[str] | Mapping[str, AttentionCase] | None = None) -> lis
             try:
                 figures = measure(case, candidate(implementation, case)) | {"note": ""}
             except Exception as error:  # out of memory, or a compiler's refusal: the other rows still count
-                figures = dict.fromkeys(("ms", "tflops", "memory_mib", "error"))
+                figures = dict.fromkeys(("kernel", "ms", "tflops", "memory_mib", "error"))
                 figures["note"] = f"{type(error).__name__}: {str(error)[:200]}"
             rows.append({"case": name, "implementation": implementation, **about, **figures})
     return rows
 
 
-def implementations(case: AttentionCase) -> list[str]:
-    """Ours that can run the case, then "dense" (JAX's plain attention) if it fits, and Splash on a TPU."""
-    pattern = Pattern(case.causal, case.window, "self" if case.mean_segment else "none")
-    call = Call(
-        _dtype(), case.batch, case.length, case.length, case.heads, case.heads, case.head_dim, case.head_dim, pattern
+def named_cases(names: Iterable[str]) -> dict[str, AttentionCase]:
+    """Those of `workloads.ATTENTION`, scaled down on a CPU."""
+    names = list(names)
+    if unknown := [name for name in names if name not in ATTENTION]:
+        raise InputError(f"there is no attention case {unknown[0]!r}: choose from {', '.join(ATTENTION)}")
+    if _on_cpu():
+        return {f"{name} (scaled down)": ATTENTION[name].scaled_down() for name in names}
+    return {name: ATTENTION[name] for name in names}
+
+
+def call_of(case: AttentionCase) -> Call:
+    """The case as the kernels see it on this machine."""
+    segments = case.segments()
+    return Call(
+        _dtype(),
+        case.batch,
+        queries=case.length,
+        keys=case.length,
+        heads=case.heads,
+        kv_heads=case.heads,
+        head_dim=case.head_dim,
+        value_dim=case.head_dim,
+        pattern=Pattern(case.causal, case.window, "none" if segments is None else "self"),
+        most_segments=None if segments is None else int(segments.max()),
     )
-    names = [name for name in ("pallas", "cudnn", "xla") if not selection.obstacle(name, call)]
-    if case.batch * case.heads * case.length**2 <= MOST_DENSE_SCORES:
-        names.append("dense")
-    return [*names, "splash"] if jax.default_backend() == "tpu" else names
+
+
+def fits_densely(case: AttentionCase) -> bool:
+    return case.batch * case.heads * case.length**2 <= MOST_DENSE_SCORES
+
+
+def implementations(case: AttentionCase) -> list[str]:
+    """Those that can run the case here, and "dense" (JAX's plain attention) if it fits."""
+    names = [name for name in (*selection.FUSED, "xla") if not selection.obstacle(name, call_of(case))]
+    return [*names, "dense"] if fits_densely(case) else names
 
 
 def candidate(implementation: str, case: AttentionCase) -> Candidate:
@@ -70,8 +91,6 @@ def candidate(implementation: str, case: AttentionCase) -> Candidate:
     ids = None if segments is None else jnp.asarray(segments)
     if implementation == "dense":
         return functools.partial(jax_attention, case), ids
-    if implementation == "splash":
-        return splash(case), ids
     attend = functools.partial(dot_product_attention, implementation=implementation)
     if ids is None:
         return lambda q, k, v, _: attend(q, k, v, causal=case.causal, window=case.window), None
@@ -80,18 +99,25 @@ def candidate(implementation: str, case: AttentionCase) -> Candidate:
 
 
 def measure(case: AttentionCase, contender: Candidate, check: bool = True) -> dict[str, Any]:
-    """Forward plus backward: `ms`, useful `tflops`, `memory_mib` with inputs and results, and the relative `error`."""
+    """Forward plus backward: `ms`, useful `tflops`, `memory_mib` with inputs and results, and the relative `error`.
+
+    An implementation with several variants runs at its fastest, which `kernel` names.
+    """
     attend, mask = contender
     arrays = [jax.random.normal(key, case.shape, _dtype()) for key in jax.random.split(jax.random.key(0), 4)]
 
     def both(arrays: list[Array], mask: Any) -> tuple[Array, ...]:
         return output_and_gradients(lambda q, k, v: attend(q, k, v, mask), *arrays)
 
-    compiled = jax.jit(both).lower(arrays, mask).compile()
+    ids = case.segments()
+    tuner = Tuner(gradients=True, rows=None if ids is None else Rows(ids, ids, int(ids.max())))
+    compiled = tuner.traced(lambda: jax.jit(both).trace(arrays, mask)).lower().compile()
     ms, used = median_ms(lambda: compiled(arrays, mask)), compiled.memory_analysis()
     memory = used and (used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes) / 2**20
     error = _error(case, arrays, compiled(arrays, mask)) if check else None
-    return {"ms": ms, "tflops": 3.5 * attention_flops(case) / ms / 1e9, "memory_mib": memory, "error": error}
+    kernel = ", ".join(tuner.kernels("attention")) or None
+    tflops = 3.5 * attention_flops(case) / ms / 1e9
+    return {"kernel": kernel, "ms": ms, "tflops": tflops, "memory_mib": memory, "error": error}
 
 
 def jax_attention(
@@ -102,26 +128,6 @@ def jax_attention(
     return jax.nn.dot_product_attention(
         q, k, v, mask=mask, is_causal=case.causal, local_window_size=_reach(case), implementation=implementation
     )
-
-
-def splash(case: AttentionCase) -> Callable[..., Array]:
-    """JAX's Splash attention for TPUs, with blocks as large as ours."""
-    from jax.experimental.pallas.ops.tpu import splash_attention as library
-
-    shape, reach = (case.length, case.length), _reach(case)
-    whole = library.CausalMask if case.causal else library.FullMask
-    mask = library.LocalMask(shape, reach, offset=0) if reach else whole(shape)
-    sizes = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
-    blocks: dict[str, Any] = {f"block_{name}": min(case.length, 512) for name in sizes}
-    kernel = library.make_splash_mha_single_device(
-        library.MultiHeadMask([mask] * case.heads), block_sizes=library.BlockSizes(**blocks), interpret=_on_cpu()
-    )
-
-    def one_row(q: Array, k: Array, v: Array, ids: Array | None) -> Array:
-        heads_first = (x.swapaxes(0, 1) for x in (q * case.head_dim**-0.5, k, v))
-        return kernel(*heads_first, segment_ids=None if ids is None else library.SegmentIds(ids, ids)).swapaxes(0, 1)
-
-    return jax.vmap(one_row)
 
 
 def plot(path: str | os.PathLike[str], lengths: Sequence[int] | None = None) -> list[dict[str, Any]]:
@@ -184,4 +190,4 @@ def _on_cpu() -> bool:
 
 
 def _dtype() -> str:
-    return "float32" if _on_cpu() else "bfloat16"
+    return "bfloat16" if prefers_bfloat16() else "float32"

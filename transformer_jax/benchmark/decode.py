@@ -44,14 +44,20 @@ def run(config: Config, batches: Sequence[int] = (), profile: str | None = None)
 def _measure(model: Model, batch: int, length: int, profile: str | None) -> dict[str, Any]:
     translates, tokenizer = model.config.kind == "encoder-decoder", model.tokenizer
     ids = np.random.default_rng(0).integers(2, tokenizer.vocab_size, (batch, length - translates))
+    texts = tokenizer.decode(ids.tolist())
     if translates:
-        call = functools.partial(model.translate, tokenizer.decode(ids.tolist()), warn=False)
+        call = functools.partial(model.translate, texts, warn=False)
     else:
-        call = functools.partial(model.generate, tokenizer.decode(ids.tolist()), length, temperature=0)
+        call = functools.partial(model.generate, texts, length, temperature=0)
     began = time.perf_counter()
     lengths = list(map(len, tokenizer.encode(call())))
     first = time.perf_counter() - began
     ms = median_ms(call, repeats=3, sample_seconds=0)  # every host must make the same number of calls
+    prefill_ms = decoding_speed = None
+    if not translates:  # the prefill is the time to the first token
+        first_token = functools.partial(model.generate, texts, 1, temperature=0)
+        prefill_ms = median_ms(first_token, repeats=3, sample_seconds=0)
+        decoding_speed = round((sum(lengths) - batch) / (ms - prefill_ms) * 1e3) if ms > prefill_ms else None
     if profile:
         with jax.profiler.trace(profile):
             call()
@@ -66,6 +72,8 @@ def _measure(model: Model, batch: int, length: int, profile: str | None) -> dict
         "ms": ms,
         "step_ms": ms / max(*lengths, 1),
         "tokens_per_second": round(sum(lengths) / ms * 1e3),
+        "prefill_ms": prefill_ms,
+        "decode_tokens_per_second": decoding_speed,
         "utilisation": costs.utilisation(costs.decoding_flops(model.config, length, lengths, beams) / ms * 1e3),
         "peak_memory_mib": costs.peak_memory() >> 20,
     }

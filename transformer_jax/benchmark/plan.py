@@ -13,6 +13,7 @@ from transformer_jax.benchmark import synthetic
 from transformer_jax.benchmark.train import trainer_for
 from transformer_jax.config.schema import Config
 from transformer_jax.training import costs
+from transformer_jax.training.chips import CHIPS
 
 USABLE_MEMORY = 0.75  # the share of a GPU that JAX takes by default; as good a margin for a TPU
 COLLECTIVE = re.compile(r" = (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?\(")
@@ -29,7 +30,7 @@ def plan(config: Config, devices: int, chip: str) -> dict[str, Any]:
     compiled: Any = trainer_for(config, batch, mesh).compile(batch)
     memory, flops = compiled.memory_analysis(), costs.step_flops(config, batch)
     needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    usable = int(costs.CHIPS[chip].gibibytes * 2**30 * USABLE_MEMORY)
+    usable = int(CHIPS[chip].gibibytes * 2**30 * USABLE_MEMORY)
     return {
         "parameters": costs.parameter_count(config.model),
         "mesh": dict(mesh.shape),
@@ -41,7 +42,7 @@ def plan(config: Config, devices: int, chip: str) -> dict[str, Any]:
         "chip": chip,
         "usable_bytes": usable,
         "fits": needed <= usable,
-        "seconds_per_step_at_peak": flops / (devices * costs.CHIPS[chip].teraflops * 1e12),
+        "seconds_per_step_at_peak": flops / (devices * CHIPS[chip].teraflops * 1e12),
     }
 
 

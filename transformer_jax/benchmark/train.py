@@ -41,6 +41,7 @@ def run(
         began = time.perf_counter()
         update = trainer.compile(batch, tuner)
         compile_seconds, state = time.perf_counter() - began, trainer.initial_state()
+        state, first = update(state, batch, np.int32(1))
 
         def steps(count: int) -> None:
             nonlocal state
@@ -63,6 +64,7 @@ def run(
             "attention": ", ".join(tuner.kernels("attention")) or "xla",
             "row_kernels": "pallas" in (*tuner.kernels("norm"), *tuner.kernels("loss")),
             "batch": "{} x {}".format(*on_host.labels.shape),
+            "first_loss": float(first.loss),
             "compile_s": compile_seconds,
             "step_ms": ms,
             "tokens_per_second": round(on_host.labels.size / ms * 1e3),

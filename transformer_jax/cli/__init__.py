@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from transformer_jax.cli import (
     attention,
     benchmark,
+    check,
     evaluate,
     export,
     generate,
@@ -21,7 +22,7 @@ from transformer_jax.cli import (
 )
 from transformer_jax.errors import DeviceLostError, InputError, memory_advice
 
-COMMANDS = (train, translate, generate, evaluate, attention, export, plan, benchmark)
+COMMANDS = (train, translate, generate, evaluate, attention, export, plan, benchmark, check)
 MEMORY_ADVICE = "These need less: --dtype bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
 
 

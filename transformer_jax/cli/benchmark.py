@@ -2,9 +2,9 @@
 
 import argparse
 import json
-from typing import Any
 
 from transformer_jax.cli import options
+from transformer_jax.cli.table import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from transformer_jax.config import load_config
-
     if args.kind == "attention":
         from transformer_jax.benchmark import attention
 
@@ -38,25 +36,18 @@ def run(args: argparse.Namespace) -> None:
             attention.plot(args.plot)
         rows = attention.run(args.cases or None)
     else:
-        config, leads = load_config(args.config, args.overrides), options.join_hosts(args)
+        leads = options.join_hosts(args)
         from transformer_jax.benchmark import decode, train
+        from transformer_jax.training.costs import parameter_count
+        from transformer_jax.training.resolve import resolve_config
 
+        config = resolve_config(args.config, args.overrides, f"benchmark {args.kind}")
         if args.kind == "train":
             rows = train.run(config, args.sentence_tokens, args.profile)
         else:
             rows = decode.run(config, args.batch, args.profile)
         if not leads:
             return
-    print(json.dumps(rows) if args.json else _table(rows))
-
-
-def _table(rows: list[dict[str, Any]]) -> str:
-    def show(value: Any) -> str:
-        if isinstance(value, float):
-            return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
-        return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
-
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    cells = [names, *([show(row.get(name)) for name in names] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+        model = {"model": config.train.init_from or args.config, "parameters": parameter_count(config.model)}
+        rows = [model | row for row in rows]
+    print(json.dumps(rows) if args.json else table(rows))

@@ -1,8 +1,8 @@
 """What tuning keeps on this host's disk: each problem's results, and the kernels that hung or crashed."""
 
 import contextlib
+import functools
 import hashlib
-import importlib.metadata
 import json
 import re
 import threading
@@ -30,9 +30,15 @@ def machine() -> dict[str, str]:
 
 
 def machine_folder() -> Path:
-    """One for each chip, JAX and release of our kernels."""
-    name = "{chip} jax {jax} release {}".format(importlib.metadata.version("transformer-jax"), **machine())
+    """One for each chip, each JAX and each state of our kernels' source."""
+    name = "{chip} jax {jax} {}".format(_source_digest(), **machine())
     return cache_folder() / "kernels" / re.sub(r"[^\w.]+", "-", name)
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
 
 
 class ResultCache:
