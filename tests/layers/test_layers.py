@@ -5,8 +5,10 @@ import pytest
 from flax import linen as nn
 
 import transformer_jax as tj
+from tests.support import assert_trees_close, random_params, small_config
 from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import Rotation, segment_positions
+from transformer_jax.layers.stack import Stack, unstack
 
 X = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)
 
@@ -50,3 +52,32 @@ def test_rotary_angles_keep_far_positions_apart_in_bfloat16(position, cosine):
 
 def test_positions_restart_in_each_segment():
     assert segment_positions(jnp.array([[3, 3, 3, 1, 1, 0, 0]])).tolist() == [[0, 1, 2, 0, 1, 0, 0]]
+
+
+@pytest.mark.parametrize("setting", [{"positions": "rope"}, {"positions": "relative"}, {"window": 2}], ids=str)
+def test_a_block_on_its_own_computes_what_it_does_in_a_model(setting):
+    config = small_config(kind="decoder", width=8, heads=2, decoder_layers=1, **setting)
+    stack = random_params(config)["decoder"]
+    expected, _ = Stack(config, 1, causal=True).apply({"params": stack}, X)
+    own = unstack(stack["layers"])[0] | {name: table for name, table in stack.items() if name != "layers"}
+    for mask in {"causal": True}, {"ranges": tj.key_ranges(2, 5, 5, causal=True, window=config.window)}:
+        np.testing.assert_allclose(tj.Block(config).apply({"params": own}, X, **mask), expected, atol=1e-5)
+    without = tj.Block(small_config(width=8, heads=2)).apply({"params": own}, X, causal=True)
+    assert abs(without - expected).max() > 1e-3
+
+
+def test_a_block_refuses_ranges_that_lack_its_window():
+    with pytest.raises(ValueError, match="window=2, so give that to key_ranges"):
+        tj.Block(small_config(width=8, window=2)).init(jax.random.key(0), X, ranges=tj.key_ranges(2, 5, 5))
+
+
+def test_a_block_with_remat_keeps_less_for_the_same_gradients():
+    def gradients_and_kept(remat):
+        block = tj.Block(small_config(width=8, heads=2, remat=remat))
+        seeds, variables = np.uint32([1, 2]), block.init(jax.random.key(0), X)
+        _, pull = jax.vjp(lambda variables: block.apply(variables, X, causal=True, dropout_seeds=seeds), variables)
+        return pull(X), sum(np.size(x) for x in jax.tree.leaves(pull))
+
+    (expected, all_kept), (gradients, kept) = gradients_and_kept("none"), gradients_and_kept("full")
+    assert_trees_close(gradients, expected, atol=1e-5)
+    assert kept < all_kept / 2

@@ -1,8 +1,10 @@
 """One layer of the encoder or the decoder."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
@@ -13,7 +15,9 @@ from transformer_jax.layers.attention import KeyValues, MultiHeadAttention
 from transformer_jax.layers.config import LayerConfig
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.norm import Norm
-from transformer_jax.layers.positions import Rotation
+from transformer_jax.layers.positions import Rotation, relative_bias
+
+REMAT_POLICIES = {"products": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 
 
 class Block(nn.Module):
@@ -21,6 +25,8 @@ class Block(nn.Module):
 
     `[batch, length, width]` -> the same shape. `config` is a `ModelConfig`. Keywords such as `causal` and
     `segment_ids` go to the self-attention, and those in the dict `memory_visibility` to the cross-attention.
+    Rotary and relative positions act in the block; sinusoidal and learned ones are for the caller to add to its input.
+    Of a `window_pattern`, a block on its own takes the first letter.
     """
 
     config: LayerConfig
@@ -46,13 +52,33 @@ class Block(nn.Module):
             Norm(c.norm, c.norm_epsilon, c.row_kernels) for _ in range(3)
         )
 
+    @nn.compact
     def __call__(
         self,
         x: Float[Array, "batch length width"],
         memory: Float[Array, "batch keys width"] | None = None,
         **options: Any,
     ) -> Float[Array, "batch length width"]:
-        return self.with_cache(x, memory, **options)[0]
+        """The block on its own. It does here what a `Stack` does once for all its layers."""
+        c, index = self.config, jnp.arange(x.shape[1])[None]
+        ranges = options.get("ranges")
+        if c.positions == "rope" and options.get("rotation") is None:
+            options["rotation"] = Rotation.at(index, c.head_size, c.rope_base)
+        if c.positions == "relative":
+            table = self.param("relative_bias", nn.initializers.zeros, (c.relative_buckets, c.heads))
+            causal = options.get("causal", False) if ranges is None else ranges.pattern.causal
+            bias = relative_bias(jnp.asarray(table), index[:, None] - index[..., None], c.relative_max_distance, causal)
+            options["bias"] = bias if options.get("bias") is None else bias + options["bias"]
+        (window,) = c.layer_windows(1)
+        if window and ranges is None:
+            options["window"] = window if options.get("window") is None else min(window, options["window"])
+        elif window and min(ranges.pattern.window or math.inf, x.shape[1]) > window:
+            raise ValueError(f"the config has window={window}, so give that to key_ranges too")
+
+        def layer(block: Block, x: Array, memory: Array | None) -> Array:
+            return block.with_cache(x, memory, **options)[0]
+
+        return (layer if c.remat == "none" else nn.remat(layer, policy=REMAT_POLICIES[c.remat]))(self, x, memory)
 
     def with_cache(
         self,

@@ -13,13 +13,11 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from transformer_jax.kernels.attention import key_ranges
 from transformer_jax.kernels.dropout import Seeds, fold_optional
 from transformer_jax.layers.attention import KeyValues
-from transformer_jax.layers.block import Block
+from transformer_jax.layers.block import REMAT_POLICIES, Block
 from transformer_jax.layers.cache import Cache
 from transformer_jax.layers.config import LayerConfig
 from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import Rotation, relative_bias, segment_positions
-
-REMAT_POLICIES = {"products": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 
 
 def unstack(layers: PyTree) -> tuple[PyTree, ...]:
@@ -171,4 +169,4 @@ class Stack(nn.Module):
         x = jnp.zeros((1, 1, self.config.width))
         block = Block(dataclasses.replace(self.config, attention="xla"), parent=None)
         keys = jax.random.split(self.make_rng("params"), self.depth)
-        return jax.vmap(lambda key: block.init(key, x, x if self.cross else None)["params"])(keys)
+        return jax.vmap(lambda key: block.init(key, x, x if self.cross else None, method="with_cache")["params"])(keys)

@@ -1,7 +1,9 @@
 """What is known of a call of attention before it runs, and the kernel that serves it."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from jaxtyping import Array
 
 from transformer_jax.kernels.attention.ranges import Pattern
 
@@ -23,6 +25,13 @@ class Call(NamedTuple):
     mask: bool = False  # whether there is a dense one
     bias: bool = False
     most_segments: int | None = None  # in a row of the job's data, where known; a kernel must stay right beyond it
+
+    @classmethod
+    def of(cls, q: Array, k: Array, v: Array, **options: Any) -> "Call":
+        """The call on one device's arrays."""
+        batch, queries, heads, head_dim = q.shape
+        _, keys, kv_heads, value_dim = v.shape
+        return cls(k.dtype.name, batch, queries, keys, heads, kv_heads, head_dim, value_dim, **options)
 
 
 class Kernel(NamedTuple):
