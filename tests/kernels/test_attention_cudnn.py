@@ -28,15 +28,19 @@ from tests.kernels.attention_reference import (
     visible,
 )
 from tests.kernels.cudnn_stand_in import pretend_gpu
+from tests.support import random_params, small_config
 from transformer_jax import sharding
 from transformer_jax.kernels.attention import cudnn, dot_product_attention, key_ranges
-from transformer_jax.kernels.attention.cudnn import BUILT_IN, DENSE, Variant, binding, ragged
+from transformer_jax.kernels.attention.cudnn import BUILT_IN, DENSE, UNPACKED, Variant, binding, ragged
 from transformer_jax.kernels.attention.ranges import Pattern
+from transformer_jax.kernels.tuning.trials import relative_error
+from transformer_jax.models import build
 
 RAGGED = Variant("ragged", 2)
 PACKED = Pattern(causal=True, segments="self")
 IDS = np.array([[0, 3, 3, 3, 0, 0, 1, 1], [2, 2, 2, 2, 2, 2, 2, 0]], np.int32)
 MANY_IDS = np.array([[5, 4, 4, 3, 0, 2, 1, 1], [1, 2, 3, 4, 5, 5, 0, 6]], np.int32)
+ONE_ID = np.array([[1, 1, 1, 1, 1, 1, 1, 1], [4, 4, 4, 0, 0, 0, 0, 0]], np.int32)
 KEY_IDS = np.array([[3, 3, 0, 7, 1, 1], [0, 0, 1, 1, 1, 1]], np.int32)  # 7 and 1 have no queries, and 2 no keys
 
 cpu_only = pytest.mark.skipif(not ON_CPU, reason="needs the stand-in, or virtual devices")
@@ -85,6 +89,9 @@ def check(variant, batch, queries, keys, transform=lambda f: f, mask=None, **opt
         (DENSE, 8, {"causal": True, "segment_ids": IDS, "mask": np.arange(8)[None, None, None] != 1}, "CAUSAL", 1),
         (RAGGED, 8, {"causal": True, "window": 2, "segment_ids": MANY_IDS}, "PADDING_CAUSAL", 3),
         (RAGGED, 6, {"segment_ids": IDS, "kv_segment_ids": KEY_IDS}, "PADDING", 1),
+        (UNPACKED, 8, {"causal": True, "window": 3, "segment_ids": ONE_ID}, "CAUSAL", 1),
+        slow(UNPACKED, 8, {"causal": True, "segment_ids": ONE_ID[:, ::-1]}, None, 0),
+        slow(UNPACKED, 8, {"causal": True, "segment_ids": ONE_ID + 1}, None, 0),
         slow(RAGGED, 8, {"segment_ids": IDS}, "PADDING", 1),
         slow(RAGGED, 8, {"segment_ids": 0 * IDS}, "PADDING", 1),
         slow(RAGGED, 6, {"segment_ids": IDS, "kv_segment_ids": KEY_IDS[:, ::-1]}, "PADDING", 2),
@@ -107,7 +114,7 @@ def test_every_variant_of_any_call_matches_the_reference(data):
     keys = data.draw(st.just(queries) | st.integers(2, 20))
     options = data.draw(mask_options(batch, queries, keys))
     pattern = key_ranges(batch, queries, keys, **options).pattern
-    for variant in cudnn.variants(call(batch=batch, queries=queries, keys=keys, pattern=pattern, most_segments=2)):
+    for variant in cudnn.variants(call(batch=batch, queries=queries, keys=keys, pattern=pattern, most_segments=1)):
         check(variant, batch, queries, keys, **options)
 
 
@@ -155,7 +162,8 @@ def in_shard_map(attend):
     [
         (DENSE, row_by_row),
         slow(RAGGED, row_by_row),
-        *(slow(v, transform) for v in (DENSE, RAGGED) for transform in (jax.checkpoint, in_shard_map)),
+        slow(UNPACKED, row_by_row),
+        *(slow(v, transform) for v in (DENSE, RAGGED, UNPACKED) for transform in (jax.checkpoint, in_shard_map)),
     ],
 )
 def test_masks_work_under_transformations(variant, transform):
@@ -182,6 +190,28 @@ def test_the_stand_in_is_right_for_the_offsets_of_jaxs_own_wrapper():
     got = jax.device_get(jit(functools.partial(with_gradients, attend))(*arrays))
     assert all(np.isnan(x[IDS == 0]).all() for x in got)
     assert_close([np.nan_to_num(x) for x in got], reference(*arrays, scale=0.5, segment_ids=IDS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fields", [{}, {"scan_layers": True, "remat": "full"}], ids=["unrolled", "scanned"])
+def test_a_translator_has_the_same_gradients_through_the_ragged_mode(monkeypatch, fields):
+    monkeypatch.setattr(cudnn, "RAGGED_OVERTAKES", 0)
+    tokens = np.random.default_rng(0).integers(20, size=(2, 8))
+    inputs = {"source": tokens, "target": tokens, "source_segment_ids": MANY_IDS, "target_segment_ids": IDS}
+
+    def gradients(attention):
+        config = small_config(width=32, dtype="bfloat16", attention=attention, **fields)
+
+        def loss(params):
+            batch = inputs, tokens[::-1], (IDS != 0).astype(np.float32)
+            return build(config).apply({"params": params}, *batch, 0.1, 0.0, None, method="loss").objective
+
+        leaves = jax.tree.leaves(jit(jax.grad(loss))(random_params(config, scale=0.1)))
+        return [np.concatenate([x.ravel() for x in jax.device_get(leaves)])]
+
+    cudnn_stand_in.calls.clear()
+    assert relative_error(gradients("cudnn"), gradients("xla")) < 0.02
+    assert not ON_CPU or {mode for _, mode, _ in cudnn_stand_in.calls} == {"PADDING", "PADDING_CAUSAL"}
 
 
 def lowered(attend, *arguments):
@@ -257,8 +287,8 @@ def test_long_packed_rows_reach_cudnn_shard_by_shard_with_nothing_quadratic(expl
         ((8.0, 91200), {"pattern": Pattern(causal=True, window=100), "length": 20_001}, ["built-in mask"]),
         ((9.0, 91200), {}, [16, 8, "dense mask"]),
         ((9.0, 91200), {"length": 256, "most_segments": 5}, ["dense mask", 5, 3]),
-        ((9.0, 91200), {"length": 255, "most_segments": 1}, [2]),
-        ((9.0, 91200), {"length": 16_384, "batch": 16}, [8, 4]),  # more would need too much workspace
+        ((9.0, 91200), {"length": 255, "most_segments": 1}, ["unpacked", 2]),
+        ((9.0, 91200), {"length": 16_384, "batch": 32}, [8, 4]),  # more would need too much workspace
         ((9.0, 91200), {"length": 16_384, "batch": 512}, []),  # its offsets would overflow
         ((9.0, 91200), {"pattern": Pattern(causal=True, segments="cross")}, ["dense mask"]),
         ((9.0, 91200), {"pattern": Pattern(window=100)}, ["dense mask"]),

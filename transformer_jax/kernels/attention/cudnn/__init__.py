@@ -6,7 +6,6 @@ packed and padded rows. `binding` calls the library for both.
 
 from typing import Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -14,6 +13,7 @@ from transformer_jax.kernels.attention.call import Call
 from transformer_jax.kernels.attention.cudnn import binding, ragged, rows
 from transformer_jax.kernels.attention.cudnn.binding import Options
 from transformer_jax.kernels.attention.ranges import Pattern, Ranges
+from transformer_jax.kernels.devices import compute_capability
 
 USUAL_SEGMENTS = 16  # in a row, where the job's data does not say
 LONGEST_DENSE_MASK = 8192  # its size is quadratic
@@ -24,20 +24,16 @@ RAGGED_OVERTAKES = 1024
 class Variant(NamedTuple):
     """How the mask reaches cuDNN."""
 
-    mode: Literal["built-in mask", "dense mask", "ragged"]
+    mode: Literal["built-in mask", "dense mask", "unpacked", "ragged"]
     segments: int | None = None  # that one ragged call has room for, per row; more are right, but take further calls
 
     def __str__(self) -> str:
         return self.mode if self.segments is None else f"{self.mode}, {self.segments} segments a row"
 
 
-BUILT_IN, DENSE = Variant("built-in mask"), Variant("dense mask")
-
-
-def compute_capability() -> float:
-    """That of this host's NVIDIA GPU, or 0 without one."""
-    device = jax.local_devices()[0]
-    return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0.0
+BUILT_IN = Variant("built-in mask")
+DENSE = Variant("dense mask")
+UNPACKED = Variant("unpacked")  # the built-in causal mask, for rows that have ids but are expected to be one segment
 
 
 def unsupported(call: Call) -> str | None:
@@ -68,10 +64,10 @@ def variants(call: Call) -> list[Variant]:
         return dense
     if call.pattern.segments == "none":
         return [BUILT_IN]
-    if not _has_ragged_mode():
-        return dense
-    packed = [Variant("ragged", room) for room in ragged.sizes(call, call.most_segments or USUAL_SEGMENTS)]
-    return packed + dense if max(call.queries, call.keys) >= RAGGED_OVERTAKES else dense + packed
+    unpacked = [UNPACKED] if call.pattern.causal and call.most_segments == 1 else []
+    sizes = ragged.sizes(call, call.most_segments or USUAL_SEGMENTS) if _has_ragged_mode() else []
+    packed = [Variant("ragged", size) for size in sizes]
+    return unpacked + (packed + dense if max(call.queries, call.keys) >= RAGGED_OVERTAKES else dense + packed)
 
 
 def attend(
@@ -103,6 +99,8 @@ def attend(
         causal = pattern.causal and queries == keys and not pattern.irregular
         return rows.attend_under_mask(q, k, v, jnp.ones((1, 1, 1, 1), bool) if mask is None else mask, scale, causal)
     options = Options(scale, pattern.causal, _window(pattern, queries, keys))
+    if variant == UNPACKED:
+        return rows.attend_unpacked(q, k, v, ranges, options)
     if variant.segments is None:
         return rows.attend(q, k, v, None, options)
     return ragged.attend(q, k, v, ranges, variant.segments, options)

@@ -20,7 +20,7 @@ from transformer_jax.kernels.attention.cudnn.binding import Options, Segments
 from transformer_jax.kernels.attention.ranges import Ranges, Span
 
 LEAST_ROOM = 2  # segments a row; with room for one, XLA drops the offsets
-MOST_WORKSPACE = 2**31  # bytes
+MOST_WORKSPACE = 4 * 2**30  # bytes
 
 
 def sizes(call: Call, most_segments: int) -> list[int]:

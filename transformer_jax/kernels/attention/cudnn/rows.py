@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from transformer_jax.kernels.attention import blockwise
 from transformer_jax.kernels.attention.cudnn import binding
 from transformer_jax.kernels.attention.cudnn.binding import Options
+from transformer_jax.kernels.attention.ranges import Ranges
 
 
 def attend_under_mask(
@@ -21,6 +23,25 @@ def attend_under_mask(
     sees = mask.any(-1, keepdims=True)
     out = attend(q, k, v, binding.as_bias(mask | ~sees, q.dtype), Options(scale, causal))
     return jnp.where(sees.swapaxes(1, 2), out, 0)
+
+
+def attend_unpacked(q: Array, k: Array, v: Array, ranges: Ranges, options: Options) -> Array:
+    """Causal attention on rows that should each be one segment, followed by any padding.
+
+    No token sees that padding, so the causal mask is all that it takes. Any other batch goes to XLA.
+    """
+    ids = ranges.segment_ids
+    assert ids is not None
+    is_token = ids != 0
+
+    def by_cudnn(q: Array, k: Array, v: Array) -> Array:
+        return jnp.where(is_token[:, :, None, None], attend(q, k, v, None, options), 0)
+
+    @jax.checkpoint  # What one branch saves for its gradient, the other has to fill with zeros.
+    def by_xla(q: Array, k: Array, v: Array) -> Array:
+        return blockwise.attend(q, k, v, ranges.keys, None, None, None, scale=options.scale, dropout_rate=0.0)
+
+    return jax.lax.cond(jnp.all((ids == ids[:, :1]) | ~is_token), by_cudnn, by_xla, q, k, v)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
