@@ -21,9 +21,15 @@ SPEECH = [
         ['He shouted "Stop. Go home." and left.'],
         ['"The girl buys the lamp.', 'The woman sells the book."'],
         ["„Das Mädchen kauft die Lampe.", "Die Frau verkauft das Buch.“"],
+        ['"Go to bed.', "It is 5.", 'Are you up?"'],
         SPEECH,
         ["1. Open example.com in Yahoo! and wait... or don't."],
         ["Am 3. Oktober kamen ca. 10 Mio. Menschen bzw. Gäste.", "Im 19. Jahrhundert war das anders."],
+        ["Er starb im Alter von 20.", "Wir trauern."],
+        ["See https://a.com/x?Y=1 or os.path.Join in Eq. 2 by 5 p.m. EST.", "We close at 6 p.m.", "It is late."],
+        ["The girl buys the lamp.", "the woman sells the book."],
+        ["the sign says &quot; keep clear . &quot;"],
+        ["「はい。」と彼は言った。", "私も行く。"],
         ["Sie braucht mich.", "Die Zahl ging zurück.", "2011 gab es mehr."],
         ["M. Dupont est arrivé avec Mme. Martin.", "Il pleut."],
         ["El Sr. García llegó.", "¿Dónde está la Sra. López?"],
@@ -38,6 +44,10 @@ SPEECH = [
 )
 def test_a_line_is_split_where_its_sentences_end_and_nowhere_else(sentences):
     assert split_sentences(join_sentences(sentences)) == sentences
+
+
+def test_a_very_long_line_is_split_whatever_its_quotation_marks():
+    assert split_sentences("“Go to bed. " * 5000) == ["“Go to bed."] * 5000
 
 
 @settings(max_examples=300)

@@ -80,7 +80,7 @@ def _picture(maps: Mapping[str, AttentionMap], form: str) -> bytes:
         mosaics.append(gapped.swapaxes(1, 2).reshape(len(gapped) * gapped.shape[2], -1)[:-1, :-1])
     width = max(m.shape[1] for m in mosaics) * CELL_INCHES + MARGIN_INCHES
     height = sum(len(m) * CELL_INCHES + MARGIN_INCHES for m in mosaics)
-    figure, top = Figure(figsize=(width, height), dpi=min(100, (MAX_PIXELS / width / height) ** 0.5)), height
+    figure, top = Figure(figsize=(width, height), dpi=min(150, (MAX_PIXELS / width / height) ** 0.5)), height
     for (name, found), mosaic in zip(maps.items(), mosaics, strict=True):
         (layers, heads, queries, keys), (tall, wide) = found.weights.shape, np.array(mosaic.shape) * CELL_INCHES
         top -= tall + MARGIN_INCHES

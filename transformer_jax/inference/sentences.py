@@ -8,6 +8,7 @@ import sentencex
 
 SINGLE_SHARE = 0.95
 LONG_SENTENCE = 200  # characters
+LONG_LINE = 20_000  # past this, quotation marks are not paired: sentencex reads on to the end for each unclosed one
 
 # Abbreviations differ by language, and a model does not say which it reads. A line's commonest words do.
 _COMMON_WORDS = {
@@ -22,18 +23,25 @@ _COMMON_WORDS = {
 }
 _WORDS = {language: frozenset(words.split()) for language, words in _COMMON_WORDS.items()}
 _SCRIPTS = {"ru": regex.compile(r"\p{Cyrillic}{3}"), "el": regex.compile(r"\p{Greek}{3}")}
-_DOTTED_ORDINALS = ("de", "pl", None)  # as in "19. Jahrhundert". Many of the languages that are not listed have them.
 
 # What sentencex would miss a sentence's end at, and is shown as letters instead: everyday words that it takes for
 # abbreviations, as of Maine or Michigan, a number after a long word, and lower case after a question.
 _MISLEADING = regex.compile(
     r"(?<![\w.])(?:me|ill|fed|miss|may|art|no|OK|mich|mag|Bart)(?= ?\.\s+\P{N})|(?<=\p{L}{5}\. )\d|(?<=[?!] )\p{Ll}"
 )
+
+# How a text may end where sentencex has split it. `(?r)` matches from the right.
 _TITLE = regex.compile(r"(?r)\b[B-DF-HJ-NP-TV-XZ][b-df-hj-np-tv-xz]{1,3}\.\s*$")  # no vowel: Ft., Sgt., Mr.
-_ORDINAL = regex.compile(r"(?r)(?<![\w.,:-])\d{1,3}\.\s*$")
-_LETTER = regex.compile(r"\p{L}")
+_LABEL = regex.compile(r"(?r)\b\p{Lu}\p{Ll}{1,2}\.\s*$")  # before a number: Eq. 2
+_ORDINAL = regex.compile(r"(?r)(?<![\w.,:-])\d{1,3}\.\s*$")  # 19. Jahrhundert
+_TIME = regex.compile(r"(?r)\b[ap]\.m\.\s*$")
+_WHOLE_WORD = regex.compile(r"(?r)\s\p{L}?\p{Ll}{3,}[.?!]\s*$")
+_WITHIN_NAME = regex.compile(r"(?r)[A-Za-z0-9][.?!]$")  # no space follows, as in a URL
+
+_WORD = regex.compile(r"&\w+;(*SKIP)(*FAIL)|[\p{L}\p{N}]+")  # but not the &quot; of tokenised corpora
+_LETTER = regex.compile(r"&\w+;(*SKIP)(*FAIL)|\p{L}")
 _ENCLOSING_MARK = regex.compile(r"""(?!\b['\u2019]\b)["'\p{Ps}\p{Pe}\p{Pi}\p{Pf}]""")  # but no apostrophe
-_CLOSING_MARKS = regex.compile(r"""[\p{Pe}\p{Pf}]*(?:["'\p{Pi}]+(?=\s|$))?""")
+_CLOSING_MARKS = regex.compile(r"""[\p{Pe}\p{Pf}]*(?:["'\p{Pi}]+(?=\s|$))?\s*""")
 _QUOTATION = regex.compile(r"""["'\p{Ps}\p{Pi}\p{Pf}].*["'\p{Pe}\p{Pi}\p{Pf}]\s*""")
 _UNSPACED_END = regex.compile(r"(?r)(?:[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}]\p{P}|[。｡\uff01\uff1f])\p{P}*$")
 
@@ -42,7 +50,7 @@ def split_sentences(line: str) -> list[str]:
     """The line's sentences, without the spaces around them. A blank line has none."""
     language = _language(line)
     sentences = []
-    for part in _cut(line, _ends(line, language), language):
+    for part in _cut(line, _ends(line, language), language) if len(line) <= LONG_LINE else [line]:
         # sentencex keeps a quotation in one piece. That suits a few words, but most of a speech would be lost.
         if len(part) > LONG_SENTENCE or _QUOTATION.fullmatch(part):
             sentences += _cut(part, _ends_in_quotations(part, language), language)
@@ -101,9 +109,18 @@ def _cut(text: str, ends: Sequence[int], language: str | None) -> list[str]:
 
 def _is_boundary(first_letter: str, before: str, after: str, language: str | None) -> bool:
     """`first_letter` is that of the sentence which would end with `before`."""
-    following = regex.search(r"[\p{L}\p{N}]", after)
-    if not following or not _LETTER.search(after):
+    if not (next_word := _WORD.search(after)) or not _LETTER.search(after):
         return False
-    if first_letter.isupper() and following[0].islower():
+    word = next_word[0]
+    is_common = word.lower() in _WORDS.get(language or "en", ())
+    if _TITLE.match(before) or (word[0].isdigit() and _LABEL.match(before)):
         return False
-    return not (_TITLE.match(before) or (language in _DOTTED_ORDINALS and _ORDINAL.match(before)))
+    if before.endswith(("」", "』")) and word.startswith(("と", "って")):  # Japanese for `," he said`
+        return False
+    if _WITHIN_NAME.match(before) and word.isascii():
+        return word.istitle() and bool(_WHOLE_WORD.match(before))
+    if first_letter.isupper() and word[0].islower():
+        return is_common and bool(_WHOLE_WORD.match(before)) and before.rstrip().endswith(".")
+    if _TIME.match(before) or (language != "en" and _ORDINAL.match(before)):
+        return is_common and word.istitle()
+    return True
