@@ -5,12 +5,14 @@ import gzip
 import io
 import json
 import logging
+import math
 import tracemalloc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support import metrics, train_arguments
 from transformer_jax.data import lines
 from transformer_jax.data.corpus import open_corpus, open_validation
 from transformer_jax.errors import InputError
@@ -206,6 +208,18 @@ def test_validation_and_evaluation_keep_the_direction_of_training(write, train):
         with pytest.raises(InputError, match="trained on"):
             open_validation(name, trained)
     assert texts(open_corpus("named.csv", "encoder-decoder", "de,en", trained_on=trained.columns)) == BACKWARDS
+
+
+@pytest.mark.slow
+def test_a_run_stores_its_columns_for_validation_and_evaluate(write, command):
+    write("train.csv", rows("s<i>,<en>,<de>", "id,en,de"))
+    write("named.csv", rows("<de>,<en>", "de,en"))
+    write("plain.tsv", rows("<en>\t<de>"))
+    settings = {"data_train": "train.csv", "data_val": "named.csv", "train_steps": 1, "train_bleu_sentences": 0}
+    assert command(*train_arguments("", "run", **settings))[0] == 0
+    named, plain = (json.loads(command("evaluate", "run", name, "--json")[1]) for name in ("named.csv", "plain.tsv"))
+    assert named == plain
+    assert math.exp(metrics("run", "val_loss")[-1][1]) == pytest.approx(plain["perplexity"], rel=1e-4)
 
 
 def test_columns_by_number_serve_for_files_with_and_without_the_header(write):

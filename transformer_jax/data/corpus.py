@@ -151,7 +151,7 @@ def _from_sources(name: str, sources: Sequence[Table | Path], options: Options) 
         elif layout := (stored_layout if options.legacy else guess_layout)(source, request):
             parts.append((source.name, functools.partial(read_table, source, layout)))
             readings.append(layout.reading)
-            if (description := _describe(layout, request)) not in said and not is_demo:
+            if (description := _describe(layout, request, options.legacy)) not in said and not is_demo:
                 log.info(f"{source.name}: {description}")
                 said.add(description)
             if not bound:
@@ -198,7 +198,9 @@ def _binding(layout: Layout, request: Request) -> str:
     return "|".join(filter(None, (names, numbers)))
 
 
-def _describe(layout: Layout, request: Request) -> str:
+def _describe(layout: Layout, request: Request, legacy: bool) -> str:
+    """What is read of a table, what was assumed, and the settings that change it."""
+
     def label(column: int) -> str:
         return repr(layout.names[column][:30]) if layout.names[column] else f"column {column + 1}"
 
@@ -209,6 +211,8 @@ def _describe(layout: Layout, request: Request) -> str:
         description = f"dividing rows at {layout.dialect.delimiter!r}, {description}"
     if unused := [i for i in range(len(layout.names)) if not any(i in parts for parts in layout.picked)]:
         description += f", and leaving out {', '.join(map(label, unused[:10]))}{' ...' * (len(unused) > 10)}"
+    if legacy:
+        return f"{description}, as when this run began."
     description += "." if request.columns else "; data.columns picks others."
     if not layout.dialect or request.header is not None:
         return description
