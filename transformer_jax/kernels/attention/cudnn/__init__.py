@@ -86,8 +86,7 @@ def attend(
     """
     pattern, queries, keys = ranges.pattern, q.shape[1], k.shape[1]
     if variant is None:
-        call = Call(q.dtype.name, *q.shape[:2], keys, q.shape[2], *k.shape[2:], v.shape[3], pattern)
-        call = call._replace(mask=mask is not None)
+        call = Call.of(q, k, v, pattern=pattern, mask=mask is not None)
         if reason := unsupported(call):
             raise ValueError(reason)
         variant = variants(call)[0]

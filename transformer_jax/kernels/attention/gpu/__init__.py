@@ -52,8 +52,7 @@ def attend(
     variant: Variant | None = None,
 ) -> Float[Array, "batch queries heads dim"]:
     """Differentiable attention over one device's arrays. A query that sees no key gives zeros."""
-    call = Call(q.dtype.name, *q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:], v.shape[3], soft_cap=soft_cap)
-    if reason := unsupported(call):
+    if reason := unsupported(Call.of(q, k, v, soft_cap=soft_cap)):
         raise ValueError(reason)
     from transformer_jax.kernels.attention.gpu import fused, scores, tiles
 
