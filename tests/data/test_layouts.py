@@ -95,6 +95,7 @@ BESIDE_PAIRS = {
     "a title": ("a.csv", "Sentences,\n,\n" + rows("<en>,<de>")),
     "a title with a comma": ("a.csv", "Sentences, 2024\n\n" + rows("<en>,<de>", "en,de")),
     "Excel's separator": ("a.csv", "sep=;\n" + rows("<en>;<de>")),
+    "groups of columns": ("a.csv", "Details,,Values\n" + rows("<i>,<en>,<de>", "id,en,de")),
     "a total": ("a.csv", rows("<i>,<en>,<de>", "n,en,de") + "15,,\n"),
 }
 
@@ -266,13 +267,18 @@ def test_a_json_array_that_is_cut_short_is_refused(read):
 
 def test_markup_is_refused_unless_it_is_asked_for_as_text(write):
     markup = '<srcset setid="news">\n<seg id="1">Hello.</seg>\n</srcset>\n'
-    for name in write("a.sgm", markup), write("a.en", markup), "a.sgm,a.sgm":
+    for name in (
+        write("a.sgm", markup),
+        write("a.en", markup),
+        write("a.csv", "```csv\ntext\nHi.\n```\n"),
+        "a.sgm,a.sgm",
+    ):
         with pytest.raises(InputError, match=r"markup.*text:"):
             open_corpus(name, "decoder")
     assert texts(open_corpus("text:a.sgm", "decoder")) == [[markup]]
 
 
-@pytest.mark.parametrize("top", ["text\n", "Export\n\ntext\n", ""])
+@pytest.mark.parametrize("top", ["text\n", "Export\n\ntext\n", "sep=,\ntext\n", ""])
 def test_the_rows_of_one_column_stay_as_they_are(read, top):
     cells = ["int a = 1;", "    return a;", "He came; he saw.", "Yes, he did.", "No."]
     assert read("a.csv", top + "\n".join(cells) + '\n"a ""b"",\nc"\n', "decoder") == [

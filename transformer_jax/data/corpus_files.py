@@ -96,7 +96,8 @@ def head(path: Path, encoding: str) -> str:
             f"{path}: {suffix(path)} files cannot be read; unpack it, or save it as text, CSV or JSON Lines"
         )
     text = next(read_text(path, encoding), "").lstrip("\ufeff \r\n")
-    if suffix(path) in MARKUP_SUFFIXES or (suffix(path) not in TABLE_SUFFIXES and MARKUP_START.match(text)):
+    starts_as_markup = text.startswith("```") if suffix(path) in TABLE_SUFFIXES else MARKUP_START.match(text)
+    if suffix(path) in MARKUP_SUFFIXES or starts_as_markup:
         raise InputError(
             f"{path}: this is markup, whose tags are not text; extract its text first. {PLAIN_TEXT_ADVICE}"
         )

@@ -154,18 +154,22 @@ def _csv_dialect(table: DelimitedTable, request: Request) -> Dialect:
 
 
 def _without_titles(rows: list[Row], request: Request) -> list[Row]:
-    """Drops what stands above the table: a title, comments or Excel's `sep=;`."""
+    """Drops what stands above the table: a title, comments, the names of groups of columns, or Excel's `sep=;`."""
+    if rows and re.fullmatch("sep=.?", "".join(rows[0][1]).strip()):
+        rows = rows[1:]
     width = min(2, max((len(_filled(cells)) for _, cells in rows), default=0))
     for index, (line, cells) in enumerate(rows[:TITLE_ROWS]):
         if len(_filled(cells)) < width:
             continue
         above = [row for _, row in rows[:index]]
-        is_narrow = all(len(_filled(row)) < width for row in above)
-        is_set_apart = all(row[0].startswith(("#", "sep=")) for row in above) or line > rows[index - 1][0] + 1
-        is_set_apart &= not any(columns.is_sentence(row[0]) for row in above)
-        is_named = request.header is not False and _is_named(cells, request)
-        is_named |= bool(request.header) and 1 not in request.counts and is_narrow
-        if (is_named and not above) or (above and is_narrow + is_set_apart + is_named >= 2):  # any two signs
+        widest = max((len(_filled(row)) for row in above), default=0)
+        is_titled = 0 < widest < width
+        has_sentences = any(columns.is_sentence(row[0]) for row in above)
+        is_set_apart = not has_sentences and (all(row[0][:1] == "#" for row in above) or line > rows[index - 1][0] + 1)
+        if request.header is not False and _is_named(cells, request):
+            if is_titled or is_set_apart or (not has_sentences and widest < len(_filled(cells))):
+                return rows[index:]
+        elif is_titled and (is_set_apart or (request.header and 1 not in request.counts)):
             return rows[index:]
     return rows
 
