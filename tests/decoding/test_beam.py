@@ -90,3 +90,25 @@ def test_two_stage_top_k_is_exact_and_leaves_banned_tokens_out_of_the_softmax():
     scores = (x - np.log(np.exp(x).sum(-1, keepdims=True)) + offsets[..., None]).reshape(5, -1)
     np.testing.assert_array_equal(beams * 1000 + tokens, np.argsort(-scores)[:, :6])
     np.testing.assert_allclose(values, -np.sort(-scores)[:, :6], atol=1e-5)
+
+
+def test_any_end_token_ends_a_hypothesis():
+    """Token 2 is likeliest at the second step. Were it no end token, the search would run on."""
+    table = jnp.log(jnp.array([[0.05, 0.8, 0.05, 0.1], [0.1, 0.1, 0.7, 0.1], [0.01, 0.97, 0.01, 0.01], [0.25] * 4]))
+    search = BeamSearch(0, beams=2, alpha=0.0, other_end_ids=frozenset({2}))
+    best = search.best(search.advance(lambda tokens, _: (table[tokens], ()), search.start(jnp.array([0]), (), 6, 6), 1))
+    assert best.tokens[0, 0, : best.lengths[0, 0]].tolist() == [1, 2]
+    np.testing.assert_allclose(best.scores[0, 0], np.log(0.8 * 0.7), rtol=1e-5)
+
+
+def test_a_row_whose_logits_are_not_numbers_scores_nan_and_spares_the_others():
+    table = jnp.array([[0.0, -9, -9], [0, jnp.nan, 0], [0, jnp.inf, 0]])
+    found = tj.beam_search(
+        lambda _, row: (table[row], row),
+        jnp.arange(3)[:, None].repeat(2, 1),
+        jnp.zeros(3, int),
+        end_id=0,
+        max_length=4,
+        beams=2,
+    )
+    assert np.isfinite(found.scores[0, 0]) and np.isnan(found.scores[1:, 0]).all()
