@@ -4,6 +4,7 @@
 
 The peers need `torch` and `tokamax` beside a CUDA build of JAX. Each runs in a process of its own, one after another,
 so that none holds memory while another is timed. One that is missing or fails is reported, and the rest go on.
+"cudnn" is its fastest mode for the case, and "cudnn-mask" is what `jax.nn.dot_product_attention` gives.
 """
 
 import argparse
@@ -18,35 +19,11 @@ from transformer_jax.benchmark import attention, workloads
 from transformer_jax.timing import median_ms
 
 OURS = ("auto", "pallas")
-PEERS = ("dense", "cudnn-mask", "cudnn-ragged", "tokamax", "tokamax-ranges", "torch-cudnn", "torch-flash", "torch-flex")
+PEERS = ("dense", "cudnn-mask", "cudnn", "tokamax", "tokamax-ranges", "torch-cudnn", "torch-flash", "torch-flex")
 
 
 class NotApplicable(Exception):
     """The peer has no way to state the case's mask, or no reason to."""
-
-
-def cudnn_ragged(case, segments):
-    import jax.numpy as jnp
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
-    if segments is None:
-        raise NotApplicable
-    rows = workloads.segment_lengths(segments)
-    most = max(map(len, rows))
-    sizes = np.stack([np.pad(row, (0, most - len(row)), constant_values=-1) for row in rows])
-    starts = np.stack([np.pad(np.r_[0, row.cumsum()], (0, most - len(row)), constant_values=-1) for row in rows])
-    options = {
-        "mask_type": cudnn.MaskType.PADDING_CAUSAL if case.causal else cudnn.MaskType.PADDING,
-        "scale": case.head_dim**-0.5,
-    }
-
-    def attend(q, k, v, layout):
-        sizes, starts = layout
-        return cudnn.dot_product_attention(
-            q, k, v, q_seqlen=sizes, kv_seqlen=sizes, q_offsets=starts, kv_offsets=starts, **options
-        )
-
-    return attend, (jnp.asarray(sizes, jnp.int32), jnp.asarray(starts, jnp.int32))
 
 
 def tokamax(case, segments, as_ranges):
@@ -71,8 +48,6 @@ def tokamax(case, segments, as_ranges):
 
 
 def jax_candidate(name, case):
-    if name == "cudnn-ragged":
-        return cudnn_ragged(case, case.segments())
     if name.startswith("tokamax"):
         return tokamax(case, case.segments(), as_ranges=name == "tokamax-ranges")
     if name == "cudnn-mask":

@@ -72,7 +72,7 @@ class Block(nn.Module):
         (window,) = c.layer_windows(1)
         if window and ranges is None:
             options["window"] = window if options.get("window") is None else min(window, options["window"])
-        elif window and min(ranges.pattern.window or math.inf, x.shape[1]) > window:
+        elif window and ranges and min(ranges.pattern.window or math.inf, x.shape[1]) > window:
             raise ValueError(f"the config has window={window}, so give that to key_ranges too")
 
         def layer(block: Block, x: Array, memory: Array | None) -> Array:

@@ -10,7 +10,6 @@ from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch
 from transformer_jax.layers.positions import segment_positions
 from transformer_jax.models import ModelConfig, param_shapes
-from transformer_jax.training.chips import CHIPS as CHIPS
 from transformer_jax.training.chips import find_chip
 
 
