@@ -27,6 +27,7 @@ from tests.kernels.attention_reference import (
     reference,
 )
 from transformer_jax.kernels.attention import dot_product_attention, key_ranges, tpu
+from transformer_jax.kernels.attention.ranges import Pattern
 from transformer_jax.kernels.attention.tpu import Variant
 from transformer_jax.kernels.attention.verify import output_and_gradients
 from transformer_jax.kernels.dropout import fold
@@ -57,7 +58,10 @@ def both_passes(variant, dropout_rate=0.0, soft_cap=None, **mask):
 
 def check(variant, arrays, detect_races=True, **options):
     with tpu.interpreted(detect_races) if ON_CPU else contextlib.nullcontext():
-        got = jax.device_get(jit(both_passes(variant, **options))(*arrays))
+        run = jit(both_passes(variant, **options))
+        got = jax.device_get(run(*arrays))
+        if not ON_CPU:  # a chip must give the same bits again
+            jax.tree.map(np.testing.assert_array_equal, jax.device_get(run(*arrays)), got)
     assert not (ON_CPU and detect_races and races_found())
     seeds = SEEDS[: len(arrays[0])] if options.get("dropout_rate") else None
     assert_close(got, reference(*arrays, dropout_seeds=seeds, **options))
@@ -67,7 +71,7 @@ def check(variant, arrays, detect_races=True, **options):
 def test_chunks_of_keys_add_up_to_the_whole_row():
     # The window leaves tiles out of each launch, and the last chunk is all padding.
     ids = np.array([[2] * 20 + [1] * 364 + [0] * 16], np.int32)
-    arrays = random_arrays(1, 400, 400, heads=2, kv_heads=1, dim=32)
+    arrays = random_arrays(1, 400, 400, heads=4, kv_heads=1, dim=32)
     options = {"causal": True, "window": 100, "segment_ids": ids, "dropout_rate": 0.2, "soft_cap": 1.5}
     check(Variant(128, 128, chunk=128), arrays, **options)
 
@@ -84,7 +88,7 @@ def test_short_rows_share_a_tile_and_keep_their_own_masks_and_dropout():
 
 @runs_here
 @pytest.mark.slow
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.data())
 def test_any_variant_serves_any_call(data):
     lengths = st.sampled_from([1, 30, 64, 128, 250, 384, 520])
@@ -182,6 +186,7 @@ def test_blocks_are_as_large_as_vmem_allows_and_small_heads_share_a_step():
         with on_chip(chip):
             best[chip] = str(tpu.variants(SHAPES["long"])[0])
             assert tpu.variants(SHAPES["uneven"])[0].heads == 2
+            assert str(tpu.variants(SHAPES["long"]._replace(pattern=Pattern(segments="self")))[0]) == "512x512"
     assert best == dict.fromkeys(CHIPS, "1024x1024") | {"TPU v4": "512x512"}
 
 

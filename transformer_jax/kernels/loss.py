@@ -115,7 +115,7 @@ class _Gradients(NamedTuple):
     features: Array
     table: Array
     bias: Array | None
-    weights: Array | None
+    weights: Array | None  # None where they are constant
 
 
 def _sweep(
@@ -156,9 +156,8 @@ def _sweep(
         weighted = Losses(*((loss * weights).sum((1, 2)) for loss in losses))
         rounded = gradient.astype(dtype)
         d_table = jnp.einsum("sptd,sptv->sdv", x, rounded, preferred_element_type=jnp.float32)
-        sums = jax.tree.map(
-            jnp.add, sums, (weighted, sharding.constrain(d_table, sharding.TABLES), gradient.sum((1, 2)))
-        )
+        terms = weighted, sharding.constrain(d_table, sharding.TABLES), gradient.sum((1, 2))
+        sums = jax.tree.map(jnp.add, sums, terms)
         return sums, (jnp.einsum("sptv,vd->sptd", rounded, padded), losses.objective[..., None])
 
     zero = jnp.zeros(shards)
@@ -182,7 +181,9 @@ def _forward(*arguments: Any) -> tuple[Losses, Any]:
     *primals, options = arguments
     features, table, bias, labels, weights = arrays = custom_vjp_primal_tree_values(primals)
     losses, gradients = _sweep(features, table, bias, labels, weights, options)
-    return losses, (gradients if primals[-1].perturbed else gradients._replace(weights=None), arrays)
+    if not primals[-1].perturbed:
+        gradients = gradients._replace(weights=None)
+    return losses, (gradients, arrays)
 
 
 def _backward(options: _Options, saved: Any, cotangent: Losses) -> tuple:

@@ -29,7 +29,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt32
 
 from transformer_jax.kernels.attention.dense import LOWEST
-from transformer_jax.kernels.attention.ranges import Ranges, Span, block_bounds, span
+from transformer_jax.kernels.attention.ranges import Pattern, Ranges, Span, block_bounds, span
 from transformer_jax.kernels.dropout import COLUMN_STRIDE, kept, skip_rows
 
 if TYPE_CHECKING:
@@ -72,9 +72,8 @@ def unsupported(call: "Call") -> str | None:
 
 def variants(call: "Call") -> list[Variant]:
     """The variants that are worth timing on the target chip, the best guess first."""
-    return _variants(
-        _Sizes.of(call.batch, call.queries, call.keys, call.heads, call.kv_heads, call.head_dim, call.dtype)
-    )
+    sizes = _Sizes.of(call.batch, call.queries, call.keys, call.heads, call.kv_heads, call.head_dim, call.dtype)
+    return _variants(sizes, call.pattern)
 
 
 @contextlib.contextmanager
@@ -107,30 +106,45 @@ def attend(
     batch, queries, heads, dim = q.shape
     _, keys, kv_heads, _ = k.shape
     sizes = _Sizes.of(batch, queries, keys, heads, kv_heads, dim, q.dtype)
-    variant = _fitted(variant or _variants(sizes)[0], sizes)
+    variant = _fitted(variant or _variants(sizes, ranges.pattern)[0], sizes)
     rate = 0.0 if seeds is None else dropout_rate
-
-    def lay_out(x: Array, multiple: int) -> Array:
-        """[batch, length, heads, n] -> [rows, heads, n, length], with short rows side by side."""
-        x = _pad(x, 0, sizes.joined).reshape(sizes.rows, -1, *x.shape[2:])
-        return _pad(x, 1, multiple).transpose(0, 2, 3, 1)
-
-    first_key = (jnp.arange(batch, dtype=jnp.int32) % sizes.joined * keys)[:, None]  # of each row, once it is joined
-    seen = span(ranges.keys.lo + first_key, ranges.keys.hi + first_key, (batch, queries))
-    per_query = [x[:, :, None] for x in seen]
-    if seeds is not None and rate:
-        # A seed for each query, under which it drops what it would in a row of its own.
-        seeds = seeds - first_key.astype(jnp.uint32) * jnp.uint32(COLUMN_STRIDE)
-        per_query.append(skip_rows(seeds[:, None], jnp.arange(queries)[:, None]))
-    masks = _Masks(*(lay_out(x[..., None], variant.tile) for x in per_query))
+    masks = _masks(ranges.keys, seeds if rate else None, sizes, variant.tile)
 
     # Constant factors go into q and the result, where XLA fuses them with the transposes, and not into every score.
     q = _times(q, scale / soft_cap if soft_cap else scale * LOG2_E)
-    q = lay_out(_pad(q, 3, sizes.dim), variant.tile)
-    k, v = (lay_out(_pad(x, 3, sizes.dim), variant.chunk).repeat(sizes.kv_heads // kv_heads, 1) for x in (k, v))
+    q = _laid_out(_pad(q, 3, sizes.dim), sizes, variant.tile)
+    k, v = (x.repeat(sizes.kv_heads // kv_heads, axis=2) for x in (k, v))
+    k, v = (_laid_out(_pad(x, 3, sizes.dim), sizes, variant.chunk) for x in (k, v))
     config = _Config(variant, rate, soft_cap, _vmem_limit(variant, sizes), _interpreter.value)
     out = _attend(config, q, k, v, masks)[:, :, :dim, : sizes.queries]
     return _times(out.transpose(0, 3, 1, 2).reshape(-1, queries, heads, dim)[:batch], 1 / (1 - rate))
+
+
+class _Masks(NamedTuple):
+    """What each query sees, and what it drops."""
+
+    lo: Array  # [rows, 1, 1, queries]
+    hi: Array
+    seeds: Array | None  # [rows, heads, 1, queries]
+
+
+def _masks(seen: Span, seeds: UInt32[Array, "batch heads"] | None, sizes: "_Sizes", tile: int) -> _Masks:
+    """Joining rows moves their keys. The ranges follow, and each query gets a seed that drops the same keys there."""
+    batch, queries = seen.lo.shape
+    first_key = jnp.arange(batch, dtype=jnp.int32)[:, None] % sizes.joined * (sizes.keys // sizes.joined)
+    moved = span(seen.lo + first_key, seen.hi + first_key, (batch, queries))
+    lo, hi = (_laid_out(x[:, :, None, None], sizes, tile) for x in moved)
+    if seeds is None:
+        return _Masks(lo, hi, None)
+    seeds = seeds - first_key.astype(jnp.uint32) * jnp.uint32(COLUMN_STRIDE)
+    by_query = skip_rows(seeds[:, None], jnp.arange(queries)[:, None])
+    return _Masks(lo, hi, _laid_out(by_query[..., None], sizes, tile))
+
+
+def _laid_out(x: Array, sizes: "_Sizes", multiple: int) -> Array:
+    """[batch, length, heads, n] -> [rows, heads, n, length], with short rows joined and the length padded."""
+    x = _pad(x, 0, sizes.joined).reshape(sizes.rows, -1, *x.shape[2:])
+    return _pad(x, 1, multiple).transpose(0, 2, 3, 1)
 
 
 def _pad(x: Array, axis: int, multiple: int) -> Array:
@@ -154,12 +168,21 @@ class _Config(NamedTuple):
     interpret: Any
 
 
-class _Masks(NamedTuple):
-    """What each query sees, and what it drops."""
+class _Arrays(NamedTuple):
+    """A kernel's arrays, in the order of its parameters."""
 
-    lo: Array  # [rows, 1, 1, queries]
-    hi: Array
-    seeds: Array | None = None  # [rows, heads, 1, queries]
+    by_query: tuple[Array, ...]  # [rows, heads, n, queries], of which a step has a tile
+    by_key: tuple[Array, ...] = ()  # [rows, kv_heads, dim, keys], of which a step has a chunk
+
+
+class _Pass(NamedTuple):
+    """A kernel and its arrays. It is called as `kernel(step, *inputs, *outputs, *scratch)`."""
+
+    kernel: Callable[..., None]
+    products: int  # for each block
+    inputs: _Arrays  # q and k come first
+    outputs: _Arrays  # by query, the results over no keys; by key, only shapes and types count
+    scratch: _Arrays  # float32 sums; only shapes count
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -170,15 +193,14 @@ def _attend(config: _Config, q: Array, k: Array, v: Array, masks: _Masks) -> Arr
 def _forward(config: _Config, q: Array, k: Array, v: Array, masks: _Masks) -> tuple[Array, Any]:
     out = jnp.zeros_like(q)
     logsumexp = jnp.full_like(q[:, :, :1], LOWEST, jnp.float32)
-    (out, logsumexp), _ = _run(
+    work = _Pass(
         _forward_kernel,
-        config,
-        masks,
+        products=2,
         inputs=_Arrays(by_query=(q,), by_key=(k, v)),
         outputs=_Arrays(by_query=(out, logsumexp)),
         scratch=_Arrays(by_query=(out, logsumexp, logsumexp)),
-        products=2,
     )
+    out, logsumexp = _run(work, config, masks).by_query
     return out, (q, k, v, masks, out, logsumexp)
 
 
@@ -186,7 +208,8 @@ def _backward(config: _Config, saved: Any, d_out: Array) -> tuple[Any, ...]:
     q, k, v, masks, out, logsumexp = saved
     inputs = _Arrays(by_query=(q, out, d_out, logsumexp), by_key=(k, v))
     gradients = _Arrays(by_query=(jnp.zeros_like(q),), by_key=(k, v))
-    (dq,), (dk, dv) = _run(_backward_kernel, config, masks, inputs, outputs=gradients, scratch=gradients, products=5)
+    work = _Pass(_backward_kernel, products=5, inputs=inputs, outputs=gradients, scratch=gradients)
+    (dq,), (dk, dv) = _run(work, config, masks)
     return dq, dk, dv, None
 
 
@@ -196,11 +219,11 @@ _attend.defvjp(_forward, _backward)
 def _forward_kernel(step: "_Step", q: Ref, k: Ref, v: Ref, out: Ref, logsumexp: Ref, *scratch: Ref) -> None:
     """The online softmax, in base 2: each block rescales the sums so far to the largest score so far."""
     summed, top, total = scratch
-    # A finished softmax is such a sum too, with its logsumexp for the top and a total of 1.
-    summed[...], top[...] = step.earlier or (
-        jnp.zeros(summed.shape, jnp.float32),
-        jnp.full(top.shape, LOWEST, jnp.float32),
-    )
+    if step.earlier:  # a finished softmax is such a sum too, with its logsumexp for the top and a total of 1
+        summed[...], top[...] = step.earlier
+    else:
+        summed[...] = jnp.zeros(summed.shape, jnp.float32)
+        top[...] = jnp.full(top.shape, LOWEST, jnp.float32)
     total[...] = jnp.ones(total.shape, jnp.float32)
 
     @step.for_each_block
@@ -337,97 +360,74 @@ def _divide(x: Array, by: int) -> Array:
     return lax.div(x, jnp.int32(by))  # `//` would spend scalar operations on negative numbers
 
 
-class _Arrays(NamedTuple):
-    """A kernel's arrays, in the order of its parameters."""
+class _Part(NamedTuple):
+    """The share of one launch, where the keys are in several chunks."""
 
-    by_query: tuple[Array, ...]  # [rows, heads, n, queries], of which a step has a tile
-    by_key: tuple[Array, ...] = ()  # [rows, kv_heads, dim, keys], of which a step has a chunk
+    chunk: Array
+    first_tile: Array
+    tiles: Array
 
 
-def _run(
-    kernel: Callable[..., None],
-    config: _Config,
-    masks: _Masks,
-    inputs: _Arrays,
-    outputs: _Arrays,
-    scratch: _Arrays,
-    products: int,
-) -> _Arrays:
-    """Runs `kernel(step, *inputs, *outputs, *scratch)` on all the tiles and chunks that meet.
-
-    `inputs` begin with q and with k. `outputs.by_query` are the results over no keys. Of `outputs.by_key` only the
-    shapes and types count, and of `scratch`, which is float32, only the shapes. `products` is per block.
-    """
-    tile, _, _, chunk = config.variant
-    chunks = inputs.by_key[0].shape[3] // chunk
+def _run(work: _Pass, config: _Config, masks: _Masks) -> _Arrays:
+    """Runs a pass on all the tiles and chunks that meet, and returns its outputs."""
+    variant, outputs = config.variant, work.outputs
     lo, hi = masks.lo[:, 0, 0], masks.hi[:, 0, 0]
-    some = block_bounds(Span(lo, hi), tile)
-    every = Span(lo.reshape(len(lo), -1, tile).max(-1), hi.reshape(len(hi), -1, tile).min(-1))
-    tiles = some.lo.shape[1]
-    launch = functools.partial(_launch, kernel, config, masks, inputs, scratch, products, some, every)
+    some = block_bounds(Span(lo, hi), variant.tile)
+    every = Span(lo.reshape(*some.lo.shape, -1).max(-1), hi.reshape(*some.hi.shape, -1).min(-1))
+    chunks = work.inputs.by_key[0].shape[3] // variant.chunk
     if chunks == 1:
-        return launch(outputs, chunk_index=0, first_tile=0, tiles=tiles, resumes=False)
+        return _launch(work, config, masks, (some, every), part=None)
 
-    def add_chunk(by_query: tuple[Array, ...], index: Array) -> tuple[Any, Any]:
-        needed = ((some.lo < (index + 1) * chunk) & (some.hi > index * chunk)).any(0)
-        first = jnp.where(needed, jnp.arange(tiles), tiles - 1).min()
-        last = jnp.where(needed, jnp.arange(tiles), first).max()  # one tile at the least, to write dk and dv
-        results = launch(outputs._replace(by_query=by_query), index, first, last + 1 - first, resumes=True)
+    def add_chunk(by_query: tuple[Array, ...], chunk: Array) -> tuple[Any, Any]:
+        needed = ((some.lo < (chunk + 1) * variant.chunk) & (some.hi > chunk * variant.chunk)).any(0)
+        tiles = jnp.arange(len(needed), dtype=jnp.int32)
+        first = jnp.where(needed, tiles, len(needed) - 1).min()
+        last = jnp.where(needed, tiles, first).max()  # one tile at the least, to write dk and dv
+        so_far = work._replace(outputs=outputs._replace(by_query=by_query))
+        results = _launch(so_far, config, masks, (some, every), _Part(chunk, first, last + 1 - first))
         return results.by_query, results.by_key
 
     in_float32 = tuple(x.astype(jnp.float32) for x in outputs.by_query)
-    by_query, by_chunk = lax.scan(add_chunk, in_float32, jnp.arange(chunks))
+    by_query, by_chunk = lax.scan(add_chunk, in_float32, jnp.arange(chunks, dtype=jnp.int32))
     return _Arrays(
         tuple(x.astype(like.dtype) for x, like in zip(by_query, outputs.by_query, strict=True)),
         tuple(jnp.moveaxis(x, 0, 3).reshape(like.shape) for x, like in zip(by_chunk, outputs.by_key, strict=True)),
     )
 
 
-def _launch(
-    kernel: Callable[..., None],
-    config: _Config,
-    masks: _Masks,
-    inputs: _Arrays,
-    scratch: _Arrays,
-    products: int,
-    some: Span,
-    every: Span,
-    outputs: _Arrays,
-    chunk_index: Array | int,
-    first_tile: Array | int,
-    tiles: Array | int,
-    resumes: bool,
-) -> _Arrays:
-    """Runs a kernel on one chunk, and returns that chunk's part of the outputs by key.
+def _launch(work: _Pass, config: _Config, masks: _Masks, bounds: tuple[Span, Span], part: _Part | None) -> _Arrays:
+    """Runs a kernel once. `bounds` are each tile's `some` and `every` of `_Step`.
 
-    If it `resumes`, the outputs by query are updated in place, so tiles that it leaves out keep their values.
+    For a `part`, the outputs by key are those of its chunk. The outputs by query are updated in place, so the tiles
+    that it leaves out keep their values.
     """
     variant = config.variant
+    kernel, _, inputs, outputs, scratch = work
     q, k = inputs.by_query[0], inputs.by_key[0]
     rows, heads, dim, queries = q.shape
     group = heads // k.shape[1]
     kv_heads = max(variant.heads // group, 1)  # in a step
     members = max(group // variant.heads, 1)  # the steps that it takes to serve a tile of all the heads in a group
     # The last two axes hold all the steps that share keys, so two cores never add to the same dk and dv.
-    grid = rows, k.shape[1] // kv_heads, members, jnp.int32(tiles) if resumes else tiles
+    grid = rows, k.shape[1] // kv_heads, members, part.tiles if part else queries // variant.tile
 
     def tile_spec(x: Array) -> pl.BlockSpec:
         shared = x.shape[1] == 1  # by all heads
 
-        def index(row: Array, kv_step: Array, member: Array, step: Array, place: Ref, *_: Any) -> tuple[Any, ...]:
-            return row, 0 if shared else kv_step * members + member, 0, place[1] + step
+        def index(row: Array, kv_step: Array, member: Array, step: Array, _: Ref, first_tile: Ref, *__: Any) -> tuple:
+            return row, 0 if shared else kv_step * members + member, 0, first_tile[0] + step
 
         return pl.BlockSpec((None, 1 if shared else variant.heads, x.shape[2], variant.tile), index)
 
     def chunk_spec(in_whole_row: bool) -> pl.BlockSpec:
-        def index(row: Array, kv_step: Array, _member: Array, _step: Array, place: Ref, *_: Any) -> tuple[Any, ...]:
-            return row, kv_step, 0, place[0] if in_whole_row else 0
+        def index(row: Array, kv_step: Array, _member: Array, _step: Array, chunk: Ref, *_: Any) -> tuple:
+            return row, kv_step, 0, chunk[0] if in_whole_row else 0
 
         return pl.BlockSpec((None, kv_heads, dim, variant.chunk), index)
 
-    def body(place: Ref, some: Span, every: Span, earlier: tuple[Ref, ...], masks: _Masks, *refs: Ref) -> None:
+    def body(chunk: Ref, first_tile: Ref, some: Span, every: Span, earlier: tuple, masks: _Masks, *refs: Ref) -> None:
         row, _, member, step = (pl.program_id(axis) for axis in range(4))
-        tile = row * (queries // variant.tile) + place[1] + step
+        tile = row * (queries // variant.tile) + first_tile[0] + step
         step_facts = _Step(
             config,
             heads=[(head, head // group) for head in range(variant.heads)],
@@ -435,22 +435,19 @@ def _launch(
             is_last=(member == members - 1) & (step == pl.num_programs(3) - 1),
             earlier=tuple(ref[...] for ref in earlier),
             masks=masks,
-            first_key=place[0] * variant.chunk,
+            first_key=chunk[0] * variant.chunk,
             some=Span(some.lo[tile], some.hi[tile]),
             every=Span(every.lo[tile], every.hi[tile]),
         )
         kernel(step_facts, *refs)
 
-    # Flat, because SMEM pads each row of an array.
-    scalars = jnp.array([chunk_index, first_tile], jnp.int32), *jax.tree.map(jnp.ravel, (some, every))
-    earlier = outputs.by_query if resumes else ()
+    origin = (part.chunk, part.first_tile) if part else (jnp.int32(0), jnp.int32(0))
+    scalars = jax.tree.map(jnp.ravel, (*origin, *bounds))  # flat, because SMEM pads each row of an array
+    earlier = outputs.by_query if part else ()
     tiled = earlier, masks, *inputs.by_query
     varying = jax.typeof(q).manual_axis_type  # a caller's shard_map asks over which devices the results differ
     shapes = [(x.shape, x.dtype) for x in outputs.by_query]
     shapes += [((*x.shape[:3], variant.chunk), x.dtype) for x in outputs.by_key]
-    scores = rows * heads * queries * variant.chunk  # at most: the mask is not known until the kernel runs
-    moved = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((tiled, outputs.by_query)))
-    moved += len(inputs.by_key + outputs.by_key) * math.prod(k.shape[:3]) * variant.chunk * k.dtype.itemsize
     results = pl.pallas_call(
         body,
         out_shape=[jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=varying) for shape, dtype in shapes],
@@ -468,15 +465,24 @@ def _launch(
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "arbitrary", "arbitrary"), vmem_limit_bytes=config.vmem_limit
         ),
-        cost_estimate=pl.CostEstimate(
-            flops=2 * products * dim * scores,
-            transcendentals=scores * (2 if config.soft_cap else 1),
-            bytes_accessed=moved,
-        ),
+        cost_estimate=_cost(work, config),
         interpret=config.interpret,
         name=f"attention{kernel.__name__}",
     )(*scalars, *tiled, *inputs.by_key)
     return _Arrays(tuple(results[: len(outputs.by_query)]), tuple(results[len(outputs.by_query) :]))
+
+
+def _cost(work: _Pass, config: _Config) -> pl.CostEstimate:
+    """Of one launch, for XLA to overlap it with communication. The mask is not known yet, so all scores count."""
+    q, chunk = work.inputs.by_query[0], config.variant.chunk
+    scores = q.size // q.shape[2] * chunk
+    by_query = sum(x.size * x.dtype.itemsize for x in work.inputs.by_query + work.outputs.by_query)
+    by_key = sum(x.size // x.shape[3] * chunk * x.dtype.itemsize for x in work.inputs.by_key + work.outputs.by_key)
+    return pl.CostEstimate(
+        flops=2 * work.products * q.size * chunk,
+        transcendentals=scores * (2 if config.soft_cap else 1),
+        bytes_accessed=by_query + by_key,
+    )
 
 
 # Fitting the work to the chip
@@ -490,8 +496,8 @@ class _Chip(NamedTuple):
 def _chip() -> _Chip:
     try:
         info = pltpu.get_tpu_info()
-    except (ValueError, AttributeError):  # JAX has no figures for the target, as in the interpreter: take the smallest
-        return _Chip(vmem=16 * MIB, cores=1)
+    except (ValueError, AttributeError):  # JAX has no figures for the target, as in the interpreter
+        return _Chip(vmem=16 * MIB, cores=2)  # a v4, which has the least
     return _Chip(info.vmem_capacity_bytes, info.num_cores)
 
 
@@ -517,9 +523,9 @@ class _Sizes(NamedTuple):
         return cls(joined, rows, joined * queries, joined * keys, heads, kv_heads, dim, jnp.dtype(dtype).itemsize)
 
 
-def _variants(sizes: _Sizes) -> list[Variant]:
+def _variants(sizes: _Sizes, pattern: Pattern) -> list[Variant]:
     """Large blocks keep the matrix units busy, and small ones follow the edge of a mask more closely."""
-    if min(sizes.queries, sizes.keys) > 2048:
+    if min(sizes.queries, sizes.keys, pattern.window or sizes.keys) > 2048 and pattern.segments == "none":
         shapes = (1024, 1024), (1024, 512), (512, 512), (256, 256), (128, 128)
     else:
         shapes = (512, 512), (256, 256), (1024, 1024), (1024, 512), (128, 128)
