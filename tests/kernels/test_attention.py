@@ -38,6 +38,8 @@ def check_random_call(path, data, lengths):
     options = data.draw(mask_options(batch, queries, keys)) | {"scale": data.draw(st.sampled_from([None, 0.07]))}
     if path != "cudnn" and data.draw(st.booleans()):
         options |= {"dropout_rate": 0.3, "dropout_seeds": np.array([7, 2**32 - 5], np.uint32)[:batch]}
+    if path != "cudnn":
+        options["soft_cap"] = data.draw(st.sampled_from([None, 1.5]))
     check(path, *random_arrays(batch, queries, keys, heads, kv_heads, dim, dtype), **options)
 
 
