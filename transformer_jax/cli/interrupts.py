@@ -1,7 +1,7 @@
 """A Ctrl-C that nothing can swallow."""
 
-import _thread
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -28,7 +28,7 @@ def stopping_at_ctrl_c() -> Iterator[None]:
 
     def repeat() -> None:
         while not has_ended:
-            _thread.interrupt_main()
+            os.kill(os.getpid(), signal.SIGINT)
             time.sleep(REPEAT_SECONDS)
 
     repeater = threading.Timer(REPEAT_SECONDS, repeat)

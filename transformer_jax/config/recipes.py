@@ -65,6 +65,8 @@ def read_request(name: str, overrides: Values | None = None) -> Request:
 
     if request.values["train.init_from"] and (shape := [key for key in from_command if key in SHAPE]):
         raise InputError(f"{shape[0]} cannot be set: the model's shape comes from train.init_from")
+    if not str(from_file.get("data.train", "tfds:")).startswith("tfds:"):
+        request = request.inheriting({"data.val": ""})  # the recipe's would pick the best checkpoint for another task
     if "data.train" in from_command:
         request = _for_another_corpus(request)
     return request

@@ -88,14 +88,15 @@ _RUN_ONLY = (
     *(key for key in _section("data") if key != "data.max_length"),
     *("train.epochs", "train.log_every", "train.eval_every", "train.patience", *_BLEU),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.average"),
+    *_section("decode"),
+    *("model.start_token", "model.zero_outputs"),
 )
-_STEP_ALONE = (*_RUN_ONLY, *_section("decode")), "compiles one training step, on random tokens"
 
 # For each command: the settings that it does not read, and what it does instead.
 UNREAD = {
     "train": ((), ""),
-    "plan": _STEP_ALONE,
-    "benchmark train": _STEP_ALONE,
+    "plan": ((*_RUN_ONLY, *_section("kernels")), "compiles one training step, for no real device or text"),
+    "benchmark train": (_RUN_ONLY, "times one training step, on random tokens"),
     "benchmark decode": (
         (
             *_section("data"),
@@ -103,7 +104,7 @@ UNREAD = {
             *(key for key in _section("train") if key != "train.init_from"),
             *("model.dropout", "model.attention_dropout", "model.zero_outputs"),
             *("model.remat", "model.row_kernels", "model.scan_layers"),
-            *("decode.extra_length", "decode.split_sentences"),
+            *("decode.extra_length", "decode.split_sentences", "kernels.repeatable"),
         ),
         "decodes a fixed number of tokens, with random weights",
     ),

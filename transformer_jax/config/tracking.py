@@ -10,7 +10,7 @@ class TrackedConfig(ConfigDict):
     """A whole config, or one section of it. Even assigning the value that a key already has counts."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        vars(self).update(assigned=set(), recipe_name="")
+        self.__dict__.update(assigned=set(), recipe_name="")
         super().__init__(*arguments, **options)
 
     @classmethod
@@ -21,7 +21,7 @@ class TrackedConfig(ConfigDict):
             config[name] = cls(values, type_safe=False)
             config[name].assigned.clear()
         config.assigned.clear()
-        vars(config)["recipe_name"] = recipe_name
+        config.__dict__["recipe_name"] = recipe_name
         return config
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -31,4 +31,4 @@ class TrackedConfig(ConfigDict):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy is filled by assignments that are not the user's."""
         super().__setstate__(state)
-        vars(self).update(assigned=set(state["assigned"]), recipe_name=state["recipe_name"])
+        self.__dict__.update(assigned=set(state["assigned"]), recipe_name=state["recipe_name"])

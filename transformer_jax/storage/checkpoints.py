@@ -26,10 +26,7 @@ def saved_steps(directory: epath.Path) -> list[int]:
 
 
 def delete_except(directory: epath.Path, keep: Collection[int]) -> None:
-    """Deletes the other checkpoints, but only once the newest that stays is known to open."""
-    steps = saved_steps(directory)
-    _check_opens(directory, max(step for step in steps if step in keep))
-    for step in steps:
+    for step in saved_steps(directory):
         if step not in keep:
             path = directory / str(step)
             if files.is_local(path):  # a kill halfway through leaves nothing that looks like a checkpoint
@@ -57,7 +54,7 @@ class Checkpoints:
         with self._writing():
             self._wait()
             self._manager.save(step, args=ocp.args.Composite(**items), force=True)
-        self._pending = self._thread.submit(self._delete_when_saved, {step, *keep})
+        self._pending = self._thread.submit(self._delete_when_saved, step, keep)
 
     def restore(self, step: int, params: PyTree, optimizer: PyTree) -> tuple[PyTree, PyTree]:
         """Reads into the shapes and shardings given, whatever mesh wrote it."""
@@ -70,10 +67,16 @@ class Checkpoints:
         with self._writing(), self._thread, contextlib.closing(self._manager):
             self._wait()
 
-    def _delete_when_saved(self, keep: Collection[int]) -> None:
+    def _delete_when_saved(self, step: int, keep: Collection[int]) -> None:
         self._manager.wait_until_finished()
-        if jax.process_index() == 0:
-            delete_except(self.directory, keep)
+        if jax.process_index() != 0:
+            return
+        try:
+            _check_opens(self.directory, step)
+        except InputError:
+            (self.directory / str(step)).rmtree()  # or the run would try to resume from it
+            raise
+        delete_except(self.directory, {step, *keep})
 
     def _wait(self) -> None:
         pending, self._pending = self._pending, None

@@ -44,7 +44,7 @@ def load_model(name: str | os.PathLike, average: int | None = None) -> SavedMode
             params = native.read_weights(folder, description.model)
         tokenizer = native.read_tokenizer(folder, description)
         saved = SavedModel(description.model, params, tokenizer, description.decode, description.columns)
-    _check_finite(saved.params, name)
+    check_finite(saved.params, name)
     return saved
 
 
@@ -92,7 +92,7 @@ def _run_params(run: RunFolder, description: Description, step: int | None, aver
     return run.average_params(steps[-count:])
 
 
-def _check_finite(params: PyTree, name: str) -> None:
+def check_finite(params: PyTree, name: str) -> None:
     for path, weights in traverse_util.flatten_dict(params, sep="/").items():
         if not np.isfinite(weights).all():
             raise InputError(

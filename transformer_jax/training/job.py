@@ -104,14 +104,7 @@ def _resume(request: Request, run: RunFolder, stored: Description) -> _OpenRun:
     assert record
     config = resolve.for_resumed_run(request, stored, run)
     mesh = _make_mesh(config, request)
-    is_unnamed = "data.train" not in record.settings and "data.train" not in request.chosen
-    if is_unnamed and not config.data.train:
-        raise resolve.not_stored(run)
-    corpora = open_corpora(config, record, request.chosen)
-    if corpora.train.fingerprint != record.fingerprint:
-        if is_unnamed:
-            raise resolve.not_stored(run)
-        raise resolve.different_run(run, "data.train has other text or columns")
+    corpora = _same_corpora(config, request, run, record)
     config = with_sentence_splitting(config, corpora.train)
     tokenizer = native.read_tokenizer(run.path, stored)
 
@@ -121,6 +114,20 @@ def _resume(request: Request, run: RunFolder, stored: Description) -> _OpenRun:
     starts_again = config.train.init_from and not (run.steps() or run.weights.exists())
     initial_params = load_model(config.train.init_from).params if starts_again else None
     return _OpenRun(config, description, mesh, corpora, tokenizer, initial_params)
+
+
+def _same_corpora(config: Config, request: Request, run: RunFolder, record: RunRecord) -> Corpora:
+    """Where neither the run nor the user names the training text, it may still be the recipe's own."""
+    is_named = "data.train" in record.settings or "data.train" in request.chosen
+    try:
+        corpora = open_corpora(config, record, request.chosen)
+    except InputError:
+        if is_named or (request.config_given and config.data.train):
+            raise
+        raise resolve.not_stored(run) from None
+    if corpora.train.fingerprint == record.fingerprint:
+        return corpora
+    raise resolve.different_run(run, "data.train has other text or columns") if is_named else resolve.not_stored(run)
 
 
 def _identity(record: RunRecord) -> tuple[Any, ...]:
