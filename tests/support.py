@@ -1,11 +1,14 @@
 """What many test files need: small models, small corpora and real processes."""
 
+import contextlib
 import functools
 import json
+import logging
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,6 +18,7 @@ from transformer_jax.data.tokenizer import SentencePieceTokenizer
 from transformer_jax.inference import pool
 from transformer_jax.inference.model import Model
 from transformer_jax.models import ModelConfig, param_shapes
+from transformer_jax.storage.folders import load_model
 from transformer_jax.storage.saved import SavedModel
 
 ROOT = Path(__file__).parents[1]
@@ -57,6 +61,12 @@ def write_corpus(folder):
     return folder
 
 
+def write_foreign(folder):
+    """Pairs whose targets have nothing in common with the demo's."""
+    (folder / "foreign.tsv").write_text(f"The book.\t{'книга' * 5}\nThe lamp.\t{'лампа' * 5}\n", encoding="utf-8")
+    return folder / "foreign.tsv"
+
+
 def train_arguments(corpus, workdir, validate=False, **settings):
     """`train` on the micro recipe. Settings are written as train_steps=3."""
     data = {f"data_{name}": f"{corpus}/{name}.en,{corpus}/{name}.de" for name in ("train", "val")[: 1 + validate]}
@@ -86,6 +96,39 @@ def metrics(workdir, key="loss"):
     path = Path(workdir) / "metrics.jsonl"
     records = map(json.loads, path.read_text().split("\n")[:-1]) if path.exists() else ()
     return [(record["step"], record[key]) for record in records if key in record]
+
+
+def kept_steps(workdir):
+    return sorted(int(path.name) for path in (Path(workdir) / "checkpoints").iterdir() if path.name.isdecimal())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def config_file(folder, base, *lines):
+    """A user's config file that starts from a recipe or another file."""
+    body = "".join(f"    {line}\n" for line in [f"config = recipe({str(base)!r})", *lines, "return config"])
+    (folder / "mine.py").write_text(f"from transformer_jax.config import recipe\ndef get_config():\n{body}")
+    return folder / "mine.py"
+
+
+@contextlib.contextmanager
+def on_message(beginning, action):
+    """Calls `action` just before a command in this process logs a line with that beginning."""
+    handle = logging.Logger.handle
+
+    def watch(logger, record):
+        if record.getMessage().startswith(beginning):
+            action()
+        handle(logger, record)
+
+    with mock.patch.object(logging.Logger, "handle", watch):
+        yield
+
+
+def assert_same_weights(name, other):
+    assert_trees_close(load_model(name).params, load_model(other).params, rtol=0)
 
 
 def assert_trees_close(actual, expected, **tolerance):

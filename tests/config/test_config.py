@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+from tests.support import config_file
 from transformer_jax.config import load_config
 from transformer_jax.config.recipes import RECIPES
 from transformer_jax.errors import InputError
@@ -38,6 +40,13 @@ def test_text_is_read_as_the_settings_type():
         ({"model.start_token": "37000"}, "start_token must be"),
         ({"model.relative_max_distance": "16"}, "relative_buckets must be"),
         ({"model.heads": "7"}, "7 heads do not divide a width of 512"),
+        ({"train.steps": "1e10"}, r"train\.steps must be at most 2,147,483,647"),
+        ({"model.window": 2**31}, r"model\.window must be at most"),
+        ({"train.epochs": "1e308"}, r"train\.epochs must lie between"),
+        ({"optimizer.learning_rate": 10**400}, r"optimizer\.learning_rate must lie between"),
+        ({"optimizer.epsilon": "1e-60"}, r"optimizer\.epsilon must lie between"),
+        ({"decode.alpha": "1000"}, r"decode\.alpha must be a number from 0 to 8"),
+        ({"data.encoding": "base64"}, r"data\.encoding must be one of Python's text encodings"),
         ({"train.init_from": "x", "model.width": "64"}, r"model\.width cannot be set"),
     ],
 )
@@ -65,3 +74,19 @@ def test_a_recipes_corpus_and_steps_give_way_to_the_users():
     config = load_config("base", {"data.train": "a,b", "train.epochs": "2"})
     assert (config.data.val, config.data.columns, config.train.steps) == ("", "", None)
     assert load_config("base", {"data.train": "tfds:wmt14_translate/de-en:train[:1%]"}).data.columns == "en,de"
+
+
+def test_a_files_epochs_are_not_silenced_by_its_recipes_steps(tmp_path):
+    assert load_config(str(config_file(tmp_path, "demo", "config.train.epochs = 3"))).train.steps is None
+
+
+def test_numbers_become_the_plain_type_that_the_setting_declares():
+    config = load_config("base", {"optimizer.learning_rate": "1e30", "train.steps": np.int64(3), "data.val": "0.02"})
+    values = config.optimizer.learning_rate, config.train.steps, config.data.val
+    assert values == (1e30, 3, 0.02) and list(map(type, values)) == [float, int, float]
+
+
+def test_a_files_corpus_is_not_validated_on_its_recipes(tmp_path):
+    assert load_config(str(config_file(tmp_path, "demo", "config.data.train = 'a,b'"))).data.val == ""
+    mine = str(config_file(tmp_path, "demo", "config.data.update(train='a,b', val=0.1)"))
+    assert load_config(mine).data.val == load_config(mine, {"data.train": "c,d"}).data.val == 0.1

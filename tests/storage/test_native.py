@@ -2,11 +2,22 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 import transformer_jax as tj
-from tests.support import FIXTURES, assert_refused, assert_trees_close, metrics, train_arguments
+from tests.support import (
+    FIXTURES,
+    assert_refused,
+    assert_trees_close,
+    contents,
+    metrics,
+    tokenizer,
+    train_arguments,
+)
 
 FORMAT_1 = FIXTURES / "format1"
 EXPECTED = json.loads((FORMAT_1 / "translations.json").read_text())
@@ -59,3 +70,60 @@ def test_missing_and_newer_folders_say_which_they_are(run, command, tmp_path):
     (run / "params.safetensors").unlink()
     shutil.rmtree(run / "checkpoints" / "1500" / "params" / "ocdbt.process_0")
     assert_refused(command("translate", run), "1500/params is damaged")
+
+
+@pytest.mark.parametrize("number", [2])
+def test_a_stored_run_translates_as_it_did(number):
+    """Format 2 takes a no-break space and a line of two sentences as they are."""
+    folder = FIXTURES / f"format{number}"
+    expected = json.loads((folder / "expected.json").read_text(encoding="utf-8"))["translations"]
+    assert tj.load(folder / "run").translate(list(expected)) == list(expected.values())
+
+
+def test_format_2_resumes_with_its_own_settings_columns_and_batches(command, tmp_path, monkeypatch):
+    """Its width, seed and columns were overrides, and it trained on a header row and on no-break spaces."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format2", tmp_path / "project"))
+    expected = json.loads(Path("expected.json").read_text(encoding="utf-8"))
+    before = contents(Path("run"))
+    for incomplete in [], ["--config.data.train=pairs.tsv"], ["--config", "tiny"], ["--config.train.steps=1003"]:
+        result = command("train", "--workdir", "run", *incomplete)
+        assert_refused(result, "older format", "--config.data.train=CORPUS")
+        assert "delete" not in result[2]
+    assert contents(Path("run")).items() >= before.items()
+
+    given = "--config.data.train=pairs.tsv", "--config.train.log_every=1"
+    assert command("train", "--workdir", "run", *given, "--config.train.steps=1001")[0] == 0
+    assert command("train", "--workdir", "run", "--config.train.steps=1003")[0] == 0  # it has stored the rest now
+    assert [loss for _, loss in metrics("run")[-3:]] == pytest.approx(expected["next_losses"], rel=1e-4)
+    model = tj.load("run")
+    assert (model.decode.beams, model.decode.lookahead, model.decode.split_sentences) == (2, 10, False)
+
+
+def test_a_setting_that_a_run_did_not_store_is_still_compared(run, command, corpus):
+    record = json.loads((run / "model.json").read_text())
+    del record["run"]["settings"]["train.rdrop"]
+    (run / "model.json").write_text(json.dumps(record))
+    result = command("train", "--workdir", run, "--config.train.rdrop=1")
+    assert_refused(result, "train.rdrop was 0.0 and is now 1.0")
+    record["run"]["settings"]["train.r_drop"] = 0.0
+    (run / "model.json").write_text(json.dumps(record))
+    assert_refused(command("train", "--workdir", run), "model.json is damaged", "no setting train.r_drop")
+
+
+@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_a_weight_that_is_not_finite_is_named(run, command, tmp_path, value, word):
+    weights = safetensors.numpy.load_file(run / "params.safetensors")
+    weights["decoder/layers/attention/key/kernel"][0, 3, 5] = value
+    safetensors.numpy.save_file(weights, run / "params.safetensors")
+    for arguments in ["evaluate", run, "demo:val", "--json"], ["export", run, tmp_path / "out"]:
+        assert_refused(command(*arguments), "decoder/layers/attention/key/kernel", word)
+
+
+def test_another_runs_tokenizer_is_named(run, command, tmp_path):
+    assert command("export", run, tmp_path / "new")[0] == 0
+    for folder in run, tmp_path / "new":
+        (folder / "sentencepiece.model").write_bytes(tokenizer().model)  # of the same size
+        assert_refused(command("translate", folder), "sentencepiece.model is not the tokenizer")
+    old = shutil.copytree(FORMAT_1 / "export", tmp_path / "old")
+    shutil.copy(FIXTURES / "format2" / "run" / "sentencepiece.model", old)
+    assert_refused(command("translate", old), "sentencepiece.model is not the tokenizer", "500 pieces")

@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.support import MICRO, finish, metrics, start, train_arguments
+from tests.support import MICRO, assert_same_weights, finish, kept_steps, metrics, start, train_arguments, write_foreign
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import hosts
 
@@ -122,6 +122,24 @@ def test_ctrl_c_saves_and_a_new_process_goes_on_bitwise(corpus, tmp_path, uninte
 def test_clusters_are_known_by_their_environment(monkeypatch, environment, cluster):
     monkeypatch.setattr(os, "environ", environment)
     assert hosts.detect_cluster() == cluster
+
+
+@pytest.mark.slow
+def test_two_hosts_agree_on_the_best_step_and_on_patience_across_a_kill(corpus, tmp_path, two_hosts):
+    settings = {"train_steps": 400, "train_eval_every": 3, "train_checkpoint_every": 4, "train_keep_checkpoints": 1}
+    settings |= {"data_val": write_foreign(tmp_path), "train_bleu_sentences": 0, "train_patience": 12}
+    alone, shared = tmp_path / "alone", tmp_path / "shared [2]"
+    finish(start(*train_arguments(corpus, alone, **settings)))
+    both = two_hosts(*train_arguments(corpus, shared, mesh_fsdp=2, **settings))
+    wait_until(lambda: len(metrics(shared)) >= 14, *both)
+    for process in both:
+        process.kill()
+        finish(process, -signal.SIGKILL)
+    err, _ = (finish(process)[1] for process in two_hosts("train", "--workdir", shared))
+    best, _ = min(metrics(alone, "val_loss"), key=lambda point: point[1])
+    assert "resuming after step" in err and f"Stopping early at step {best + 36}" in err
+    assert kept_steps(shared) == kept_steps(alone) == [best, best + 36]
+    assert_same_weights(shared, f"{shared}@{best}")
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from etils import epath
 
 import transformer_jax as tj
-from tests.support import assert_refused, assert_trees_close, metrics, train_arguments
+from tests.support import assert_refused, assert_trees_close, contents, metrics, train_arguments
 from transformer_jax.errors import memory_advice
 from transformer_jax.kernels.attention import interpret
 from transformer_jax.storage import checkpoints
@@ -21,10 +21,6 @@ def stored(run, step):
     reader = checkpoints.ocp.PyTreeCheckpointHandler()
     paths = [epath.Path(run) / "checkpoints" / str(step) / item for item in checkpoints.ITEMS]
     return [jax.device_get(reader.restore(path)) for path in paths]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +36,8 @@ def finished(corpus, tmp_path_factory):
 def test_a_run_folder_has_what_the_manual_says(finished):
     losses = metrics(finished)
     assert [step for step, _ in losses] == list(range(1, 21)) and losses[-1][1] < losses[0][1] - 1
-    assert metrics(finished, "val_sentences") == [(20, 5)] and len(metrics(finished, "val_bleu")) == 1
+    assert metrics(finished, "val_sentences") == [(20, 5)]
+    assert len(metrics(finished, "val_bleu")) == len(metrics(finished, "val_chrf")) == 1
     assert RunFolder(finished).steps() == [16, 18, 20]
     assert (finished / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert b"val_bleu" in next((finished / "tensorboard").iterdir()).read_bytes()

@@ -1,0 +1,335 @@
+"""A setting works or is refused: each is changed, under each command and kind of model, and must show.
+
+The schema drives this, so a new setting fails here until it has a case.
+"""
+
+import dataclasses
+import json
+import os
+import shutil
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import transformer_jax as tj
+from tests.support import (
+    FIXTURES,
+    MICRO,
+    assert_refused,
+    config_file,
+    finish,
+    kept_steps,
+    small_config,
+    start,
+    train_arguments,
+)
+from transformer_jax.config.schema import KINDS
+from transformer_jax.data import demo
+from transformer_jax.kernels.tuning import Tuner
+from transformer_jax.layers.config import LayerConfig
+
+TRANSLATOR, DECODER, ENCODER = MODELS = "encoder-decoder", "decoder", "encoder"
+COMMANDS = "train", "plan", "benchmark train", "benchmark decode"
+BASE = FIXTURES / "format2" / "run"
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A value that differs from the micro recipe's, and where `train` shows the difference."""
+
+    value: object
+    given: dict = dataclasses.field(default_factory=dict)  # other settings, on both sides of the comparison
+    seen_in: str = "step"  # its traced program and its tokens; or a whole "run"; or a finished run's "translations"
+    kinds: tuple = MODELS  # those for which it must work. The others must refuse it
+
+
+VALIDATED = {"data.val": "val.tsv", "train.eval_every": 3}
+UNDECODED = VALIDATED | {"train.bleu_sentences": 0}
+RELATIVE = {"model.positions": "relative"}
+ON_A_GPU = {"model.width": 128, "model.dtype": "bfloat16", "model.attention": "xla", "kernels.tune": False}
+
+CASES = {
+    "model.kind": Case(None),  # the next kind
+    "model.vocab_size": Case(400),
+    "model.max_length": Case(40),
+    "model.encoder_layers": Case(2, kinds=(TRANSLATOR, ENCODER)),
+    "model.decoder_layers": Case(2, kinds=(TRANSLATOR, DECODER)),
+    "model.width": Case(32),
+    "model.ff_width": Case(16),
+    "model.heads": Case(4),
+    "model.kv_heads": Case(1),
+    "model.head_dim": Case(4),
+    "model.attention_scale": Case(0.5),
+    "model.window": Case(4),
+    "model.window_pattern": Case("wf", {"model.window": 4, "layers": 2}),
+    "model.activation": Case("gelu"),
+    "model.gated": Case(True),
+    "model.norm": Case("layer"),
+    "model.norm_epsilon": Case(0.01),
+    "model.pre_norm": Case(False),
+    "model.positions": Case("rope"),
+    "model.rope_base": Case(100.0, {"model.positions": "rope"}),
+    "model.relative_buckets": Case(8, RELATIVE),
+    "model.relative_max_distance": Case(20, RELATIVE),
+    "model.use_bias": Case(True),
+    "model.zero_outputs": Case(True, seen_in="run"),
+    "model.dropout": Case(0.3),
+    "model.attention_dropout": Case(0.2),
+    "model.scale_embeddings": Case(False),
+    "model.tie_embeddings": Case(False),
+    "model.embedding_norm": Case(True),
+    "model.token_types": Case(2),
+    "model.head": Case("transform"),
+    "model.output_bias": Case(True),
+    "model.start_token": Case(1, seen_in="run", kinds=(TRANSLATOR,)),
+    "model.dtype": Case("bfloat16", {"model.dtype": "float32"}),
+    "model.attention": Case("pallas", {"interpreter": "tpu", "kernels.tune": False, "model.attention": "xla"}),
+    "model.row_kernels": Case(False, ON_A_GPU | {"interpreter": "gpu"}),
+    "model.remat": Case("full"),
+    "model.scan_layers": Case(True, {"layers": 2}),
+    "data.train": Case("val.tsv"),
+    "data.val": Case(0.1, {"train.bleu_sentences": 0}, "run"),
+    "data.columns": Case(None),  # the other side first
+    "data.header": Case(True),
+    "data.encoding": Case("latin-1"),
+    "data.max_length": Case(40),
+    "optimizer.name": Case("muon"),
+    "optimizer.schedule": Case("cosine"),
+    "optimizer.learning_rate": Case(0.5),
+    "optimizer.warmup": Case(3),
+    "optimizer.beta1": Case(0.5),
+    "optimizer.beta2": Case(0.5),
+    "optimizer.epsilon": Case(0.01),
+    "optimizer.weight_decay": Case(0.1, {"optimizer.name": "adamw"}),
+    "optimizer.clip": Case(0.5),
+    "train.steps": Case(4, {"optimizer.schedule": "trapezoid"}),
+    "train.epochs": Case(3, {"optimizer.schedule": "trapezoid", "train.steps": "none"}),
+    "train.batch_tokens": Case(2048),
+    "train.accumulate": Case(2, {"mesh.tensor": 2}),
+    "train.seed": Case(5),
+    "train.init_from": Case(BASE, {"config": "finetune"}, kinds=(TRANSLATOR,)),
+    "train.label_smoothing": Case(0.3),
+    "train.rdrop": Case(1),
+    "train.mask_rate": Case(0.5, kinds=(ENCODER,)),
+    "train.log_every": Case(3, seen_in="run"),
+    "train.eval_every": Case(2, UNDECODED, "run"),
+    "train.bleu_sentences": Case(2, VALIDATED, "run", (TRANSLATOR,)),
+    "train.bleu_tokenizer": Case("char", VALIDATED | {"train.steps": 30}, "run", (TRANSLATOR,)),
+    "train.patience": Case(1, UNDECODED | {"optimizer.learning_rate": 1e-30, "train.steps": 9}, "run"),
+    "train.checkpoint_every": Case(3, seen_in="run"),
+    "train.keep_checkpoints": Case(1, seen_in="run"),
+    "train.average": Case(2, seen_in="run"),
+    "decode.beams": Case(1, seen_in="translations", kinds=(TRANSLATOR,)),
+    "decode.alpha": Case(8, seen_in="translations", kinds=(TRANSLATOR,)),
+    "decode.extra_length": Case(0, seen_in="translations", kinds=(TRANSLATOR,)),
+    "decode.lookahead": Case(0, {"decode.alpha": 8}, "translations", (TRANSLATOR,)),
+    "decode.split_sentences": Case(True, seen_in="translations", kinds=(TRANSLATOR,)),
+    "mesh.data": Case(2, {"mesh.data": 4, "mesh.fsdp": -1}),
+    "mesh.fsdp": Case(2),
+    "mesh.tensor": Case(2),
+    "mesh.context": Case(2),
+    "kernels.tune": Case(False),
+    "kernels.repeatable": Case(True),
+}
+
+
+def test_every_setting_has_a_case():
+    assert CASES.keys() == KINDS.keys()
+
+
+class Seen(BaseException):
+    """Ends a command once it has shown what it would compute."""
+
+
+@pytest.fixture(scope="module")
+def texts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("texts")
+    long_pair = "Why?", "weil " * 50
+    for name, pairs in {"train": [*demo.pairs("test"), long_pair], "val": demo.pairs("val")[:20]}.items():
+        (folder / f"{name}.tsv").write_text("".join(f"{en}\t{de}\n" for en, de in pairs), encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def baselines():
+    return {}
+
+
+@pytest.fixture
+def observe(command, texts, tmp_path, monkeypatch):
+    """What a command does under some settings: anything that can be compared, or else its one-line refusal."""
+    monkeypatch.chdir(texts)
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # `plan` changes it
+
+    def observe(name, settings, seen_in):
+        settings, run, seen = dict(settings), tmp_path / "run", []
+        shutil.rmtree(run, ignore_errors=True)
+        os.environ["TRANSFORMER_JAX_INTERPRET"] = settings.pop("interpreter", "")
+        arguments = [*name.split(), "--config", settings.pop("config", MICRO)]
+        if name == "train" and seen_in == "translations" and settings["model.kind"] == TRANSLATOR:
+            shutil.copytree(BASE, run)
+            arguments = ["train", f"--config.data.train={BASE.parent}/pairs.tsv", "--config.train.steps=1000"]
+            settings = {key: value for key, value in settings.items() if key.startswith("decode.")}
+        arguments += {"train": ["--workdir", run], "plan": ["--devices", 8]}.get(name, [])
+
+        def see_step(traced, *_, **__):
+            seen.extend([str(traced.jaxpr), repr(traced.jaxpr.consts), str(jax.sharding.get_abstract_mesh())])
+            raise Seen
+
+        def see_tuner(tuner, *arguments, initialise=Tuner.__init__, **options):
+            initialise(tuner, *arguments, **options)
+            seen.append((tuner.tune, tuner.repeatable))  # on a CPU there is no kernel for them to act on
+
+        def see_model(model, *_, **__):
+            seen.extend([model.config, model.decode, model.mesh.shape])
+            raise Seen
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Tuner, "__init__", see_tuner)
+            if name == "benchmark decode":
+                patch.setattr(tj.Model, "translate", see_model)
+                patch.setattr(tj.Model, "generate", see_model)
+            elif seen_in == "step" or name != "train":
+                patch.setattr(jax.stages.Traced, "lower", see_step)
+            try:
+                result = command(*arguments, *(f"--config.{key}={value}" for key, value in settings.items()))
+            except Seen:
+                return [*seen, *(path.read_bytes() for path in run.glob("tokens/*.tokens"))]
+        if result[0]:
+            assert_refused(result)
+            return result[2].splitlines()[-1]
+        if seen_in == "translations":
+            sources = [source for source, _ in demo.pairs("val")[:20]]
+            return tj.load(run).translate([*sources, " ".join(sources[:2])])
+        records = [json.loads(line) | {"tokens_per_second": 0} for line in (run / "metrics.jsonl").open()]
+        return [records, kept_steps(run), (run / "params.safetensors").read_bytes()]
+
+    return observe
+
+
+def before_and_after(name, kind, key):
+    case = CASES[key]
+    before = {"model.kind": kind} | (case.given if kind in case.kinds else {})
+    if layers := before.pop("layers", None):
+        before |= {f"model.{stack}_layers": layers for stack in kind.split("-")}
+    if name == "train":
+        before |= {"data.train": "train.tsv", "data.columns": "2" if kind == ENCODER else "1,2"}
+    else:  # what serves only to show a setting in a run
+        before = {k: v for k, v in before.items() if case.seen_in == "step" or k == "model.kind"}
+    if name == "benchmark decode":
+        before = {k: v for k, v in before.items() if not k.startswith(("optimizer.", "train."))}
+    if name == "plan":
+        before.pop("kernels.tune", None)
+    if key == "train.init_from":
+        del before["model.kind"]
+    values = {
+        "model.kind": DECODER if kind != DECODER else TRANSLATOR,
+        "data.columns": "1" if kind == ENCODER else "2,1",
+    }
+    return before, before | {key: values.get(key, case.value)}
+
+
+# The optimizer, the folder and the mesh know nothing of a model's kind, so one kind stands for all.
+BY_KIND = [
+    key
+    for key, case in CASES.items()
+    if key.startswith(("model.", "data.")) or key in ("train.label_smoothing", "train.rdrop") or case.kinds != MODELS
+    if key != "train.init_from"  # it decides the kind
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind", "key"),
+    [
+        *((name, TRANSLATOR, key) for name in COMMANDS for key in CASES),
+        *(("train", kind, key) for kind in (DECODER, ENCODER) for key in BY_KIND),
+    ],
+)
+def test_a_setting_has_an_effect_or_is_refused(observe, baselines, name, kind, key):
+    case = CASES[key]
+    before, after = before_and_after(name, kind, key)
+    changed = observe(name, after, case.seen_in)
+    if name == "train":
+        assert isinstance(changed, str) == (kind not in case.kinds), changed
+    if isinstance(changed, str):
+        assert key in changed
+        return
+    identity = name, case.seen_in if name == "train" else "step", str(before)
+    if identity not in baselines:
+        baselines[identity] = observe(name, before, case.seen_in)
+    assert not isinstance(baselines[identity], str), baselines[identity]
+    has_an_effect = changed != baselines[identity]  # too long for pytest to show
+    assert has_an_effect
+
+
+# A block is one layer, with nothing to arrange in a pattern or a loop. The kernels' cases need an interpreter.
+NOT_OF_A_BLOCK = {"window_pattern", "scan_layers", "attention", "row_kernels"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("field", sorted({field.name for field in dataclasses.fields(LayerConfig)} - NOT_OF_A_BLOCK))
+def test_a_setting_has_an_effect_on_a_block(field):
+    def program(**fields):
+        block = tj.Block(small_config(**{"norm": "rms", "heads": 2, "pre_norm": True, "use_bias": False} | fields))
+
+        def gradient(x):
+            variables = block.init(jax.random.key(0), x)
+            seeds = tj.dropout_seeds(jax.random.key(1), 1)
+            return jax.grad(lambda x: block.apply(variables, x, dropout_seeds=seeds).sum())(x)
+
+        traced = jax.make_jaxpr(gradient)(jnp.ones((1, 32, block.config.width)))
+        return str(traced), repr(traced.consts)
+
+    case = CASES[f"model.{field}"]
+    given = {key.removeprefix("model."): value for key, value in case.given.items()}
+    has_an_effect = program(**given) != program(**given | {field: case.value})
+    assert has_an_effect
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"model_kind": "decoder", "decode_beams": 3}, "for a translator"),
+        ({"model_kind": "encoder", "model_decoder_layers": 3}, "an encoder alone"),
+        ({"train_mask_rate": 0.3}, "model.kind=encoder"),
+        ({"model_rope_base": 500}, "model.positions=rope"),
+        ({"model_relative_buckets": 8}, "model.positions=relative"),
+        ({"model_window_pattern": "wf"}, "needs model.window"),
+        ({"model_window_pattern": "fw", "model_window": 4}, "marks no layer"),
+        ({"data_max_length": 65}, "lower than the model's"),
+        ({"train_steps": 3, "train_epochs": 2}, "train.steps overrides"),
+        ({"model_dropout": 0, "train_rdrop": 1}, "model.dropout above 0"),
+        ({"train_patience": 2}, "without data.val"),
+        ({"train_eval_every": 2}, "without data.val"),
+        ({"data_val": 0.1, "train_bleu_sentences": 0, "train_bleu_tokenizer": "zh"}, "translates nothing"),
+    ],
+)
+def test_a_setting_that_another_makes_meaningless_is_refused(command, corpus, tmp_path, settings, reason):
+    key = list(settings)[-1].replace("_", ".", 1)
+    assert_refused(command(*train_arguments(corpus, tmp_path / "run", **settings)), key, reason)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_config_files_meaningless_setting_is_refused_too(command, tmp_path):
+    config = config_file(tmp_path, "demo", "config.model.relative_buckets = 8")
+    assert_refused(command("train", "--config", config, "--workdir", tmp_path / "run"), "model.relative_buckets=8")
+
+
+def test_fsdp_that_would_shard_nothing_is_refused(command, corpus, tmp_path):
+    result = command(*train_arguments(corpus, tmp_path, model_width=12, mesh_fsdp=8))
+    assert_refused(result, "mesh.fsdp=8 must divide the model's width of 12", "Try mesh.fsdp=4")
+
+
+@pytest.mark.slow
+def test_plan_refuses_such_fsdp_and_advises_only_what_is_left_to_try():
+    def plan(*settings, status=0):
+        arguments = "plan", "--config", "llama", "--devices", 48, "--chip", "tpu-v5e"
+        shape = "model.width=4096", "model.heads=32", "model.ff_width=11008", "train.batch_tokens=49152"
+        shape += "model.decoder_layers=160", "model.scan_layers=true", "model.remat=full"
+        return finish(start(*arguments, *(f"--config.{setting}" for setting in (*shape, *settings))), status)
+
+    assert "Try mesh.fsdp=16 with mesh.data=-1" in plan("mesh.fsdp=48", status=1)[1]
+    assert "no: try mesh.fsdp=16 (" in plan()[0]
+    assert "no: it needs mesh.tensor over more devices" in plan("mesh.fsdp=16")[0]
