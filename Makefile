@@ -22,6 +22,7 @@ test-slow: setup
 PLATFORM ?= cuda
 test-hardware: setup
 	JAX_PLATFORMS=$(PLATFORM),cpu $(BIN)/pytest -m "" tests/kernels --ignore tests/kernels/test_loss.py \
+		--ignore tests/kernels/test_tuning.py \
 		tests/training/test_step.py::test_a_whole_step_through_a_kernel_gives_the_xla_loss_and_gradients
 
 # All the checks and benchmarks that need a GPU; docs/kernels.md lists the parts. It sets nothing up, so that it also

@@ -1,6 +1,7 @@
 """`transformer-jax check`, and the script that runs all the GPU work."""
 
 import json
+import os
 import runpy
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 from tests.support import ROOT, finish, start
 from transformer_jax.benchmark import check, kernels
+from transformer_jax.errors import DeviceLostError
 from transformer_jax.kernels.attention import interpret, tpu
 
 
@@ -30,14 +32,15 @@ def test_the_whole_check_passes_and_reports_every_part(monkeypatch):
     assert report["translator"]["bleu"] > 90 and report["translator"]["path"].startswith("pallas")
 
 
-def test_a_wrong_kernel_is_named_in_the_table_and_fails_the_command(command, monkeypatch):
+@pytest.mark.parametrize("kernel", [lambda q, *_, **__: q, lambda *_, **__: 1 / 0], ids=["wrong", "broken"])
+def test_a_faulty_kernel_is_named_in_the_table_and_fails_the_command(command, monkeypatch, kernel):
     def one_case(seconds):
         with interpret("tpu"):
             return kernels._check_here({"packed": dict(kernels._hard_cases())["packed"]}, seconds)
 
     paths = []
     monkeypatch.setitem(kernels.LENGTHS, "tpu", 40)
-    monkeypatch.setattr(tpu, "attend", lambda q, *_, **__: q)
+    monkeypatch.setattr(tpu, "attend", kernel)
     monkeypatch.setattr(kernels, "check", one_case)
     monkeypatch.setattr(kernels, "time_attention", lambda seconds: [])
     monkeypatch.setattr(check, "_translator", lambda through_pallas: paths.append(through_pallas) or 1 / 0)
@@ -53,10 +56,25 @@ def test_a_wrong_kernel_is_named_in_the_table_and_fails_the_command(command, mon
     assert status == 1 and err.endswith("error: 2 wrong result(s), in kernels, translator\n")
 
 
-@pytest.mark.parametrize(("losses", "wrong"), [((9.0, 9.01), False), ((9.0, 9.5), True), ((float("nan"),), True)])
-def test_paths_whose_first_losses_differ_are_wrong(losses, wrong):
-    rows = check._with_losses_compared([{"first_loss": loss, "wrong": False} for loss in losses])
-    assert [row["wrong"] for row in rows] == [wrong] * len(losses)
+def test_a_lost_device_still_leaves_the_report_so_far(command, monkeypatch):
+    def lose_the_device(**_):
+        raise DeviceLostError("a kernel hung")
+
+    checked = [{"case": "causal", "kernel": "pallas", "error": 0.001, "wrong": False, "note": ""}]
+    statuses = []
+    monkeypatch.setattr(kernels, "check", lambda seconds: checked)
+    monkeypatch.setattr(check, "_translator", lose_the_device)
+    monkeypatch.setattr(os, "_exit", statuses.append)
+    _, out, err = command("check", "--json")
+    assert json.loads(out)["kernels"] == checked and "error: a kernel hung" in err and statuses == [1]
+
+
+@pytest.mark.parametrize(
+    ("other", "wrong"), [((9.01, 2.01), False), ((9.1, 2.0), True), ((9.0, 2.1), True), ((float("nan"), 2.0), True)]
+)
+def test_paths_whose_first_steps_differ_are_wrong(other, wrong):
+    rows = [{"first_loss": loss, "first_gradient_norm": norm, "wrong": False} for loss, norm in ((9.0, 2.0), other)]
+    assert [row["wrong"] for row in check._with_first_steps_compared(rows)] == [wrong, wrong]
 
 
 def test_a_part_of_the_gpu_work_stops_at_a_failure_or_at_its_limit(tmp_path):

@@ -248,7 +248,7 @@ def zeros(*shape, dtype=np.float32):
         ({"dropout_rate": 0.1, "dropout_seeds": zeros(3, dtype=np.uint32)}, "2 uint32 values"),
         ({"ranges": (0, 1)}, "must come from key_ranges"),
         ({"ranges": (0, 1), "causal": True}, "give them to key_ranges"),
-        ({"implementation": "flash"}, "one of auto, pallas, cudnn, xla, not 'flash'"),
+        ({"implementation": "flash"}, "one of auto, pallas, cudnn, splash, xla, not 'flash'"),
         ({"implementation": "pallas", "mask": True}, "not a dense mask"),
         ({"implementation": "pallas", "bias": 0.5}, "only the XLA path takes a dense bias"),
         ({"implementation": "cudnn", "v": zeros(2, 5, 2, 4)}, "values of another head size"),

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 import subprocess
 import sys
 import textwrap
@@ -17,6 +18,7 @@ from tests.support import finish
 from tests.training.test_hosts import free_port
 from transformer_jax.errors import DeviceLostError, InputError
 from transformer_jax.kernels.tuning import Problem, Tuner, cache, trials, tuner
+from transformer_jax.kernels.tuning.crashes import CrashLog
 
 X = np.linspace(1, 2, 64 * 1024, dtype=np.float32)
 TRIED_AGAIN = []
@@ -68,7 +70,7 @@ def choose(problem, implementation="auto", **settings):
 
 def test_the_fastest_wins_whatever_the_guess_and_the_log_has_every_time(caplog):
     assert choose(problem(pallas_a=slow(), pallas_b=right)) == "pallas b"
-    assert "timed now: pallas b. In ms: pallas b " in caplog.text and ", pallas a 1" in caplog.text
+    assert "timed now: pallas b. In ms: pallas b = " in caplog.text and "; pallas a = 1" in caplog.text
     assert choose(problem("another", pallas=slow(), xla=right)) == "xla"
 
 
@@ -84,7 +86,7 @@ def test_the_fastest_wins_whatever_the_guess_and_the_log_has_every_time(caplog):
 )
 def test_a_faulty_kernel_loses_however_fast_it_is(caplog, kernel, reason):
     assert choose(problem(pallas=kernel)) == "xla"
-    assert "Not pallas: it" in caplog.text and reason in caplog.text
+    assert "Without a time: pallas: it" in caplog.text and reason in caplog.text
 
 
 def test_a_kernel_that_is_wrong_only_at_times_loses():
@@ -152,14 +154,39 @@ def test_without_tuning_the_best_guess_is_taken_untried():
 
 def test_time_runs_out_for_the_least_likely_and_a_stuck_compiler_is_not_waited_for(monkeypatch, caplog):
     monkeypatch.setattr(tuner, "BUDGET_SECONDS", 8)
-    monkeypatch.setattr(trials, "COMPILING_SHARE", 0.25)
+    monkeypatch.setattr(trials, "END_OF_COMPILING", 0.6)
     released = threading.Event()
     try:
         stuck = problem(pallas_a=slow(), pallas_b=lambda x: released.wait() and x, pallas_c=right, cudnn=right)
         assert choose(stuck) == "cudnn"
     finally:
         released.set()
-    assert "Not pallas c: there was no time" in caplog.text
+    assert "pallas c: there was no time" in caplog.text
+
+
+def test_a_start_without_the_time_takes_xla_and_leaves_the_choice_to_the_next(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tuner, "BUDGET_SECONDS", 0)
+        assert choose(problem(pallas=must_not_run)) == "xla"
+    assert choose(problem(pallas=right)) == "pallas"
+
+
+def test_a_new_candidate_is_timed():
+    assert choose(problem(pallas=lambda x: x)) == "xla"
+    assert choose(problem(pallas=lambda x: x, cudnn=right)) == "cudnn"
+
+
+def test_where_the_xla_path_does_not_fit_the_best_guess_is_taken():
+    def too_large(x):
+        raise RuntimeError("RESOURCE_EXHAUSTED: out of memory")
+
+    assert choose(problem(pallas=right, xla=too_large)) == "pallas"
+
+
+def test_two_variants_that_crashed_take_their_implementation_with_them():
+    for name in "a", "b":
+        CrashLog([cache.crash_folder()]).convict(f"doubling: pallas {name}")
+    assert choose(problem(pallas_a=must_not_run, pallas_c=must_not_run, cudnn=right)) == "cudnn"
 
 
 def test_a_kernel_that_hangs_stops_this_start_and_is_left_out_of_the_next(monkeypatch, caplog):
@@ -171,7 +198,7 @@ def test_a_kernel_that_hangs_stops_this_start_and_is_left_out_of_the_next(monkey
     finally:
         released.set()
     assert choose(problem("another", pallas=must_not_run, cudnn=right)) == "cudnn"
-    assert "Not pallas: it hung or crashed before" in caplog.text
+    assert "pallas: it hung or crashed before" in caplog.text
 
 
 def test_a_kernel_that_breaks_the_device_is_left_out_of_the_next_start(monkeypatch):
@@ -181,35 +208,48 @@ def test_a_kernel_that_breaks_the_device_is_left_out_of_the_next_start(monkeypat
     assert choose(problem(pallas=must_not_run, xla=right)) == "xla"
 
 
-KILLED = """
-    import os, signal, jax, numpy as np
+SIGNALLED = """
+    import os, pathlib, sys, time, jax, numpy as np
     from transformer_jax.kernels.tuning import Problem, Tuner
 
     def die(x):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), int(sys.argv[1]))
+        time.sleep(60)
 
     candidates = {"pallas": lambda x: jax.pure_callback(die, x, x), "xla": lambda x: 2 * x}
-    Tuner(gradients=True).choose(Problem("doubling", "one shape", candidates, lambda: (np.ones(4, np.float32),)))
+    problem = Problem("doubling", "one shape", candidates, lambda: (np.ones(4, np.float32),))
+    Tuner(gradients=True, crash_folder=pathlib.Path(sys.argv[2])).choose(problem)
 """
 
 
-def test_a_kernel_that_kills_the_process_is_left_out_of_the_next_start():
-    assert subprocess.run([sys.executable, "-c", textwrap.dedent(KILLED)], check=False).returncode == -9
+def signalled_in_a_trial(number, run):
+    assert subprocess.run([sys.executable, "-c", textwrap.dedent(SIGNALLED), str(number), run]).returncode == -number
+
+
+def test_a_kernel_that_kills_the_process_is_left_out_of_the_next_start_on_any_host(tmp_path, monkeypatch):
+    signalled_in_a_trial(signal.SIGKILL.value, tmp_path / "run")
     assert choose(problem(pallas=must_not_run, cudnn=right)) == "cudnn"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another host"))
+    assert choose(problem(pallas=must_not_run, cudnn=right), crash_folder=tmp_path / "run") == "cudnn"
+
+
+def test_a_preemption_during_a_trial_blames_no_kernel(tmp_path):
+    signalled_in_a_trial(signal.SIGTERM.value, tmp_path / "run")
+    assert choose(problem(pallas=right), crash_folder=tmp_path / "run") == "pallas"
 
 
 def test_no_kernel_is_blamed_for_a_live_trial_for_ctrl_c_or_among_several_suspects(tmp_path):
     def next_start():
-        crashes = cache.CrashLog(tmp_path)
+        crashes = CrashLog([tmp_path])
         with crashes.watching():
             return crashes.culprits, crashes.culprit_is_unknown
 
-    live = cache.CrashLog(tmp_path)
+    live = CrashLog([tmp_path])
     with pytest.raises(KeyboardInterrupt), live.watching(), live.blaming("a"):
         assert next_start() == (set(), False)
         raise KeyboardInterrupt
     assert next_start() == (set(), False)
-    (tmp_path / "crashes" / "dead.trying").write_text('["a", "b"]')
+    (tmp_path / "dead.trying").write_text('["a", "b"]')
     assert next_start() == (set(), True)
 
 
@@ -236,14 +276,20 @@ HOST = """
     problem = Problem("doubling", "one shape", candidates, lambda: (np.ones(4, np.float32),))
     tuner = Tuner(gradients=True, all_hosts=True)
     jax.jit(lambda: print("chose", tuner.choose(problem), flush=True))()
+    try:
+        broken = {"xla": lambda x: jax.pure_callback(lambda x: 1 / 0, x, x)}
+        tuner.choose(problem._replace(shape="another", candidates=candidates | broken))
+    except ValueError as error:
+        print(error, flush=True)
 """
 
 
-def test_all_hosts_take_the_first_ones_choice():
+def test_all_hosts_take_the_first_ones_choice_or_its_error():
     command = sys.executable, "-c", textwrap.dedent(HOST), f"127.0.0.1:{free_port()}"
     hosts = [subprocess.Popen([*command, host], stdout=subprocess.PIPE, text=True) for host in "01"]
     try:
-        assert all("chose pallas b" in finish(host)[0] for host in hosts)
+        for out, _ in map(finish, hosts):
+            assert "chose pallas b" in out and "the first host could not try the kernels" in out
     finally:
         for host in hosts:
             host.kill()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from transformer_jax.benchmark.workloads import ATTENTION, AttentionCase, attention_flops
-from transformer_jax.errors import InputError
+from transformer_jax.errors import DeviceLostError, InputError
 from transformer_jax.kernels.attention import dot_product_attention, key_ranges, selection
 from transformer_jax.kernels.attention.call import Call
 from transformer_jax.kernels.attention.ranges import Pattern
@@ -41,6 +41,8 @@ def run(cases: Iterable[str] | Mapping[str, AttentionCase] | None = None) -> lis
         for implementation in implementations(case):
             try:
                 figures = measure(case, candidate(implementation, case)) | {"note": ""}
+            except DeviceLostError:
+                raise
             except Exception as error:  # out of memory, or a compiler's refusal: the other rows still count
                 figures = dict.fromkeys(("kernel", "ms", "tflops", "memory_mib", "error"))
                 figures["note"] = f"{type(error).__name__}: {str(error)[:200]}"
@@ -53,7 +55,7 @@ def named_cases(names: Iterable[str]) -> dict[str, AttentionCase]:
     names = list(names)
     if unknown := [name for name in names if name not in ATTENTION]:
         raise InputError(f"there is no attention case {unknown[0]!r}: choose from {', '.join(ATTENTION)}")
-    if _on_cpu():
+    if on_cpu():
         return {f"{name} (scaled down)": ATTENTION[name].scaled_down() for name in names}
     return {name: ATTENTION[name] for name in names}
 
@@ -139,7 +141,7 @@ def plot(path: str | os.PathLike[str], lengths: Sequence[int] | None = None) -> 
         raise InputError(f"cannot draw to {path}: give it an image extension such as .png, .svg or .pdf")
     if not path.parent.is_dir():
         raise InputError(f"cannot draw to {path}: there is no folder {path.parent}")
-    heads, usual = (2, (512, 1024, 2048, 4096)) if _on_cpu() else (8, (1024, 2048, 4096, 8192, 16384, 32768))
+    heads, usual = (2, (512, 1024, 2048, 4096)) if on_cpu() else (8, (1024, 2048, 4096, 8192, 16384, 32768))
     curves = {"dense": ("dense", None), "fused": ("auto", None), f"window of {PLOT_WINDOW}": ("auto", PLOT_WINDOW)}
     points = []
     for length in lengths or usual:
@@ -185,7 +187,7 @@ def _reach(case: AttentionCase) -> tuple[int, int] | None:
     return None if case.window is None else (case.window - 1, 0 if case.causal else case.window - 1)
 
 
-def _on_cpu() -> bool:
+def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 
 from transformer_jax.benchmark import decode, kernels, train
-from transformer_jax.benchmark.attention import call_of
+from transformer_jax.benchmark.attention import call_of, on_cpu
 from transformer_jax.benchmark.workloads import ATTENTION
 from transformer_jax.config import Config, load_config
 from transformer_jax.config.recipes import read_request
@@ -29,7 +29,7 @@ Row = dict[str, Any]
 Measure = Callable[[], list[Row]]  # a benchmark that gives one row
 
 PACKAGES = ("transformer-jax", "jax", "jaxlib", "flax")
-LOSS_TOLERANCE = 0.01  # between the same step through different kernels
+FIRST_STEP_TOLERANCES = {"first_loss": 0.002, "first_gradient_norm": 0.02}  # between kernels, in bfloat16
 LEAST_BLEU = 90  # the translator's; with right kernels it reaches about 100
 
 
@@ -44,9 +44,12 @@ class Limits(NamedTuple):
 LIMITS = {"cpu": Limits(100, 25, 165), "accelerator": Limits(100, 70, 400)}
 
 
-def run() -> dict[str, Any]:
-    """`machine` and `translator` are one object each, and the other parts are lists of rows."""
-    limits = LIMITS["cpu" if _on_cpu() else "accelerator"]
+def run(report: dict[str, Any]) -> None:
+    """Fills in the report part by part, so that the caller has the earlier ones if a kernel takes the device with it.
+
+    `machine` and `translator` are one object each, and the other parts are lists of rows.
+    """
+    limits = LIMITS["cpu" if on_cpu() else "accelerator"]
     start = time.monotonic()
 
     def attempt(about: Row, measure: Measure) -> Row:
@@ -54,31 +57,25 @@ def run() -> dict[str, Any]:
             return about | {"wrong": False, "note": "there was no time to run it"}
         return about | _guarded(measure)
 
+    report.update(machine=_machine(), kernels=[], attention=[], train=[], decode=[], translator={})
     log.info("Checking the kernels.")
-    checked = kernels.check(limits.kernels)
+    report["kernels"] = kernels.check(limits.kernels)
     log.info("Training a small translator.")
-    ours = [row for row in checked if row["kernel"].startswith("pallas")]
+    ours = [row for row in report["kernels"] if row["kernel"].startswith("pallas")]
     trusted = any(row["error"] is not None for row in ours) and not any(row["wrong"] for row in ours)
-    translator = attempt({"model": "demo"}, lambda: [_translator(through_pallas=trusted)])
+    report["translator"] = attempt({"model": "demo"}, lambda: [_translator(through_pallas=trusted)])
     log.info("Timing attention.")
-    attention = kernels.time_attention(limits.attention)
+    report["attention"] = kernels.time_attention(limits.attention)
     log.info("Timing a training step.")
-    steps = _with_losses_compared([attempt(*job) for job in _steps()])
+    report["train"] = _with_first_steps_compared([attempt(*job) for job in _steps()])
     log.info("Timing decoding.")
-    return {
-        "machine": _machine(),
-        "kernels": checked,
-        "attention": attention,
-        "train": steps,
-        "decode": [attempt(*job) for job in _decodings()],
-        "translator": translator,
-    }
+    report["decode"] = [attempt(*job) for job in _decodings()]
 
 
 def rows_of(report: Mapping[str, Any]) -> Iterator[tuple[str, Row]]:
     """Each result, with the name of its part."""
     for part, found in report.items():
-        if part != "machine":
+        if part != "machine" and found:
             yield from ((part, row) for row in (found if isinstance(found, list) else [found]))
 
 
@@ -117,7 +114,7 @@ def _guarded(measure: Measure) -> Row:
 
 def _paths() -> dict[str, dict[str, Any]]:
     """The settings of the default, and on an accelerator those of the best path that has no kernel of ours."""
-    if _on_cpu():
+    if on_cpu():
         return {"auto": {}}
     vendor = next((name for name in ("cudnn", "splash") if _can_run(name)), "xla")
     return {"auto": {}, vendor: {"model.attention": vendor, "model.row_kernels": False}}
@@ -125,7 +122,7 @@ def _paths() -> dict[str, dict[str, Any]]:
 
 def _steps() -> Iterator[tuple[Row, Measure]]:
     recipe, settings = "tiny", dict[str, Any]()
-    if not _on_cpu():
+    if not on_cpu():
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
         recipe, settings = "base", {"train.batch_tokens": (32_768 if memory > 2**35 else 8192) * jax.device_count()}
     for path, choices in _paths().items():
@@ -133,16 +130,18 @@ def _steps() -> Iterator[tuple[Row, Measure]]:
         yield _about(recipe, config, path), functools.partial(train.run, config)
 
 
-def _with_losses_compared(rows: list[Row]) -> list[Row]:
-    """Every path takes the same first step, so their losses must agree."""
-    losses = [row["first_loss"] for row in rows if "first_loss" in row]
-    if all(math.isclose(loss, losses[0], rel_tol=LOSS_TOLERANCE) for loss in losses):
-        return rows
-    return [row | {"wrong": True, "note": f"the first losses are {losses}", "first_loss": None} for row in rows]
+def _with_first_steps_compared(rows: list[Row]) -> list[Row]:
+    """Every path takes the same first step, so their losses and their gradients' norms must agree."""
+    for name, tolerance in FIRST_STEP_TOLERANCES.items():
+        values = [row[name] for row in rows if name in row]
+        if not all(math.isclose(value, values[0], rel_tol=tolerance) for value in values):
+            fault = {"wrong": True, "note": f"the paths' {name} differs: {values}"}
+            return [row | fault | dict.fromkeys(FIRST_STEP_TOLERANCES) for row in rows]  # JSON has no NaN
+    return rows
 
 
 def _decodings() -> Iterator[tuple[Row, Measure]]:
-    recipe = "lm_tiny" if _on_cpu() else "gpt2"
+    recipe = "lm_tiny" if on_cpu() else "gpt2"
     for path, batch in [*((path, 64) for path in _paths()), ("auto", 1)]:
         config = load_config(recipe, _paths()[path])
         yield _about(recipe, config, path), functools.partial(decode.run, config, [batch])
@@ -157,10 +156,10 @@ def _translator(through_pallas: bool) -> Row:
 
     Our kernels are used even where they are not the fastest, unless one of them has just failed its check.
     """
-    with interpret("tpu") if _on_cpu() else contextlib.nullcontext(), tempfile.TemporaryDirectory() as folder:
+    with interpret("tpu") if on_cpu() else contextlib.nullcontext(), tempfile.TemporaryDirectory() as folder:
         path = "pallas" if through_pallas and _can_run("pallas") else "auto"
         settings = {"model.attention": path, "kernels.tune": path == "auto", "data.val": ""}
-        if not _on_cpu():
+        if not on_cpu():
             settings |= {"model.width": 128, "model.heads": 2}  # the least that the row kernels take
         began = time.monotonic()
         loop.train(read_request("demo", settings), folder)
@@ -169,7 +168,7 @@ def _translator(through_pallas: bool) -> Row:
         bleu = float(model.evaluate("demo:test")["bleu"])
     return {
         "parameters": costs.parameter_count(model.config),
-        "path": path + " in the TPU interpreter" * _on_cpu(),
+        "path": path + " in the TPU interpreter" * on_cpu(),
         "train_s": trained - began,
         "evaluate_s": time.monotonic() - trained,
         "bleu": bleu,
@@ -180,7 +179,3 @@ def _translator(through_pallas: bool) -> Row:
 
 def _can_run(implementation: str) -> bool:
     return not selection.obstacle(implementation, call_of(ATTENTION["sentences"]))
-
-
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"

@@ -13,14 +13,15 @@ from transformer_jax.benchmark import attention
 from transformer_jax.benchmark.workloads import ATTENTION, AttentionCase, attention_flops
 from transformer_jax.kernels import devices, mosaic, rows
 from transformer_jax.kernels.attention import interpret, selection
-from transformer_jax.kernels.attention.call import Call
+from transformer_jax.kernels.attention.call import Call, Kernel
 from transformer_jax.kernels.attention.ranges import Pattern
 from transformer_jax.kernels.attention.verify import SegmentIds, attention_problem, output_and_gradients
 from transformer_jax.kernels.loss import cross_entropy
 from transformer_jax.kernels.norm import add_norm
 from transformer_jax.kernels.rows.choice import loss_problem, norm_problem
 from transformer_jax.kernels.tuning import XLA, Problem, cache
-from transformer_jax.kernels.tuning.trials import Trial, implementation_of, run_trials
+from transformer_jax.kernels.tuning.crashes import CrashLog
+from transformer_jax.kernels.tuning.trials import NO_COMPILATION, Trial, implementation_of, run_trials
 
 REFERENCE = "float32"
 PLAIN_JAX = "jax.nn"
@@ -45,7 +46,7 @@ def check(seconds: float) -> list[dict[str, Any]]:
 def _check_here(problems: Mapping[str, Problem], seconds: float) -> list[dict[str, Any]]:
     results = _trials(problems, seconds)
     return [
-        {"case": case, "shape": problem.shape, "on": cache.machine()["chip"], "kernel": name} | _verdict(trial)
+        {"case": case, "shape": problem.shape, "on": cache.machine()["chip"], "kernel": name} | _verdict(name, trial)
         for case, problem in problems.items()
         for name, trial in results[case].items()
         if name != problem.reference
@@ -67,9 +68,18 @@ def _hard_cases() -> Iterator[tuple[str, Problem]]:
             head_dim=256, value_dim=256, pattern=packed, dropout_rate=0.1, soft_cap=2.0
         ),
     }
+    if not interpreter:
+        calls["more segments than expected"] = usual._replace(pattern=packed, most_segments=1)
     for case, call in calls.items():
         ids = None if call.pattern.segments == "none" else (_segments(batch, call.queries), _segments(batch, call.keys))
-        yield case, _attention_problem(call, ids)
+        yield case, _attention_problem(call, selection.candidates("auto", call), ids)
+    if not interpreter:
+        call, ones = calls["more segments than expected"], np.ones((batch, length), np.int32)
+        yield "one segment a row", _attention_problem(call, selection.candidates("auto", call), (ones, ones))
+    if devices.kernel_name() == "tpu":  # as if the row did not fit in VMEM
+        call = calls["causal"]
+        in_chunks = Kernel("pallas", selection.module("pallas").Variant(tile=128, block=128, chunk=256))
+        yield "keys in chunks", _attention_problem(call, [in_chunks], None)
     if not rows.obstacle(dtype):
         shape = (1, 16, 128) if interpreter else (4, 256, 768)
         yield "LayerNorm", norm_problem(add_norm, shape, adds=True, centred=True, epsilon=1e-5, rate=0.1)
@@ -97,7 +107,9 @@ def time_attention(seconds: float) -> list[dict[str, Any]]:
                 "tflops": trial.ms and 3.5 * attention_flops(case) / trial.ms / 1e9,
                 "speed_to_vendor": min(vendors) / trial.ms if vendors and trial.ms else None,
             }
-            found.append({"case": name, "shape": list(case.shape), "kernel": kernel} | figures | _verdict(trial))
+            found.append(
+                {"case": name, "shape": list(case.shape), "kernel": kernel} | figures | _verdict(kernel, trial)
+            )
     return found
 
 
@@ -121,9 +133,8 @@ def _workload_problem(case: AttentionCase) -> Problem:
     return problem._replace(candidates={**problem.candidates, PLAIN_JAX: plain_jax})
 
 
-def _attention_problem(call: Call, ids: SegmentIds | None) -> Problem:
+def _attention_problem(call: Call, kernels: list[Kernel], ids: SegmentIds | None) -> Problem:
     """The XLA path is checked too, against itself at full precision."""
-    kernels = selection.candidates("auto", call)
     if devices.interpreting.value:  # there is time only for each best guess
         kernels = [next(group) for _, group in itertools.groupby(kernels, lambda kernel: kernel.implementation)]
     problem = attention_problem(call, kernels, ids, gradients=True)
@@ -136,9 +147,11 @@ def _attention_problem(call: Call, ids: SegmentIds | None) -> Problem:
 
 
 def _trials(problems: Mapping[str, Problem], seconds: float) -> dict[str, dict[str, Trial]]:
-    results = run_trials(list(problems.values()), cache.CrashLog(cache.machine_folder()), seconds)
+    results = run_trials(list(problems.values()), CrashLog([cache.crash_folder()]), seconds)
     return dict(zip(problems, results, strict=True))
 
 
-def _verdict(trial: Trial) -> dict[str, Any]:
-    return {"error": trial.error, "wrong": trial.wrong, "note": trial.fault}
+def _verdict(kernel: str, trial: Trial) -> dict[str, Any]:
+    """A vendor's variant need not compile on every chip, but all that we offer must."""
+    is_broken = implementation_of(kernel) in OURS and trial.fault.startswith(NO_COMPILATION)
+    return {"error": trial.error, "wrong": trial.wrong or is_broken, "note": trial.fault}

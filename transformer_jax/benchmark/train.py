@@ -65,6 +65,7 @@ def run(
             "row_kernels": "pallas" in (*tuner.kernels("norm"), *tuner.kernels("loss")),
             "batch": "{} x {}".format(*on_host.labels.shape),
             "first_loss": float(first.loss),
+            "first_gradient_norm": float(first.gradient_norm),
             "compile_s": compile_seconds,
             "step_ms": ms,
             "tokens_per_second": round(on_host.labels.size / ms * 1e3),

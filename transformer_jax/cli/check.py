@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from transformer_jax.cli.table import show, table
+from transformer_jax.errors import DeviceLostError
 
 # How each figure reads in the table. The JSON has more.
 FIGURES = {
@@ -31,16 +32,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from transformer_jax.benchmark import check
 
-    report = check.run()
-    rows = list(check.rows_of(report))
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        print(", ".join(f"{name} {value}" for name, value in report["machine"].items()) + "\n")
-        print(table([_line(part, row) for part, row in rows]))
-    if wrong := [part for part, row in rows if row["wrong"]]:
+    report: dict[str, Any] = {}
+    try:
+        check.run(report)
+    except DeviceLostError:
+        _print(report, args.json)
+        raise
+    _print(report, args.json)
+    if wrong := [part for part, row in check.rows_of(report) if row["wrong"]]:
         print(f"error: {len(wrong)} wrong result(s), in {', '.join(dict.fromkeys(wrong))}", file=sys.stderr)
     return 1 if wrong else 0
+
+
+def _print(report: dict[str, Any], as_json: bool) -> None:
+    from transformer_jax.benchmark.check import rows_of
+
+    if as_json:
+        print(json.dumps(report, indent=2), flush=True)
+    else:
+        print(", ".join(f"{name} {value}" for name, value in report["machine"].items()) + "\n")
+        print(table([_line(part, row) for part, row in rows_of(report)]), flush=True)
 
 
 def _line(part: str, row: dict[str, Any]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The settings of a layer and of a stack of layers."""
 
 import dataclasses
-from typing import Literal, Self
+from typing import Literal
 
 import jax.numpy as jnp
 
@@ -65,10 +65,6 @@ class LayerConfig(Settings):
         if self.dtype == "auto":
             return jnp.dtype("bfloat16" if prefers_bfloat16() else "float32")
         return jnp.dtype(self.dtype)
-
-    def without_untried_kernels(self) -> Self:
-        """For work that no tuner oversees: the XLA path, unless the user has named another."""
-        return dataclasses.replace(self, attention="xla") if self.attention == "auto" else self
 
     def layer_windows(self, layers: int) -> list[int | None]:
         return [

@@ -1,6 +1,8 @@
 """A job's kernels: tuned on its own batches, and recorded in its run folder."""
 
 import json
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +15,11 @@ from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import hosts
 from transformer_jax.training.step import Trainer, Update
 
+CRASHES = ".kernel-crashes"
 
-def tuner_for(config: Config, batch: Batch, most_segments: int | None = None, recorded: dict | None = None) -> Tuner:
-    """The tuner of a step on batches like this one."""
+
+def tuner_for(config: Config, batch: Batch, most_segments: int | None = None, **options: Any) -> Tuner:
+    """The tuner of a step on batches like this one. `options` go to `Tuner`."""
     targets = np.asarray(batch.inputs["target_segment_ids" if "source" in batch.inputs else "segment_ids"])
     sources = np.asarray(batch.inputs.get("source_segment_ids", targets))
     return Tuner(
@@ -23,8 +27,8 @@ def tuner_for(config: Config, batch: Batch, most_segments: int | None = None, re
         tune=config.kernels.tune,
         repeatable=config.kernels.repeatable,
         rows=Rows(targets, sources, most_segments or int(targets.max())),
-        recorded=recorded,
         all_hosts=True,
+        **options,
     )
 
 
@@ -35,7 +39,8 @@ def compile_tuned(trainer: Trainer, example: Batch, dataset: Dataset, run: RunFo
         with reading(path):
             recorded = dict(json.loads(path.read_bytes()))
     most_segments = int(np.diff(dataset.packing.row_starts).max())
-    tuner = tuner_for(trainer.config, example, most_segments, recorded)
+    crash_folder = Path(run.path, CRASHES) if files.is_local(run.path) else None  # a bucket has no locks
+    tuner = tuner_for(trainer.config, example, most_segments, recorded=recorded, crash_folder=crash_folder)
     update = trainer.compile(example, tuner)
     if hosts.is_leader() and tuner.decisions:
         files.write(path, json.dumps(tuner.record(), indent=2).encode() + b"\n")

@@ -50,7 +50,8 @@ class Validator:
 
     def scores(self, params: PyTree, config: Config, mesh: Mesh, batch_tokens: int) -> dict[str, float]:
         """The same on every host. No batch has more than `batch_tokens` slots, if the mesh allows."""
-        config = dataclasses.replace(config, model=config.model.without_untried_kernels())
+        # No kernel has had a trial at these shapes.
+        config = dataclasses.replace(config, model=dataclasses.replace(config.model, attention="xla"))
         shards = sharding.row_shards(mesh)
         rows = max(1, batch_tokens // self.dataset.packing.width // shards) * shards
         found = likelihood({"params": params}, dataclasses.replace(self.dataset, model=config.model), rows, mesh)

@@ -11,8 +11,8 @@ from transformer_jax.kernels.tuning import Rows, active_tuner
 def choose(implementation: str, call: Call) -> Kernel:
     """The kernel to use. `implementation` is "auto" or the one that the user named."""
     tuner = active_tuner()
-    if tuner and tuner.rows and call.pattern.segments != "none":
-        call = call._replace(most_segments=tuner.rows.most_segments)
+    if tuner and call.pattern.segments != "none":
+        call = call._replace(most_segments=tuner.rows.most_segments if tuner.rows else 1)
     kernels = selection.candidates(implementation, call)
     if tuner is None or call.mask or kernels == [selection.XLA]:
         return kernels[0]

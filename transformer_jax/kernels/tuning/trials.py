@@ -1,8 +1,4 @@
-"""Compiles candidate kernels, compares their results with a reference, and times them.
-
-Whatever touches JAX here runs in a thread of its own. That frees it from the trace and the mesh that the caller is in,
-and lets the caller stop waiting for a kernel that hangs.
-"""
+"""Compiles candidate kernels, compares their results with a reference, and times them."""
 
 import collections
 import dataclasses
@@ -21,14 +17,16 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from transformer_jax.errors import DeviceLostError, first_line, is_out_of_memory
 from transformer_jax.kernels import devices
-from transformer_jax.kernels.tuning.cache import CrashLog
+from transformer_jax.kernels.tuning.crashes import CrashLog
+from transformer_jax.kernels.tuning.threads import in_thread
 from transformer_jax.timing import median_ms
 
 XLA = "xla"
 TOLERANCE = 0.02  # rounding to bfloat16 accounts for under 0.01
 CHUNK = 4096  # numbers that are compared together: enough to average out rounding, too few to hide a wrong tile
-COMPILING_SHARE = 0.75  # of the time allowed; the rest is for running
-HANG_SECONDS = 20.0  # a kernel hangs if it takes this long, and ten times as long as the reference
+# Shares of the time allowed: after the first no compilation begins, and after the second none is waited for.
+LAST_COMPILATION, END_OF_COMPILING = 0.6, 0.8
+HANG_SECONDS = 20.0  # a kernel hangs if it takes this long, and fifty times as long as the reference
 NOT_REPEATABLE = ("cudnn",)  # it sums gradients with atomic additions, so two equal runs prove nothing
 
 
@@ -58,6 +56,7 @@ class Trial(NamedTuple):
 
 OUT_OF_TIME = Trial(fault="there was no time to try it")
 OUT_OF_MEMORY = Trial(fault="there was no memory to try it")
+NO_COMPILATION = "it does not compile"
 UNTRIED = OUT_OF_TIME, OUT_OF_MEMORY
 
 
@@ -71,14 +70,14 @@ def run_trials(problems: Sequence[Problem], crashes: CrashLog, seconds: float) -
     problems = [problem._replace(inputs=functools.cache(problem.inputs)) for problem in problems]
     entries = [[_Entry(problem, name) for name in problem.candidates] for problem in problems]
     with crashes.watching():
-        for entry in (entry for group in entries for entry in group):
-            if entry.crash_name in crashes.culprits:
-                entry.trial = Trial(fault=f"it hung or crashed before: see {crashes.folder}", wrong=True)
-        ready = [_likeliest_first([entry for entry in group if entry.trial is OUT_OF_TIME]) for group in entries]
+        ready = [_likeliest_first(_without_culprits(group, crashes)) for group in entries]
         in_turn = sorted((entry for group in ready for entry in group), key=lambda entry: entry.round)
-        _compile(in_turn, crashes, deadline=start + seconds * COMPILING_SHARE)
-        for group in ready:
-            _run(group, crashes, deadline=start + seconds)
+        _compile(in_turn, crashes, start + seconds * LAST_COMPILATION, start + seconds * END_OF_COMPILING)
+        for best_guesses in True, False:  # every problem has its likeliest candidates run before any has the others
+            for reference, *others in ready:
+                now = [entry for entry in others if entry.program and (entry.round == 1) == best_guesses]
+                if now or best_guesses:
+                    _run(reference, now, crashes, deadline=start + seconds)
     return [{entry.name: entry.trial for entry in group} for group in entries]
 
 
@@ -98,6 +97,16 @@ class _Entry:
         return None if self.name == self.problem.reference else f"{self.problem.operation}: {self.name}"
 
 
+def _without_culprits(entries: list[_Entry], crashes: CrashLog) -> list[_Entry]:
+    """Two variants that crashed probably share their fault with the rest of their implementation."""
+    where = " and ".join(map(str, crashes.folders))
+    for entry in (entry for entry in entries if entry.crash_name):
+        family = f"{entry.problem.operation}: {implementation_of(entry.name)} "
+        if entry.crash_name in crashes.culprits or sum(name.startswith(family) for name in crashes.culprits) > 1:
+            entry.trial = Trial(fault=f"it hung or crashed before; to try it again, delete {where}", wrong=True)
+    return [entry for entry in entries if not entry.trial.wrong]
+
+
 def _likeliest_first(entries: list[_Entry]) -> list[_Entry]:
     seen: collections.Counter[str] = collections.Counter()
     for entry in entries:
@@ -107,7 +116,7 @@ def _likeliest_first(entries: list[_Entry]) -> list[_Entry]:
     return sorted(entries, key=lambda entry: entry.round)
 
 
-def _compile(entries: Sequence[_Entry], crashes: CrashLog, deadline: float) -> None:
+def _compile(entries: Sequence[_Entry], crashes: CrashLog, last_start: float, deadline: float) -> None:
     """Lowers the entries in turn, as Python must, while the compiler works on the earlier ones on other cores."""
     at_once = 1 if crashes.culprit_is_unknown else os.cpu_count() or 1
     compiling: dict[futures.Future, _Entry] = {}
@@ -122,22 +131,30 @@ def _compile(entries: Sequence[_Entry], crashes: CrashLog, deadline: float) -> N
 
     for entry in entries:
         if len(busy := [job for job in compiling if not job.done()]) >= at_once:
-            futures.wait(busy, _seconds_to(deadline), futures.FIRST_COMPLETED)
-        if not _seconds_to(deadline):
+            futures.wait(busy, _seconds_to(last_start), futures.FIRST_COMPLETED)
+        if not _seconds_to(last_start):
             break
         lowered = threading.Event()
         compiling[in_thread(compile_one, entry, lowered)] = entry
         lowered.wait(_seconds_to(deadline))
     for job in futures.wait(compiling, _seconds_to(deadline)).done:
-        if error := job.exception():
-            compiling[job].trial = Trial(fault=f"it does not compile ({_describe(error)})")
-        else:
-            compiling[job].program = job.result()
+        entry, error = compiling[job], job.exception()
+        if error is None:
+            entry.program = job.result()
+        elif entry.round == 0 and is_out_of_memory(error):  # for a kernel, that would be its own buffers
+            _without_memory([other for other in entries if other.problem is entry.problem])
+        elif entry.trial is OUT_OF_TIME:
+            entry.trial = Trial(fault=f"{NO_COMPILATION} ({_describe(error)})")
 
 
-def _run(entries: Sequence[_Entry], crashes: CrashLog, deadline: float) -> None:
-    """Runs one problem's compiled entries, of which the first is the reference."""
-    reference, *others = entries
+def _without_memory(entries: Sequence[_Entry]) -> None:
+    for entry in entries:
+        if entry.trial is OUT_OF_TIME:
+            entry.trial = OUT_OF_MEMORY
+
+
+def _run(reference: _Entry, others: Sequence[_Entry], crashes: CrashLog, deadline: float) -> None:
+    """Runs some compiled candidates of one problem."""
     if reference.program is None or not _seconds_to(deadline):
         return
     try:
@@ -146,12 +163,11 @@ def _run(entries: Sequence[_Entry], crashes: CrashLog, deadline: float) -> None:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        for entry in entries:
-            entry.trial = OUT_OF_MEMORY
+        _without_memory([reference, *others])
         return
-    patience = None if devices.interpreting.value else max(HANG_SECONDS, 10 * (reference.trial.ms or 0) / 1e3)
+    patience = None if devices.interpreting.value else max(HANG_SECONDS, 50 * (reference.trial.ms or 0) / 1e3)
     for entry in others:
-        if entry.program is not None and _seconds_to(deadline):
+        if _seconds_to(deadline):
             with crashes.blaming(entry.crash_name):
                 entry.trial = _guarded(entry, in_thread(_measure, entry, inputs, expected), patience, crashes)
 
@@ -217,22 +233,6 @@ def _relative_error(got: list[Array], expected: list[Array]) -> Array:
 
     pairs = zip(got, expected, strict=True)
     return jnp.stack([error(a.astype(jnp.float32), b.astype(jnp.float32)) for a, b in pairs]).max()
-
-
-def in_thread(function: Callable[..., Any], *arguments: Any) -> futures.Future:
-    """Starts `function(*arguments)` in a thread that the process does not wait for when it exits."""
-    job: futures.Future = futures.Future()
-    interpreter = devices.interpreting.value
-
-    def run() -> None:
-        try:
-            with devices.interpreting(interpreter):
-                job.set_result(function(*arguments))
-        except Exception as error:  # each compiler has exceptions of its own
-            job.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return job
 
 
 def _seconds_to(deadline: float) -> float:

@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,23 +13,35 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import Int
 
-from transformer_jax.errors import InputError
+from transformer_jax.errors import DeviceLostError, InputError, first_line
 from transformer_jax.kernels import devices
-from transformer_jax.kernels.tuning import cache, trials
-from transformer_jax.kernels.tuning.trials import NOT_REPEATABLE, UNTRIED, XLA, Problem, Trial, implementation_of
+from transformer_jax.kernels.tuning import cache
+from transformer_jax.kernels.tuning.crashes import CrashLog
+from transformer_jax.kernels.tuning.decision import Decision
+from transformer_jax.kernels.tuning.threads import in_thread
+from transformer_jax.kernels.tuning.trials import NOT_REPEATABLE, XLA, Problem, implementation_of, run_trials
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-BUDGET_SECONDS = 25.0  # for all of a job's trials. With a last trial and a second trace, that stays under 30.
+BUDGET_SECONDS = 25.0  # for the trials of a job, or of one call of a model. With a last trial, that stays under 30.
+SHARE_OF_ONE_SHAPE = 0.4  # of that, where it is not known how many more shapes will come
 
-_active = jax.make_user_context((None, None))  # the tuner, and a mark of its pass; both are in jit's cache key
+
+class _Scope(NamedTuple):
+    """What is in force. It is part of jit's cache key, so no trace outlives the answers that it assumed."""
+
+    tuner: "Tuner | None" = None
+    guessing: bool = False
+
+
+_scope = jax.make_user_context(_Scope())
 
 
 def active_tuner() -> "Tuner | None":
     """The tuner that the code being traced should ask, if there is one."""
-    return _active.value[0]
+    return _scope.value.tuner
 
 
 class Rows(NamedTuple):
@@ -39,37 +52,14 @@ class Rows(NamedTuple):
     most_segments: int  # in any row of the job
 
 
-class Decision(NamedTuple):
-    """The kernel for a problem, and the trials that it won."""
-
-    winner: str | None  # None if the user named an implementation that turned out to be faulty
-    trials: dict[str, Trial]
-
-    def to_json(self) -> dict[str, Any]:
-        return {"winner": self.winner, "trials": {name: trial._asdict() for name, trial in self.trials.items()}}
-
-    @staticmethod
-    def from_json(record: Any) -> "Decision | None":
-        """None for anything that `to_json` did not make."""
-        try:
-            return Decision(record["winner"], {name: Trial(**trial) for name, trial in record["trials"].items()})
-        except (AttributeError, KeyError, TypeError):
-            return None
-
-    def __str__(self) -> str:
-        timed = sorted((trial.ms, name) for name, trial in self.trials.items() if trial.ms is not None)
-        sentences = [f"{self.winner}."]
-        if timed:
-            sentences.append(f"In ms: {', '.join(f'{name} {ms:.3g}' for ms, name in timed)}.")
-        sentences += [f"Not {name}: {trial.fault}." for name, trial in self.trials.items() if trial.fault]
-        if not self.trials[str(self.winner)].repeats:
-            sentences.append("Its results may not repeat bitwise; kernels.repeatable=true leaves such kernels out.")
-        return " ".join(sentences)
-
-
 class _Question(NamedTuple):
     problem: Problem
     eligible: tuple[str, ...]  # the candidates that may win, with the best guess first
+
+
+class _Answer(NamedTuple):
+    decision: Decision
+    source: str  # where it is from, for the log
 
 
 class Tuner:
@@ -81,6 +71,7 @@ class Tuner:
         repeatable: Leaves out the kernels whose results may differ from run to run.
         rows: A sample of the job's rows. Without one, each row is taken to hold one padded text.
         recorded: An earlier `record()`, whose choices stand if it is from the same chip and JAX.
+        crash_folder: Another place to note crashes in, for a job that may start again on another machine.
         all_hosts: Whether every host traces the same code. The first one then decides for all.
     """
 
@@ -92,6 +83,7 @@ class Tuner:
         repeatable: bool = False,
         rows: Rows | None = None,
         recorded: Mapping[str, Any] | None = None,
+        crash_folder: Path | None = None,
         all_hosts: bool = False,
     ) -> None:
         self.gradients = gradients
@@ -101,9 +93,11 @@ class Tuner:
         self.decisions: dict[str, Decision] = {}
         self._chosen: dict[str, str] = {}
         self._recorded = recorded or {}
+        self._crash_folder = crash_folder
         self._all_hosts = all_hosts and jax.process_count() > 1
         self._seconds_left = BUDGET_SECONDS
-        self._deferred: dict[str, tuple[_Question, str]] | None = None  # with the answer that was assumed
+        self._postponed: dict[str, _Question] | None = None  # only while `traced` guesses
+        self._guesses: dict[str, str] = {}
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
@@ -111,7 +105,8 @@ class Tuner:
         if jax.default_backend() == "cpu" and not devices.interpreting.value:
             yield  # there is nothing to choose, and models can share their compiled programs
             return
-        with _active((self, self._deferred is None)):
+        self._seconds_left = BUDGET_SECONDS
+        with _scope(_Scope(self, guessing=self._postponed is not None)):
             yield
 
     def traced(self, trace: Callable[[], T]) -> T:
@@ -120,16 +115,16 @@ class Tuner:
         It is traced with the answers that are known or likely, and again only if a trial overturns one.
         """
         start = time.monotonic()
-        deferred: dict[str, tuple[_Question, str]] = {}
-        self._deferred = deferred
+        postponed: dict[str, _Question] = {}
+        self._postponed = postponed
         try:
             with self.in_force():
                 result = trace()
         finally:
-            self._deferred = None
-        self._seconds_left -= time.monotonic() - start  # kept back for the second trace
-        self._settle({key: question for key, (question, _) in deferred.items()})
-        if all(self.decisions[key].winner == assumed for key, (_, assumed) in deferred.items()):
+            self._postponed = None
+        second_trace = min(time.monotonic() - start, BUDGET_SECONDS / 2)
+        self._settle(postponed, BUDGET_SECONDS - second_trace)
+        if all(self.decisions[key].winner == self._guesses[key] for key in postponed):
             return result
         with self.in_force():
             return trace()
@@ -152,15 +147,20 @@ class Tuner:
         question = self._question(problem, implementation)
         if not self.tune or question.eligible == (XLA,):
             return question.eligible[0]
-        key = str(problem) + "".join([f", {implementation} only"] * (implementation != "auto"))
-        key += ", repeatable" * self.repeatable
-        if key not in self.decisions and self._deferred is not None:
+        key = str(problem)
+        if implementation != "auto":
+            key += f", {implementation} only"
+        if self.repeatable:
+            key += ", repeatable"
+        if key in self.decisions:
+            return str(self.decisions[key].winner)
+        if self._postponed is not None:
             known = self._known(key, question)
-            return self._deferred.setdefault(key, (question, str(known[0].winner) if known else question.eligible[0]))[
-                1
-            ]
-        if key not in self.decisions:
-            self._settle({key: question})
+            self._postponed[key] = question
+            return self._guesses.setdefault(key, str(known.decision.winner) if known else question.eligible[0])
+        start = time.monotonic()
+        self._settle({key: question}, min(self._seconds_left, BUDGET_SECONDS * SHARE_OF_ONE_SHAPE))
+        self._seconds_left -= time.monotonic() - start
         return str(self.decisions[key].winner)
 
     def _question(self, problem: Problem, implementation: str) -> _Question:
@@ -172,57 +172,57 @@ class Tuner:
         tried = {name: problem.candidates[name] for name in (*names, problem.reference)}
         return _Question(problem._replace(candidates=tried), tuple(names))
 
-    def _known(self, key: str, question: _Question) -> tuple[Decision, str] | None:
-        """An earlier decision that still applies, and where it is from."""
-        same_machine = all(self._recorded.get(name) == value for name, value in cache.machine().items())
-        sources = {
-            "as recorded in the run": self._recorded.get("choices", {}).get(key) if same_machine else None,
-            "as timed before": cache.ResultCache(cache.machine_folder()).get(key),
-        }
-        for source, record in sources.items():
-            if (decision := Decision.from_json(record)) and decision.winner in question.eligible:
-                return decision, source
+    def _known(self, key: str, question: _Question) -> _Answer | None:
+        """An earlier decision that still applies."""
+        if all(self._recorded.get(name) == value for name, value in cache.machine().items()):
+            recorded = Decision.from_json(self._recorded.get("choices", {}).get(key))
+            if recorded and recorded.winner in question.eligible:
+                return _Answer(recorded, "as recorded in the run")
+        cached = Decision.from_json(cache.ResultCache(cache.machine_folder()).get(key))
+        # A newer cuDNN, say, brings candidates that have not been timed.
+        if cached and cached.winner in question.eligible and cached.trials.keys() >= set(question.eligible):
+            return _Answer(cached, "as timed before")
         return None
 
-    def _settle(self, questions: Mapping[str, _Question]) -> None:
+    def _settle(self, questions: Mapping[str, _Question], seconds: float) -> None:
         if not questions:
             return
-        answers = self._answer(questions) if not self._all_hosts or jax.process_index() == 0 else {}
-        if self._all_hosts:
-            answers = trials.in_thread(_from_first_host, answers).result()
-        for key, (record, source) in answers.items():
-            decision = Decision.from_json(record)
-            assert decision
+        answer = self._first_hosts_answers if self._all_hosts else self._answers
+        for key, (decision, source) in answer(questions, seconds).items():
             if decision.winner is None:
-                faults = "; ".join(f"{name}: {trial.fault}" for name, trial in decision.trials.items() if trial.fault)
-                raise InputError(f"no kernel works for {key}, so use model.attention=auto. {faults}")
+                raise InputError(f"no kernel works for {key}, so use model.attention=auto. {decision.faults}")
             self.decisions[key] = decision
             log.info(f"Kernel for {key}, {source}: {decision}")
 
-    def _answer(self, questions: Mapping[str, _Question]) -> dict[str, tuple[dict[str, Any], str]]:
-        """Each question's decision as JSON, and where it is from."""
+    def _answers(self, questions: Mapping[str, _Question], seconds: float) -> dict[str, _Answer]:
         answers = {key: known for key, question in questions.items() if (known := self._known(key, question))}
         if new := {key: question for key, question in questions.items() if key not in answers}:
-            start, folder = time.monotonic(), cache.machine_folder()
-            problems = [question.problem for question in new.values()]
-            results = trials.run_trials(problems, cache.CrashLog(folder), max(self._seconds_left, 0))
-            for (key, question), tried in zip(new.items(), results, strict=True):
-                decision = self._decide(question, tried)
-                answers[key] = decision, "timed now"
-                if tried[question.problem.reference].ms is not None:  # or a later start may have the time or memory
-                    cache.ResultCache(folder).put(key, decision.to_json())
-            self._seconds_left -= time.monotonic() - start
-        return {key: (answers[key][0].to_json(), answers[key][1]) for key in questions}
+            also = [self._crash_folder / cache.machine_name()] if self._crash_folder else []
+            crashes = CrashLog([cache.crash_folder(), *also])
+            results = run_trials([question.problem for question in new.values()], crashes, seconds)
+            for (key, question), trials in zip(new.items(), results, strict=True):
+                decision = Decision.among(question.eligible, trials, self.repeatable)
+                answers[key] = _Answer(decision, "timed now")
+                if decision.is_final:
+                    cache.ResultCache(cache.machine_folder()).put(key, decision.to_json())
+        return {key: answers[key] for key in questions}
 
-    def _decide(self, question: _Question, tried: dict[str, Trial]) -> Decision:
-        """The fastest that is right. Failing any, XLA, or what the user named unless it proved faulty."""
-        right = [name for name in question.eligible if tried[name].ms is not None]
-        right = [name for name in right if tried[name].repeats or not self.repeatable or name == XLA]
-        if right:
-            return Decision(min(right, key=lambda name: tried[name].ms or 0), tried)
-        if XLA in question.eligible:
-            return Decision(XLA, tried)
-        return Decision(next((name for name in question.eligible if tried[name] in UNTRIED), None), tried)
+    def _first_hosts_answers(self, questions: Mapping[str, _Question], seconds: float) -> dict[str, _Answer]:
+        """Its error reaches the others too, or they would wait for ever."""
+        message: dict[str, Any] = {}
+        if jax.process_index() == 0:
+            try:
+                answers = self._answers(questions, seconds)
+                message["answers"] = {key: (found.to_json(), source) for key, (found, source) in answers.items()}
+            except DeviceLostError:
+                raise  # nothing can be sent. The others stop when they miss this process.
+            except Exception as error:
+                message["error"] = f"{type(error).__name__}: {first_line(error)}"
+        message = in_thread(_from_first_host, message).result()
+        if "error" in message:
+            raise InputError(f"the first host could not try the kernels ({message['error']})")
+        received = {key: (Decision.from_json(record), source) for key, (record, source) in message["answers"].items()}
+        return {key: _Answer(decision, source) for key, (decision, source) in received.items() if decision}
 
 
 def _from_first_host(value: Any) -> Any:
