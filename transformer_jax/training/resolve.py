@@ -83,8 +83,7 @@ def for_resumed_run(request: Request, stored: Description, run: RunFolder) -> Co
 
     if config_given:
         settings = {key: value for key, value in settings.items() if key not in MACHINE}
-    request = request.without(FIXED).inheriting(settings | as_built | flatten(stored.decode, "decode."))
-    config = request.config()
+    config = request.without(FIXED).inheriting(settings | as_built | flatten(stored.decode, "decode.")).config()
     if not stored.run.legacy:  # the command that began an older run still resumes it
         refuse_ignored(request, config)
     return config
