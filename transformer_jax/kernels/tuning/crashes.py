@@ -1,0 +1,108 @@
+"""Finds out which kernel ended a process, since no handler runs after a segmentation fault or `kill -9`."""
+
+import contextlib
+import re
+import signal
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import filelock
+
+from transformer_jax.kernels.tuning.cache import read_json, write_json
+
+CULPRIT, NOTE = ".json", ".trying"
+
+
+class CrashLog:
+    """The kernels that hung or crashed, kept alike in each of some folders.
+
+    A process writes down which kernels it is trying, and holds a lock while it does. A note whose lock is free was
+    left by one that died.
+    """
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.folders = folders
+        self.culprits: set[str] = set()
+        self.culprit_is_unknown = False  # a process died while trying several, so they are now tried one by one
+        self._notes: list[Path] = []
+        self._trying: list[str] = []
+        self._changing = threading.RLock()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Reads what dead processes left, and keeps notes for this one. A request to stop blames no kernel."""
+        with contextlib.ExitStack() as stack:
+            for folder in self.folders:
+                with contextlib.suppress(OSError):  # without a folder that can be written, trials still work
+                    folder.mkdir(parents=True, exist_ok=True)
+                    for other in folder.glob(f"*{NOTE}"):
+                        self._read_note(other)
+                    note = folder / f"{uuid.uuid4().hex}{NOTE}"
+                    stack.enter_context(filelock.FileLock(note.with_suffix(".lock")))
+                    self._notes.append(note)
+            stack.callback(self._remove_notes)
+            stack.enter_context(_before_termination(self._remove_notes))
+            self.culprits = {read_json(path, "") for folder in self.folders for path in folder.glob(f"*{CULPRIT}")}
+            yield
+
+    @contextlib.contextmanager
+    def blaming(self, name: str | None) -> Iterator[None]:
+        """If the process dies in here, this kernel is a suspect. None stands for plain JAX."""
+        self._update(self._trying.append, name or "")
+        try:
+            yield
+        finally:
+            self._update(self._trying.remove, name or "")
+
+    def convict(self, name: str) -> None:
+        """Leaves a kernel out of all later trials."""
+        for folder in self.folders:
+            write_json(folder / (re.sub(r"\W+", "-", name) + CULPRIT), name)
+
+    def _update(self, change: Callable[[str], None], name: str) -> None:
+        with self._changing:
+            change(name)
+            for note in self._notes:
+                write_json(note, self._trying)
+
+    def _remove_notes(self) -> None:
+        with self._changing:
+            while self._notes:
+                _remove(self._notes.pop())
+
+    def _read_note(self, note: Path) -> None:
+        with contextlib.suppress(filelock.Timeout), filelock.FileLock(note.with_suffix(".lock"), timeout=0):
+            suspects = set(read_json(note, []))
+            if len(suspects) > 1:
+                self.culprit_is_unknown = True
+            elif any(suspects):
+                self.convict(*suspects)
+            _remove(note)
+
+
+def _remove(note: Path) -> None:
+    for path in note, note.with_suffix(".lock"):
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _before_termination(clean_up: Callable[[], None]) -> Iterator[None]:
+    """Calls `clean_up` if a preemption or a closed terminal is about to end the process."""
+
+    def handle(number: int, _frame: object) -> None:
+        clean_up()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
