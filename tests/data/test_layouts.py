@@ -85,15 +85,12 @@ BESIDE_PAIRS = {
     "labels": ("a.tsv", rows("<odd>\t<en>\t<de>")),
     "a constant sentence": ("a.tsv", rows("Translate this, please.\t<en>\t<de>")),
     "an unnamed index": ("a.csv", rows("<i>,<en>,<de>", ",en,de")),
-    "unknown names": ("a.csv", rows("<i>,<en>,<de>", "Nr,Quelle,Ziel")),
     "ids of letters": ("a.csv", rows("<en>,<de>,x<odd>", "article,highlights,id")),
-    "an unknown language": ("a.csv", rows("<en>,<de>", "en,gsw")),
     "notes": ("a.csv", rows("Note <i> is here.,<en>,<de>", "Bemerkung,English,German")),
     "the target first": ("a.csv", rows("de,<de>,en,<en>", "tgt_lang,target_text,src_lang,source_text")),
     "credits": ("a.tsv", rows("<en>\t<de>\t" + CREDITS.format(i="<i>"))),
     "Indonesian": ("a.jsonl", rows('{"en": "<en>", "id": "<de>"}')),
-    "a title": ("a.csv", "Sentences,\n,\n" + rows("<en>,<de>")),
-    "a title with a comma": ("a.csv", "Sentences, 2024\n\n" + rows("<en>,<de>", "en,de")),
+    "a title": ("a.csv", "Sentences,\n,\n" + rows("<en>,<de>", "en,de")),
     "Excel's separator": ("a.csv", "sep=;\n" + rows("<en>;<de>")),
     "groups of columns": ("a.csv", "Details,,Values\n" + rows("<i>,<en>,<de>", "id,en,de")),
     "a total": ("a.csv", rows("<i>,<en>,<de>", "n,en,de") + "15,,\n"),
@@ -153,18 +150,51 @@ def test_a_prompt_is_joined_from_the_parts_that_a_row_has(read):
         ("a.jsonl", rows('{"url": "http://a.example/<i>", "title": "<de>", "body": "<en>"}')),
         ("a.csv", rows("<odd>,<en>", "label,sentence")),
         ("a.csv", rows("<en>,<odd>", "review,sentiment")),
-        ("a.tsv", rows("<i>\t<en>")),
+        ("a.csv", rows("<i>,<en>", "id,tweet")),
+        ("a.csv", rows("<odd>,<en>,", "label,sentence,")),
     ],
-    ids=["content", "body", "label", "sentiment", "numbered"],
+    ids=["content", "body", "label", "sentiment", "numbered", "an empty column"],
 )
 @pytest.mark.parametrize("kind", ["decoder", "encoder"])
 def test_a_language_model_gets_the_text_field(read, name, content, kind):
     assert read(name, content, kind) == DOCUMENTS
 
 
-@pytest.mark.parametrize(
-    "second", [rows("<de>,<en>", "de,en"), rows("<de>,<i>,<en>", "German,id,English"), rows("<en>,<de>")]
-)
+def test_a_decoder_must_be_told_whether_an_unnamed_number_belongs_to_its_text(read):
+    content = rows("<i>\t<en>")
+    assert read("a.tsv", content, "encoder") == DOCUMENTS
+    with pytest.raises(InputError, match=r"data\.columns.*1: '0'; 2: 'I like tea\.'"):
+        read("a.tsv", content, "decoder")
+    assert read("a.tsv", content, "decoder", columns="2") == DOCUMENTS
+
+
+def test_a_text_field_that_holds_the_answer_is_the_document(read):
+    whole = rows('{"instruction": "<en>", "input": "", "output": "<de>", "text": "<en> <de>"}')
+    assert read("a.jsonl", whole, "decoder") == [[f"{en} {de}"] for en, de in PAIRS]
+    with pytest.raises(InputError, match=r"data\.columns"):
+        read("a.jsonl", rows('{"instruction": "Do <i>.", "text": "<en>", "output": "<de>"}'), "decoder")
+
+
+PLAIN_ROW = '{"instruction": "Greet.", "output": "Hi."}\n'
+ROW_WITH_INPUT = '{"instruction": "Add.", "input": "1 2", "output": "3"}\n'
+
+
+@pytest.mark.parametrize("columns", ["", "instruction+input,output"])
+def test_a_part_of_the_prompt_may_first_appear_in_any_row(read, columns):
+    found = read("a.jsonl", PLAIN_ROW * 1000 + ROW_WITH_INPUT, "decoder", columns=columns)
+    assert found == [["Greet.", "Hi."]] * 1000 + [["Add.\n\n1 2", "3"]]
+
+
+@pytest.mark.parametrize(("columns", "prompt"), [("", "Add.\n\n1 2"), ("instruction,output", "Add.")])
+def test_a_part_of_the_prompt_may_first_appear_in_a_later_file(write, columns, prompt):
+    trained = open_corpus(write("1.jsonl", PLAIN_ROW), "decoder", columns)
+    later = write("2.jsonl", ROW_WITH_INPUT)
+    assert texts(open_corpus("*.jsonl", "decoder", columns)) == [["Greet.", "Hi."], [prompt, "3"]]
+    assert texts(open_validation(later, trained)) == [[prompt, "3"]]
+    assert texts(open_corpus(later, "decoder", trained_on=trained.columns)) == [[prompt, "3"]]
+
+
+@pytest.mark.parametrize("second", [rows("<de>,<en>", "de,en"), rows("<de>,<i>,<en>", "German,id,English")])
 @pytest.mark.parametrize("columns", ["", "1,2", "en,de"])
 def test_the_first_header_binds_the_other_shards(write, second, columns):
     write("1.csv", rows("<en>,<de>", "en,de"))
@@ -173,14 +203,38 @@ def test_the_first_header_binds_the_other_shards(write, second, columns):
 
 
 @pytest.mark.parametrize(
+    ("first", "columns", "numbers"),
+    [(rows("<en>,<de>", "en,de"), "en,de", ""), (rows("<de>,<en>", "target,source"), "", "2,1")],
+    ids=["by name", "backwards"],
+)
+def test_a_shard_with_no_header_is_read_as_the_first_or_refused(write, first, columns, numbers):
+    write("1.csv", first)
+    write("2.csv", first.partition("\n")[2])
+    with pytest.raises(InputError, match=r"2\.csv.*data\.columns"):
+        open_corpus("*.csv", "encoder-decoder", columns)
+    for settled in numbers, numbers or "1,2":
+        assert texts(open_corpus("*.csv", "encoder-decoder", settled)) == PAIRS * 2
+
+
+@pytest.mark.parametrize(
     ("first", "second", "message"),
-    [("en,de", "en,fr", "the first file's columns, en,de"), ("Quelle,Ziel", "Ziel,Quelle", r"data\.header")],
+    [
+        ("en,de", "en,fr", "not the columns .*, en,de"),
+        ("en,de", "source,target", "the first file's columns, en,de"),
+        ("Quelle,Ziel", "Ziel,Quelle", r"data\.header"),
+    ],
 )
 def test_a_shard_with_another_header_is_refused(write, first, second, message):
     write("1.csv", rows("<en>,<de>", first))
     write("2.csv", rows("<de>,<en>", second))
     with pytest.raises(InputError, match=rf"2\.csv.*{message}"):
         open_corpus("*.csv", "encoder-decoder")
+
+
+def test_a_shard_may_hold_only_its_header(write):
+    write("1.csv", "en,de\n")
+    write("2.csv", rows("<en>,<de>", "en,de"))
+    assert texts(open_corpus("*.csv", "encoder-decoder")) == PAIRS
 
 
 def test_headers_that_cat_left_are_no_examples(read):
@@ -278,7 +332,7 @@ def test_markup_is_refused_unless_it_is_asked_for_as_text(write):
     assert texts(open_corpus("text:a.sgm", "decoder")) == [[markup]]
 
 
-@pytest.mark.parametrize("top", ["text\n", "Export\n\ntext\n", "sep=,\ntext\n", ""])
+@pytest.mark.parametrize("top", ["text\n", "sep=,\ntext\n", ""])
 def test_the_rows_of_one_column_stay_as_they_are(read, top):
     cells = ["int a = 1;", "    return a;", "He came; he saw.", "Yes, he did.", "No."]
     assert read("a.csv", top + "\n".join(cells) + '\n"a ""b"",\nc"\n', "decoder") == [
@@ -298,12 +352,14 @@ def test_a_header_of_one_name_settles_the_delimiter(read):
 
 def test_spaces_after_a_comma_are_text_unless_the_file_pads_its_cells(read):
     assert read("a.csv", "prompt,answer\ndef f():,    pass\n", "decoder") == [["def f():", "    pass"]]
+    assert read("a.csv", "Title,\nprompt, answer\nOne?, Two.\n", "decoder") == [["One?", "Two."]]
     assert read("a.csv", "prompt, answer\nOne?, Two.\n", "decoder") == [["One?", "Two."]]
     assert read("a.csv", 'prompt,answer\nOne?, "Two, three."\n', "decoder") == [["One?", "Two, three."]]
 
 
 def test_a_tsv_may_quote_its_line_breaks(read):
     assert read("a.tsv", 'text\tlabel\n"One.\nTwo."\t1\nThree.\t0\n', "encoder") == [["One.\nTwo."], ["Three."]]
+    assert read("a.tsv", '1\t"A.\nB."\tC.\n2\t"D.\nE."\tF.\n') == [["A.\nB.", "C."], ["D.\nE.", "F."]]
 
 
 @pytest.mark.parametrize(
@@ -321,9 +377,50 @@ def test_the_header_setting_settles_the_first_row_and_the_log_says_what_was_assu
     assert "Assuming" in log() and f"data.{advice}" in log()
 
 
-@pytest.mark.parametrize("first", ["Hi\tHallo", "no\tnein", "No.\tNo.", "key\tSchlüssel", "1990\t1990"])
+@pytest.mark.parametrize("first", ["Hi\tHallo", "no\tnein", "No.\tNo.", "1990\t1990"])
 def test_a_short_first_pair_is_no_header(read, first):
     assert read("a.tsv", rows("<en>\t<de>", first)) == [first.split("\t"), *PAIRS]
+
+
+@pytest.mark.parametrize("first", ["en\tgsw", "English\tSwahili", "key\tSchlüssel"])
+def test_a_first_row_with_one_well_known_name_is_refused_until_the_header_is_set(read, first):
+    content = rows("<en>\t<de>", first)
+    with pytest.raises(InputError, match=r"line 1: .* may be a title, a header or an example.*data\.header"):
+        read("a.tsv", content)
+    assert read("a.tsv", content, header=True) == PAIRS
+    assert read("a.tsv", content, header=False) == [first.split("\t"), *PAIRS]
+
+
+@pytest.mark.parametrize(
+    ("content", "kind", "setting"),
+    [
+        (rows("<i>,<en>,<de>", "Nr,Quelle,Ziel"), "encoder-decoder", {"header": True}),
+        ("Sentences,\n,\n" + rows("<en>,<de>"), "encoder-decoder", {"header": False}),
+        ("Sentences\n" + rows("<en>,<de>", "Quelle,Ziel"), "encoder-decoder", {"header": True}),
+        ("Sentences, 2024\n\n" + rows("<en>,<de>", "en,de"), "encoder-decoder", {"columns": "en,de"}),
+        ("Export\n\n" + rows("<en>", "text"), "decoder", {"columns": "text"}),
+    ],
+    ids=["unknown names", "a title alone", "a title and unknown names", "a title with a comma", "one column"],
+)
+def test_an_unclear_top_is_refused_with_the_setting_that_settles_it(read, content, kind, setting):
+    with pytest.raises(InputError, match=rf"may be a .*data\.{next(iter(setting))}"):
+        read("a.csv", content, kind)
+    assert read("a.csv", content, kind, **setting) == (DOCUMENTS if kind == "decoder" else PAIRS)
+
+
+def test_a_first_pair_stays_when_there_is_said_to_be_no_header(read):
+    assert read("a.tsv", "it\tes\nHi.\tHallo.\n", header=False) == [["it", "es"], ["Hi.", "Hallo."]]
+    assert read("a.tsv", rows("<en>\t<de>", "Hi.\t"), header=False) == [["Hi.", ""], *PAIRS]
+
+
+def test_a_word_list_may_hold_names_of_columns(read):
+    pairs = [["cat", "Katze"], ["dog", "Hund"], ["it", "es"], ["house", "Haus"], ["name", "Name"]]
+    assert read("a.tsv", "".join(f"{a}\t{b}\n" for a, b in pairs)) == pairs
+
+
+def test_a_broken_quotation_in_one_column_is_named(read):
+    with pytest.raises(InputError, match=r"line 2: a broken row \(the end of the line expected"):
+        read("a.csv", 'text\n"Go" he said.\n', "decoder")
 
 
 def test_settings_that_do_not_apply_are_refused(read):

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from transformer_jax.data import corpus_files, demo, tfds
-from transformer_jax.data.columns import is_by_number, spell_columns, split_columns
+from transformer_jax.data.columns import Request, is_by_number, spell_columns, split_columns
 from transformer_jax.data.corpus_files import PLAIN_TEXT_ADVICE, TABLE_SUFFIXES, suffix
-from transformer_jax.data.layout import Request, disagrees, guess_layout
+from transformer_jax.data.layout import guess_layout
 from transformer_jax.data.legacy import stored_layout, stored_table
 from transformer_jax.data.lines import check_encoding, read_lines
-from transformer_jax.data.tables import COLUMNS_SETTING, DelimitedTable, Layout, Rows, Table, read_table
+from transformer_jax.data.tables import COLUMNS_SETTING, HEADER_SETTING, DelimitedTable, Layout, Rows, Table, read_table
 from transformer_jax.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -35,15 +35,6 @@ class Example(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    """How a corpus was opened."""
-
-    request: Request
-    encoding: str = "utf-8"
-    legacy: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
 class Corpus:
     """Examples that can be read any number of times."""
 
@@ -53,7 +44,8 @@ class Corpus:
     columns: str = ""  # what its first header bound: `trained_on` for the corpora that a model of it is scored on
     reading: tuple[object, ...] = ()  # all that decides the examples, apart from the files' content
     is_running_text: bool = False
-    options: Options | None = None
+    request: Request | None = None
+    first_layout: Layout | None = None  # of its tables
     absolute_name: str = ""  # opens the same files from any folder
 
     @functools.cached_property
@@ -88,81 +80,108 @@ def open_corpus(
     `trained_on` is the `columns` of the corpus that a model learned from, and applies unless `columns` is given.
     `legacy` gives the examples and the fingerprint that a run stored in format 1 or 2 had.
     """
-    request = Request(kind, columns, header, bound="" if columns else trained_on)
+    request = Request(kind, columns, header, check_encoding(encoding), legacy, bound="" if columns else trained_on)
     if (count := len(split_columns(columns))) and count not in request.counts:
         wanted = " or ".join(map(str, request.counts))
         advice = "; A+B,C joins two into one prompt" if count > 2 and 2 in request.counts else ""
         raise InputError(f"data.columns={columns} names {count} column(s), but this model takes {wanted}{advice}")
     if legacy and header is not None:
         raise InputError("data.header cannot be set on a run that began without it: choose another --workdir")
-    return _open(name, Options(request, check_encoding(encoding), legacy))
+    return _open(name, request)
 
 
 def open_validation(name: str, train: Corpus) -> Corpus:
     """A corpus that is read as `train` is, in the same direction, though it may have another form."""
-    assert train.options
-    request = train.options.request
-    if not train.options.legacy:
+    request = train.request
+    assert request
+    if not request.legacy:
         header = request.header if is_by_number(train.columns) else None  # bound names show whether there is one
         request = dataclasses.replace(request, columns="", header=header, bound=train.columns)
-    return _open(name, dataclasses.replace(train.options, request=request), inherits=True)
+    return _open(name, request, train)
 
 
-def _open(name: str, options: Options, inherits: bool = False) -> Corpus:
-    """`inherits` says that the options are another corpus's, so those that do not apply here are no mistake."""
+def _open(name: str, request: Request, train: Corpus | None = None) -> Corpus:
+    """With `train`, the request is that corpus's, so settings that do not apply here are no mistake."""
     sources: list[Table | Path] = []
     if name.startswith(("tfds:", "demo:")):
-        if options.encoding != "utf-8" and not inherits:
+        if request.encoding != "utf-8" and not train:
             raise InputError(f"{name}: data.encoding (--encoding) applies only to files")
-        sources = [tfds.table(name, whole_shards=options.legacy) if name.startswith("tfds:") else demo.table(name)]
-        corpus = _from_sources(name, sources, options)
+        sources = [tfds.table(name, whole_shards=request.legacy) if name.startswith("tfds:") else demo.table(name)]
+        corpus = _from_sources(name, sources, request)
         absolute_name = name
     else:
         as_text = name.startswith("text:") and not Path(name).exists()
         sides = corpus_files.find_files(name.removeprefix("text:") if as_text else name)
         if len(sides) == 2:
-            corpus = _from_aligned(name, sides[0].files, sides[1].files, options, as_text, inherits)
+            corpus = _from_aligned(name, sides[0].files, sides[1].files, request, as_text, inherits=bool(train))
         else:
-            sources = [_source(path, options, as_text) for path in sides[0].files]
-            corpus = _from_sources(name, sources, options)
+            sources = [_source(path, request, as_text) for path in sides[0].files]
+            corpus = _from_sources(name, sources, request)
         corpus = dataclasses.replace(corpus, files=[path for side in sides for path in side.files])
         absolute_name = "text:" * as_text + ",".join(side.absolute_name for side in sides)
-    if options.request.header and not inherits and not any(isinstance(source, DelimitedTable) for source in sources):
+    if request.header and not train and not any(isinstance(source, DelimitedTable) for source in sources):
         raise InputError(f"{name}: data.header (--header) skips a row of a CSV or TSV file, and this is neither")
-    reading = split_columns(options.request.columns) if options.legacy or name.startswith("demo:") else corpus.reading
-    if options.encoding != "utf-8":
-        reading += (options.encoding,)
-    return dataclasses.replace(corpus, reading=reading, absolute_name=absolute_name)
+    if train and train.first_layout and corpus.first_layout:
+        _check_first_row(name, corpus.first_layout, train.first_layout, request)
+    reading = split_columns(request.columns) if request.legacy or name.startswith("demo:") else corpus.reading
+    if request.encoding != "utf-8":
+        reading += (request.encoding,)
+    return dataclasses.replace(corpus, reading=reading, request=request, absolute_name=absolute_name)
 
 
-def _from_sources(name: str, sources: Sequence[Table | Path], options: Options) -> Corpus:
+def _from_sources(name: str, sources: Sequence[Table | Path], request: Request) -> Corpus:
     """Tables, whose first header binds the columns of the rest, and files of running text."""
-    request = options.request
     is_demo = name.startswith("demo:")
     if is_demo and request.kind == "encoder" and not request.columns:
         request = dataclasses.replace(request, columns="en")
     parts: list[tuple[str, Callable[[], Rows]]] = []
     readings = []
+    first = None  # the layout that bound the columns, or else the first of all
     bound = ""
     said = set()
     for source in sources:
         if isinstance(source, Path):
-            parts.append((str(source), functools.partial(_read_document, source, options.encoding)))
-        elif layout := (stored_layout if options.legacy else guess_layout)(source, request):
+            parts.append((str(source), functools.partial(_read_document, source, request.encoding)))
+        elif layout := (stored_layout if request.legacy else guess_layout)(source, request):
+            if first and not request.legacy:
+                _check_shard(source.name, layout, first, request)
             parts.append((source.name, functools.partial(read_table, source, layout)))
             readings.append(layout.reading)
-            if (description := _describe(layout, request, options.legacy)) not in said and not is_demo:
+            if (description := _describe(layout, request)) not in said and not is_demo:
                 log.info(f"{source.name}: {description}")
                 said.add(description)
             if not bound:
-                bound = _binding(layout, request)
-                request = dataclasses.replace(request, bound=bound or request.bound, first_shard=layout)
-                request = dataclasses.replace(request, first_row=request.first_row or layout.first_row)
+                bound = request.bind(layout)
+                first = layout if bound or not first else first
+                request = dataclasses.replace(request, bound=bound or request.bound)
     if documents := sum(isinstance(source, Path) for source in sources):
         log.info(f"{name}: {documents:,} file(s) of running text, each read as a document.")
     read = functools.partial(_examples, parts, request.kind)
-    options = dataclasses.replace(options, request=dataclasses.replace(options.request, first_row=request.first_row))
-    return Corpus(name, read, columns=bound, reading=tuple(readings), is_running_text=bool(documents), options=options)
+    return Corpus(
+        name, read, columns=bound, reading=tuple(readings), is_running_text=bool(documents), first_layout=first
+    )
+
+
+def _check_first_row(name: str, layout: Layout, first: Layout, request: Request) -> None:
+    """Refuses what would be a header of unknown words, such as `Ziel,Quelle` after `Quelle,Ziel`."""
+    row = layout.possible_header
+    is_reordered = row != first.possible_header and sorted(row) == sorted(first.possible_header)
+    if is_reordered and not any(layout.names) and request.header is None:
+        raise InputError(f"{name}: {list(row)} may be the first file's header in another order; set {HEADER_SETTING}")
+
+
+def _check_shard(name: str, layout: Layout, first: Layout, request: Request) -> None:
+    """Refuses a shard that is not read as the first is: by the same names or, with no header, from the same places."""
+    _check_first_row(name, layout, first, request)
+    if any(layout.names):
+        agrees = request.bind(first) in ("", request.bind(layout)) or bool(request.find(layout.names))
+    else:
+        agrees = layout.picked == first.picked or len(layout.names) != len(first.names)
+    if not agrees:
+        columns = spell_columns(first.picked, first.names) or "which have no names"
+        raise InputError(
+            f"{name}: the first file's columns, {columns}, are not clear here; pick them with {COLUMNS_SETTING}"
+        )
 
 
 def _examples(parts: Sequence[tuple[str, Callable[[], Rows]]], kind: str) -> Iterator[Example]:
@@ -172,33 +191,25 @@ def _examples(parts: Sequence[tuple[str, Callable[[], Rows]]], kind: str) -> Ite
             yield Example([texts[0].strip(), texts[1].strip()] if strips else texts, origin, line)
 
 
-def _source(path: Path, options: Options, as_text: bool) -> Table | Path:
+def _source(path: Path, request: Request, as_text: bool) -> Table | Path:
     """The table in a file, or the file itself if it is running text."""
-    request = options.request
     must_be_table = 1 not in request.counts or bool(request.columns or request.header or request.bound)
-    if options.legacy:
-        table = stored_table(path, options.encoding)
+    if request.legacy:
+        table = stored_table(path, request.encoding)
     else:
-        table = None if as_text else corpus_files.open_table(path, options.encoding, must_be_table)
+        table = None if as_text else corpus_files.open_table(path, request.encoding, must_be_table)
     if table:
         return table
     if 1 not in request.counts:
         raise InputError(
             f"{path}: translation needs pairs: two aligned files as A,B, or a tab-separated, CSV or JSON file"
         )
-    if request.columns and not options.legacy:
+    if request.columns and not request.legacy:
         raise InputError(f"{path}: running text has no columns, so {COLUMNS_SETTING} does not apply")
     return path
 
 
-def _binding(layout: Layout, request: Request) -> str:
-    """The names in use, and after them the user's numbers, which serve for files that lack those names."""
-    numbers = request.columns if is_by_number(request.columns) else ""
-    names = "" if layout.names[0] == "#1" else spell_columns(layout.picked, layout.names)
-    return "|".join(filter(None, (names, numbers)))
-
-
-def _describe(layout: Layout, request: Request, legacy: bool) -> str:
+def _describe(layout: Layout, request: Request) -> str:
     """What is read of a table, what was assumed, and the settings that change it."""
 
     def label(column: int) -> str:
@@ -211,7 +222,7 @@ def _describe(layout: Layout, request: Request, legacy: bool) -> str:
         description = f"dividing rows at {layout.dialect.delimiter!r}, {description}"
     if unused := [i for i in range(len(layout.names)) if not any(i in parts for parts in layout.picked)]:
         description += f", and leaving out {', '.join(map(label, unused[:10]))}{' ...' * (len(unused) > 10)}"
-    if legacy:
+    if request.legacy:
         return f"{description}, as when this run began."
     description += "." if request.columns else "; data.columns picks others."
     if not layout.dialect or request.header is not None:
@@ -224,23 +235,22 @@ def _describe(layout: Layout, request: Request, legacy: bool) -> str:
 
 
 def _from_aligned(
-    name: str, sources: list[Path], targets: list[Path], options: Options, as_text: bool, inherits: bool
+    name: str, sources: list[Path], targets: list[Path], request: Request, as_text: bool, inherits: bool
 ) -> Corpus:
-    request = options.request
     files = sources + targets
-    if 2 not in request.counts or (not (as_text or options.legacy) and any(suffix(f) in TABLE_SUFFIXES for f in files)):
+    if 2 not in request.counts or (not (as_text or request.legacy) and any(suffix(f) in TABLE_SUFFIXES for f in files)):
         raise InputError(f"{name}: a comma joins two aligned plain-text files; for several files use a * pattern")
     extensions = [Path(side[0].name.lower().removesuffix(".gz")).suffix[1:] for side in (sources, targets)]
     if not inherits and list(split_columns(request.columns.casefold())) not in ([], ["1", "2"], extensions):
         raise InputError(f"data.columns={request.columns} does not apply to aligned files: name the source file first")
     bound = ",".join(extensions) if all(map(str.isalpha, extensions)) and extensions[0] != extensions[1] else ""
-    if disagrees(bound, request.bound):
+    if request.contradicts(bound):
         raise InputError(
             f"{name}: these go from {' to '.join(extensions)}, but the model is trained on "
-            f"{request.bound.partition('|')[0]}. Name the source file first, or evaluate with --columns {bound}"
+            f"{request.bound_names}. Name the source file first, or evaluate with --columns {bound}"
         )
-    for path in () if as_text or options.legacy else files:
-        text = corpus_files.head(path, options.encoding)
+    for path in () if as_text or request.legacy else files:
+        text = corpus_files.head(path, request.encoding)
         if corpus_files.share_with_tabs(text) == 1 and "\n" in text.strip():
             raise InputError(f"{path}: its lines have tabs, so this is a table, not one side. {PLAIN_TEXT_ADVICE}")
     first, second = PAIR_ROLES[request.kind]
@@ -249,10 +259,10 @@ def _from_aligned(
         f"{name}: aligned files. Line n of the first is the {first}, and line n of the second its {second}.{advice}"
     )
     parts = [
-        (f"{pair[0]},{pair[1]}", functools.partial(_read_aligned, pair, options.encoding))
+        (f"{pair[0]},{pair[1]}", functools.partial(_read_aligned, pair, request.encoding))
         for pair in zip(sources, targets, strict=True)
     ]
-    return Corpus(name, functools.partial(_examples, parts, request.kind), columns=bound, options=options)
+    return Corpus(name, functools.partial(_examples, parts, request.kind), columns=bound)
 
 
 def _read_aligned(paths: Sequence[Path], encoding: str) -> Rows:

@@ -6,10 +6,10 @@ Such a run recorded no layout, so resuming it on the same examples takes these r
 import re
 from pathlib import Path
 
-from transformer_jax.data.columns import find_columns, is_by_number, split_columns
+from transformer_jax.data.columns import Request, find_columns, is_by_number, split_columns
 from transformer_jax.data.json_records import read_json_lines
-from transformer_jax.data.layout import TITLE_ROWS, Request, quotes_every_cell, sample
-from transformer_jax.data.tables import DelimitedTable, Dialect, Layout, RecordTable, Table
+from transformer_jax.data.layout import TITLE_ROWS, quotes_every_cell
+from transformer_jax.data.tables import DelimitedTable, Dialect, Layout, RecordTable, Table, sample
 from transformer_jax.errors import InputError
 
 COLUMN_NAME = re.compile(

@@ -18,6 +18,9 @@ Records = Iterator[tuple[int, dict[str, Any]]]  # a line number and its fields b
 Picked = tuple[tuple[int, ...], ...]  # for each text of an example, the columns that are joined to make it
 
 COLUMNS_SETTING = "data.columns (--columns in evaluate)"
+HEADER_SETTING = "data.header=true or false (--header or --no-header in evaluate)"
+SAMPLE_ROWS = 200
+SAMPLE_CHARACTERS = 2**22
 PART_SEPARATOR = "\n\n"
 SPREADSHEET_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -75,7 +78,8 @@ class DelimitedTable:
                 yield number, [cell.replace("\0", "\r") for cell in cells] if "\0" in "".join(cells) else cells
                 number = reader.line_num + 1
         except csv.Error as error:
-            raise InputError(f"{self.name}, line {number}: a broken row ({error}); check its quotation marks") from None
+            cause = str(error).replace("'\ud800'", "the end of the line")
+            raise InputError(f"{self.name}, line {number}: a broken row ({cause}); check its quotation marks") from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +102,7 @@ class Layout:
     dialect: Dialect | None = None
     first_line: int = 1  # titles and the header stand above it
     skips_stray_rows: bool = True  # headers that `cat` left further down, and rows with nothing in the columns in use
-    first_row: tuple[str, ...] = ()
+    possible_header: tuple[str, ...] = ()  # the first row, unless it has a sentence
 
     @property
     def reading(self) -> tuple[object, ...]:
@@ -106,6 +110,29 @@ class Layout:
         if not self.dialect:
             return tuple(tuple(self.names[column] for column in parts) for parts in self.picked)
         return self.picked, *self.dialect, self.first_line
+
+
+def sample(rows: Iterator[tuple[int, Any]], until_broken: bool = False) -> list[tuple[int, Any]]:
+    """The first rows of a table. With `until_broken`, a row that cannot be read ends them and is no error."""
+    found = []
+    size = 0
+    try:
+        for row in itertools.islice(rows, SAMPLE_ROWS):
+            found.append(row)
+            if (size := size + len(repr(row))) > SAMPLE_CHARACTERS:
+                break
+    except InputError:
+        if not until_broken:
+            raise
+    return found
+
+
+def refuse_rows_in_one(table: DelimitedTable, row: Row) -> None:
+    """Refuses a row that lone CRs divide into rows of equal width."""
+    number, cells = row
+    widths = [len(part.split("\0")) for part in "\0".join(cells).split("\r") if part and part[0] != "\n"]
+    if len(widths) > 1 and min(widths) == max(widths) > 1:
+        raise InputError(f"{table.name}, line {number}: rows end in CR alone; save the file with LF or CRLF line ends")
 
 
 def read_table(table: Table, layout: Layout) -> Rows:
