@@ -72,7 +72,7 @@ def test_a_file_as_people_save_it_gives_the_clean_pairs(tmp_path, name, content,
         ("a.jsonl", '{"a": "x", "b": "y"}\n{"a": "x"\n', "", r"line 2: not valid JSON"),
         ("a.jsonl", '{"a": "x", "b": "y"}\n{"a": "x"}\n', "", r"line 2: the field 'b' is missing"),
         ("a.jsonl", r'["x", "\ud83d"]', "", r"line 1: .*surrogate"),
-        ("a.tsv.gz", gzip.compress(TSV.encode())[:-9], "", r"cannot read .*a\.tsv\.gz"),
+        ("a.tsv.gz", gzip.compress(TSV.encode(), mtime=0)[:-9], "", r"cannot read .*a\.tsv\.gz"),
         ("a.txt", "a\n", "", "translation needs pairs"),
     ],
 )
