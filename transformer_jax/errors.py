@@ -18,7 +18,8 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or ("RESOURCE_EXHAUSTED" in str(error) and not isinstance(error, InputError))
+    says_so = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory allocating" in str(error)
+    return isinstance(error, MemoryError) or (says_so and not isinstance(error, InputError))
 
 
 @contextlib.contextmanager

@@ -72,9 +72,9 @@ def test_missing_and_newer_folders_say_which_they_are(run, command, tmp_path):
     assert_refused(command("translate", run), "1500/params is damaged")
 
 
-@pytest.mark.parametrize("number", [2])
+@pytest.mark.parametrize("number", [2, 3])
 def test_a_stored_run_translates_as_it_did(number):
-    """Format 2 takes a no-break space and a line of two sentences as they are."""
+    """Format 2 takes a no-break space and a line of two sentences as they are. Format 3 cleans and splits."""
     folder = FIXTURES / f"format{number}"
     expected = json.loads((folder / "expected.json").read_text(encoding="utf-8"))["translations"]
     assert tj.load(folder / "run").translate(list(expected)) == list(expected.values())
@@ -97,6 +97,16 @@ def test_format_2_resumes_with_its_own_settings_columns_and_batches(command, tmp
     assert [loss for _, loss in metrics("run")[-3:]] == pytest.approx(expected["next_losses"], rel=1e-4)
     model = tj.load("run")
     assert (model.decode.beams, model.decode.lookahead, model.decode.split_sentences) == (2, 10, False)
+
+
+@pytest.mark.slow
+def test_format_3_resumes_by_its_folder_alone_after_a_move(command, tmp_path, monkeypatch):
+    """It holds out a share of its corpus, so that split must stay as it is too."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format3", tmp_path / "project"))
+    expected = json.loads(Path("expected.json").read_text(encoding="utf-8"))
+    assert "already trained for 1,000 steps" in command("train", "--workdir", "run")[2]
+    assert command("train", "--workdir", "run", "--config.train.steps=1003", "--config.train.log_every=1")[0] == 0
+    assert [loss for _, loss in metrics("run")[-3:]] == pytest.approx(expected["next_losses"], rel=1e-4)
 
 
 def test_a_setting_that_a_run_did_not_store_is_still_compared(run, command, corpus):

@@ -119,5 +119,7 @@ def test_sentence_splitting_follows_the_sources(command, corpus, tmp_path, sente
 @pytest.mark.slow
 def test_huge_values_end_in_a_message(command, corpus, tmp_path):
     assert_refused(command(*train_arguments(corpus, tmp_path / "a", optimizer_learning_rate=1e30)), "not finite")
+    too_large = {"model_positions": "learned", "model_max_length": 2**24, "model_width": 2**16, "model_head_dim": 8}
+    assert_refused(command(*train_arguments(corpus, tmp_path / "c", **too_large)), "out of memory")
     arguments = train_arguments(corpus, tmp_path / "b", train_steps="none", train_epochs=1e30)
     assert_refused(command(*arguments), "train.epochs=1e+30", "limit")

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from transformer_jax.config.schema import KINDS, SECTIONS, Config
+from transformer_jax.config.schema import KINDS, LIMITS, SECTIONS, Config
 from transformer_jax.errors import InputError
 
 Values = Mapping[str, Any]  # by full name, such as "train.steps"
@@ -42,7 +42,11 @@ class Request:
 
     def config(self) -> Config:
         """The settings, checked."""
-        return Config(**{name: self.section(name) for name in SECTIONS})
+        config = Config(**{name: self.section(name) for name in SECTIONS})
+        for key, value in self.chosen.items():
+            if key in LIMITS and (value or 0) > LIMITS[key]:
+                raise InputError(f"{key} must be at most {LIMITS[key]:,}, not {value:,}")
+        return config
 
     def section(self, name: str) -> Any:
         fields = {key.partition(".")[2]: value for key, value in self.values.items() if key.startswith(f"{name}.")}

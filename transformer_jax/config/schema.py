@@ -9,7 +9,8 @@ from transformer_jax.models import ModelConfig
 from transformer_jax.settings import Count, Length, Natural, NonNegative, Positive, Rate, Seed, Settings, Share
 
 Axis = Annotated[int, "a whole number from 1, or -1 for the remaining devices", lambda x: x >= 1 or x == -1]
-Alpha = Annotated[float, "a number from 0 to 8", lambda x: 0 <= x <= 8]  # the penalty must fit a float32
+Alpha = Annotated[float, "a number from 0 to 10", lambda x: 0 <= x <= 10]  # the penalty must fit a float32
+Tokens = Annotated[int, "a whole number from 0 to 1,000,000", lambda x: 0 <= x <= 10**6]  # these are added to lengths
 Beams = Annotated[int, "a whole number from 1 to 64", lambda x: 1 <= x <= 64]
 HeldOut = Annotated[float, "a share above 0 and below 1", lambda x: 0 < x < 1]
 
@@ -78,8 +79,8 @@ class TrainConfig(Settings):
 class DecodeConfig(Settings):
     beams: Beams = 4
     alpha: Alpha = 0.6
-    extra_length: Natural = 50  # an output may be this many tokens longer than its input
-    lookahead: Natural | None = None  # stop once no beam can win within this many more tokens; none: within any
+    extra_length: Tokens = 50  # an output may be this many tokens longer than its input
+    lookahead: Tokens | None = None  # stop once no beam can win within this many more tokens; none: within any
     split_sentences: bool | None = None  # translate a line sentence by sentence; none: decided from the training data
 
 
@@ -119,3 +120,11 @@ KINDS: dict[str, Any] = {key: field.type for key, field in _FIELDS.items()}
 DEFAULTS: dict[str, Any] = {key: field.default for key, field in _FIELDS.items()}
 # What a model's weights are bound to, so that fine-tuning cannot change it.
 SHAPE = tuple(key for key in KINDS if key.startswith("model.") and key.removeprefix("model.") not in TRAINING_FIELDS)
+
+# Far beyond any real job. Past these, a slip of the finger would hang it before anything could refuse it.
+LIMITS = {
+    **dict.fromkeys(("model.encoder_layers", "model.decoder_layers", "model.heads", "model.head_dim"), 2**12),
+    **dict.fromkeys(("model.width", "model.ff_width", "model.token_types", "model.relative_max_distance"), 2**20),
+    **dict.fromkeys(("model.vocab_size", "model.max_length"), 2**24),
+    "train.batch_tokens": 2**27,
+}

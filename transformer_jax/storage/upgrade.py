@@ -21,7 +21,10 @@ def _from_format_1(record: Record) -> None:
 
 
 def _from_format_2(record: Record) -> None:
-    record["decode"]["split_sentences"] = False
+    decode = record["decode"]
+    decode["split_sentences"] = False
+    for name, limit in {"alpha": 10, "extra_length": 10**6, "lookahead": 10**6}.items():  # they had no upper bound
+        decode[name] = decode[name] and min(decode[name], limit)
     run = record["run"]
     record["tokenizer"] = run["tokenizer"] if run else {}
     if not run:
