@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from transformer_jax.kernels.tuning.crashes import CrashLog
 
 from tests.support import finish
 from tests.training.test_hosts import free_port
 from transformer_jax.errors import DeviceLostError, InputError
 from transformer_jax.kernels.tuning import Problem, Tuner, cache, trials, tuner
-from transformer_jax.kernels.tuning.crashes import CrashLog
 
 X = np.linspace(1, 2, 64 * 1024, dtype=np.float32)
 TRIED_AGAIN = []

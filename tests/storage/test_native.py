@@ -1,5 +1,6 @@
 """The fixtures are what each format looks like. They must never be made again."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -18,6 +19,7 @@ from tests.support import (
     tokenizer,
     train_arguments,
 )
+from transformer_jax.config import load_config
 
 FORMAT_1 = FIXTURES / "format1"
 EXPECTED = json.loads((FORMAT_1 / "translations.json").read_text())
@@ -107,6 +109,16 @@ def test_format_3_resumes_by_its_folder_alone_after_a_move(command, tmp_path, mo
     assert "already trained for 1,000 steps" in command("train", "--workdir", "run")[2]
     assert command("train", "--workdir", "run", "--config.train.steps=1003", "--config.train.log_every=1")[0] == 0
     assert [loss for _, loss in metrics("run")[-3:]] == pytest.approx(expected["next_losses"], rel=1e-4)
+
+
+def test_an_older_run_is_not_resumed_as_another_recipe(run, command):
+    record = json.loads((run / "model.json").read_text())
+    tiny = dataclasses.asdict(load_config("tiny"))
+    stored = record["run"]["settings"]
+    stored |= {key: tiny[key.split(".")[0]][key.split(".")[1]] for key in stored if key != "data.train"}
+    (run / "model.json").write_text(json.dumps(record))
+    result = command("train", "--workdir", run, "--config", "small", "--config.data.train=demo:train")
+    assert_refused(result, "model.width was 128 and is now 256")
 
 
 def test_a_setting_that_a_run_did_not_store_is_still_compared(run, command, corpus):

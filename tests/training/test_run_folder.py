@@ -123,3 +123,11 @@ def test_huge_values_end_in_a_message(command, corpus, tmp_path):
     assert_refused(command(*train_arguments(corpus, tmp_path / "c", **too_large)), "out of memory")
     arguments = train_arguments(corpus, tmp_path / "b", train_steps="none", train_epochs=1e30)
     assert_refused(command(*arguments), "train.epochs=1e+30", "limit")
+
+
+@pytest.mark.slow
+def test_a_config_file_resumes_what_the_command_line_made_of_it(command, corpus, tmp_path):
+    """The file's decode settings mean nothing to a decoder."""
+    assert command(*train_arguments(corpus, tmp_path, model_kind="decoder", train_steps=1))[0] == 0
+    assert "resuming after step 1" in command(*train_arguments(corpus, tmp_path, train_steps=2))[2]
+    assert_refused(command("train", "--workdir", tmp_path, "--config.decode.beams=3"), "for a translator")

@@ -16,7 +16,7 @@ from transformer_jax.data.masking import masking_for
 from transformer_jax.errors import memory_advice
 from transformer_jax.timing import median_ms
 from transformer_jax.training import costs, hosts
-from transformer_jax.training.job import check_fit
+from transformer_jax.training.fit import check_fit
 from transformer_jax.training.loop import MEMORY_ADVICE
 from transformer_jax.training.step import Trainer
 from transformer_jax.training.tuning import tuner_for

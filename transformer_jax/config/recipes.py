@@ -28,11 +28,15 @@ def default_config() -> "ConfigDict":
     return TrackedConfig.of(dataclasses.asdict(Config()), recipe_name="")
 
 
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.py"))
+
+
 def recipe(name: str) -> "ConfigDict":
     """What `get_config()` returns in a built-in recipe or in a Python file."""
     from transformer_jax.config.tracking import TrackedConfig
 
-    names = sorted(path.stem for path in RECIPES.glob("*.py"))
+    names = recipe_names()
     path = RECIPES / f"{name}.py" if name in names else Path(name)
     if not path.is_file():
         raise InputError(f"{name} is neither a file nor a built-in config ({', '.join(names)})")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from transformer_jax.config.request import Request
+from transformer_jax.config.request import Request, Values
 from transformer_jax.config.schema import DEFAULTS, KINDS, Config
 from transformer_jax.errors import InputError
 
@@ -111,15 +111,15 @@ UNREAD = {
 }
 
 
-def refuse_ignored(request: Request, config: Config, command: str = "train") -> None:
+def refuse_ignored(request: Request, config: Config, command: str = "train", accepted: Values = DEFAULTS) -> None:
     """Raises for a setting that the user chose and that would change nothing in `config`.
 
     A config file serves several commands, and the command line may make another model of it. So one of its settings
-    is at fault only where the file itself makes it meaningless.
+    is at fault only where the file itself makes it meaningless. `accepted` are the values that a run already has.
     """
     unread, instead = UNREAD[command]
     for key, value in request.chosen.items():
-        if value in (DEFAULTS[key], _OFF.get(key, DEFAULTS[key])):
+        if any(key in values and values[key] == value for values in (DEFAULTS, _OFF, accepted)):
             continue
         on_command_line = key in request.from_command
         if key in unread:

@@ -14,7 +14,7 @@ from transformer_jax.config.request import Request, flatten
 from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.data.dataset import Dataset, training_dataset
 from transformer_jax.data.store import train_tokenizer
-from transformer_jax.data.stream import ROW_MULTIPLE, batch_rows
+from transformer_jax.data.stream import batch_rows
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.settings import MAX_INT
@@ -160,28 +160,3 @@ def _describe(dataset: Dataset, max_length: int) -> None:
     )
     if summary.empty or summary.too_long:
         log.warning(f"Dropped {summary.empty:,} empty and {summary.too_long:,} too long (over {max_length} tokens).")
-
-
-def check_fit(config: Config, mesh: Mesh, rows: int, widths: tuple[int, int], resuming: bool = False) -> None:
-    """Refuses a mesh that does not divide the work, and names a setting that would."""
-    model, accumulate, shape = config.model, config.train.accumulate, mesh.shape
-    if (whole := math.gcd(model.heads, model.ff_width)) % shape["tensor"]:
-        raise InputError(
-            f"mesh.tensor={shape['tensor']} must divide the {model.heads} heads and the feed-forward width of "
-            f"{model.ff_width}. Try mesh.tensor={math.gcd(whole, shape['tensor'])}."
-        )
-    if (whole := math.gcd(*widths)) % shape["context"]:
-        raise InputError(
-            f"mesh.context={shape['context']} must divide rows of {' and '.join(str(w) for w in widths if w)} tokens. "
-            f"Try mesh.context={math.gcd(whole, shape['context'])}."
-        )
-    shards = sharding.row_shards(mesh)
-    if rows % (shards * accumulate):
-        unit = math.lcm(shards * accumulate, ROW_MULTIPLE)
-        fix = f"train.batch_tokens={max(1, round(rows / unit)) * unit * widths[0]}"
-        if resuming:  # the batch is part of the run
-            fix = f"train.accumulate=1 with {math.gcd(rows, shards)} such shard(s), and other devices on mesh.tensor"
-        raise InputError(
-            f"train.batch_tokens={config.train.batch_tokens} makes {rows} rows of {widths[0]}, which do not divide "
-            f"over {shards} data and fsdp shard(s) x train.accumulate={accumulate}. Try {fix}."
-        )

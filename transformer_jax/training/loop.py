@@ -19,7 +19,8 @@ from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.validations import Validations
 from transformer_jax.training import costs, hosts, selection
 from transformer_jax.training.callback import StepCallback, validation_is_due
-from transformer_jax.training.job import Job, check_fit, prepare
+from transformer_jax.training.fit import check_fit, check_state_fits
+from transformer_jax.training.job import Job, prepare
 from transformer_jax.training.reporting import Reporter
 from transformer_jax.training.step import Trainer, TrainState
 from transformer_jax.training.tuning import compile_tuned
@@ -113,6 +114,7 @@ def _run_steps(job: Job, run: RunFolder, progress: Progress) -> int:
         return step_rows(settings.seed, step, job.rows, len(dataset))
 
     trainer = Trainer(job.config, job.steps, mesh, masking_for(job.config.model, dataset.tokenizer, settings.mask_rate))
+    check_state_fits(trainer.abstract_state)
     example = dataset.batch(rows_of(1))
     update = compile_tuned(trainer, example, dataset, run)
     step_tokens = job.rows * dataset.packing.width * dataset.fill

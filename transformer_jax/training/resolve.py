@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from typing import Any
 
-from transformer_jax.config.recipes import read_request
+from transformer_jax.config.recipes import read_request, recipe_names
 from transformer_jax.config.relevance import refuse_ignored
 from transformer_jax.config.request import Request, Values, flatten
 from transformer_jax.config.schema import DEFAULTS, KINDS, SHAPE, Config
@@ -53,40 +53,50 @@ def for_new_run(request: Request, command: str = "train") -> tuple[Config, Saved
 
 def for_resumed_run(request: Request, stored: Description, run: RunFolder) -> Config:
     """The stored settings, with the user's changes to those that may change. A change to another is refused."""
-    assert stored.run
-    config_given = request.config_given
     settings = _stored_settings(stored, run)
+    _check_same_run(request, stored, settings, run)
+    inherited = settings | _model_values(stored.model) | flatten(stored.decode, "decode.")
+    if request.config_given:
+        inherited = {key: value for key, value in inherited.items() if key not in MACHINE}
+    config = request.without(FIXED).inheriting(inherited).config()
+    if "train.steps" in settings:  # or else the run is of an older format, and its first command must still resume it
+        refuse_ignored(request, config, accepted=settings)
+    return config
+
+
+def _check_same_run(request: Request, stored: Description, settings: Values, run: RunFolder) -> None:
+    assert stored.run
     as_built = _model_values(stored.model)  # the tokenizer's real size, or the shape of `train.init_from`
 
-    def differing(values: Values) -> list[str]:
-        return [
-            key for key in FIXED if key in values and values[key] not in (settings[key], (settings | as_built)[key])
-        ]
+    def differences(asked: Request) -> list[str]:
+        """The fixed settings that a run begun by that request would have otherwise."""
+        values = {**asked.defaults, **(as_built if settings["train.init_from"] else {}), **asked.chosen}
+        return [key for key in FIXED if values[key] not in (settings[key], as_built.get(key, settings[key]))]
 
-    from_recipe = {k: v for k, v in request.defaults.items() if not (settings["train.init_from"] and k in as_built)}
-    is_another_recipe = (
-        config_given and request.recipe and not stored.run.legacy and request.recipe != stored.run.recipe
-    )
-    asked = (from_recipe if is_another_recipe else {}) | request.chosen
-    if changed := differing(asked):
-        key = changed[0]
-        raise different_run(run, f"{key} was {settings[key]!r} and is now {asked[key]!r}")
+    def names_another_recipe() -> bool:
+        """An older format did not store its recipe's name, but a recipe that gives just its settings is the one."""
+        assert stored.run
+        if not (request.config_given and request.recipe):
+            return False
+        if not stored.run.legacy:
+            return request.recipe != stored.run.recipe
+        return any(not differences(request.inheriting(read_request(name).defaults)) for name in recipe_names())
+
+    different = differences(request)
+    refused = different if different and names_another_recipe() else [key for key in different if key in request.chosen]
+    if refused:
+        key = refused[0]
+        raise different_run(run, f"{key} was {settings[key]!r} and is now {request.values[key]!r}")
     held_out = _share(settings.get("data.val"))
     if _share(request.chosen.get("data.val", held_out)) != held_out:
         raise different_run(run, f"data.val held out {held_out or 'none'} of its training text, which cannot change")
-    kept = differing(from_recipe | request.chosen)
-    has_length = "train.steps" in settings or "train.steps" in request.chosen
-    if kept and not config_given and not has_length:
-        raise not_stored(run)
-    if kept and config_given:
-        log.info(f"{run.name} keeps its own {', '.join(f'{key}={settings[key]}' for key in kept)}.")
-
-    if config_given:
-        settings = {key: value for key, value in settings.items() if key not in MACHINE}
-    config = request.without(FIXED).inheriting(settings | as_built | flatten(stored.decode, "decode.")).config()
-    if not stored.run.legacy:  # the command that began an older run still resumes it
-        refuse_ignored(request, config)
-    return config
+    if different and request.config_given:
+        log.info(f"{run.name} keeps its own {', '.join(f'{key}={settings[key]}' for key in different)}.")
+    elif different and "train.steps" not in {
+        **settings,
+        **request.chosen,
+    }:
+        raise not_stored(run)  # rather than take the default recipe's length
 
 
 def for_restart(request: Request, stored: Description, run: RunFolder) -> Request:
