@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from etils import epath
 import transformer_jax as tj
 from tests.support import assert_refused, assert_trees_close, contents, metrics, train_arguments
 from transformer_jax.errors import memory_advice
-from transformer_jax.kernels.attention import interpret
+from transformer_jax.kernels.attention import interpret, tpu
 from transformer_jax.storage import checkpoints
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import loop
@@ -53,7 +54,7 @@ def test_resuming_is_bitwise_across_an_epochs_end_and_a_move(finished, command, 
     (tmp_path / "run" / "checkpoints" / "6.orbax-checkpoint-tmp").mkdir()
     (tmp_path / "run").rename("moved")
     status, _, err = command(*train_arguments(shutil.copytree(corpus, tmp_path / "text"), "moved", train_steps=20))
-    assert status == 0 and "(1.5 epochs), resuming after step 4" in err and "Attention: xla (" in err
+    assert status == 0 and "(1.5 epochs), resuming after step 4" in err
     assert metrics("moved") == metrics(finished)
     assert_trees_close(stored(tmp_path / "moved", 20), stored(finished, 20), rtol=0)
 
@@ -100,8 +101,8 @@ def test_bad_input_stops_before_training(command, corpus, tmp_path):
 def test_a_step_that_is_not_finite_is_never_saved(command, corpus, tmp_path, monkeypatch, spoiled):
     compile_update = Trainer.compile
 
-    def compile_spoiled(trainer, batch):
-        update = compile_update(trainer, batch)
+    def compile_spoiled(*arguments):
+        update = compile_update(*arguments)
 
         def spoil(state, batch, step):
             state, found = update(state, batch, step)
@@ -161,9 +162,10 @@ def test_language_models_train_on_running_text(command, corpus, tmp_path, kind, 
 
 
 def test_a_whole_run_with_validation_on_a_kernel(finished, command, corpus, tmp_path):
-    with interpret("tpu"):
-        status, _, err = command(*train_arguments(corpus, tmp_path, validate=True, train_steps=2))
-        assert status == 0 and "Attention: pallas" in err and len(metrics(tmp_path, "val_bleu")) == 1
+    settings = {"train_steps": 2, "model_attention": "pallas", "kernels_tune": False}
+    with interpret("tpu"), mock.patch.object(tpu, "attend", wraps=tpu.attend) as kernel:
+        assert command(*train_arguments(corpus, tmp_path, validate=True, **settings))[0] == 0
+    assert kernel.called and len(metrics(tmp_path, "val_bleu")) == 1
     np.testing.assert_allclose(metrics(tmp_path), metrics(finished)[:2], rtol=1e-5)
 
 
