@@ -56,7 +56,7 @@ def test_weights_that_are_not_finite_or_that_overflow_are_an_error(call):
         run(model, [LINE])
     model.params["embedding"]["tokens"] = model.params["embedding"]["tokens"].copy()
     model.params["embedding"]["tokens"][5, 0] = np.nan
-    with pytest.raises(tj.InputError, match=r"params\['embedding'\]\['tokens'\] holds NaN"):
+    with pytest.raises(tj.InputError, match="weights embedding/tokens hold NaN"):
         run(model, [LINE])
 
 

@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from transformer_jax import sharding
-from transformer_jax.errors import InputError
 from transformer_jax.kernels.loss import VOCABULARY_MULTIPLE
 from transformer_jax.layers.stack import unstack
 from transformer_jax.models import ModelConfig
+from transformer_jax.storage.folders import check_finite
 
 
 class DeviceWeights:
@@ -23,9 +23,7 @@ class DeviceWeights:
     """
 
     def __init__(self, params: PyTree, config: ModelConfig, mesh: Mesh) -> None:
-        for path, array in jax.tree.leaves_with_path(params):
-            if not np.isfinite(array).all():
-                raise InputError(f"params{jax.tree_util.keystr(path)} holds NaN or infinity")
+        check_finite(params, "the model")
         self.variables = inference_variables(params, config, mesh)
         self._config = config
         self._mesh = mesh
