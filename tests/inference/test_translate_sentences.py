@@ -29,26 +29,67 @@ def test_each_sentence_is_translated_and_blank_lines_stay(model):
     assert model.translate(lines, split_sentences=False, warn=False) == as_stored
 
 
+@pytest.fixture
+def sources(model, monkeypatch):
+    """What the model reads for a line, if it is stored with that `decode.split_sentences`."""
+
+    def sources(line, stored, **options):
+        read = []
+        model.decode = dataclasses.replace(model.decode, split_sentences=stored)
+        monkeypatch.setattr(
+            model.tokenizer, "encode", lambda texts: read.extend(texts) or encode(["The man"] * len(texts))
+        )
+        model.translate([line], warn=False, **options)
+        return read
+
+    encode = model.tokenizer.encode
+    return sources
+
+
 @pytest.mark.parametrize(
-    ("setting", "prefix", "own_prefix", "splits"),
+    ("stored", "prefix", "splits"),
     [
-        (None, "translate English to German: ", "", True),
-        (None, "", "translate English to German: ", True),
-        (None, "summarize: ", "", False),
-        (None, "", "", False),
-        (False, "translate English to German: ", "", False),
-        (True, "", ">>de<< ", True),
-        (True, "<2de> ", "", True),
+        (None, "translate English to German: ", True),
+        (None, "translate English to Brazilian Portuguese: ", True),
+        (None, "Translate from Chinese (Simplified) into English: ", True),
+        (None, "Translate to German: ", True),
+        (None, "translate en-de: ", True),
+        (None, "<2de> ", True),
+        (None, "summarize: ", False),
+        (None, "grammar: ", False),
+        (None, "cola sentence: ", False),
+        (None, "", False),
+        (False, "translate English to German: ", False),
+        (True, "summarize: ", False),
+        (True, ">>de<< summarise: ", False),
+        (True, "grammar: ", True),
+        (True, "paraphrase: ", True),
+        *((True, tag, True) for tag in (">>de<< >>formal<< ", "__de__ ", "[de] ", "[pt-BR] ", "deu_Latn ", "de_DE ")),
     ],
 )
-def test_each_sentence_gets_the_prefix_and_t5s_decides_the_default(
-    model, monkeypatch, setting, prefix, own_prefix, splits
-):
-    model.decode = dataclasses.replace(model.decode, split_sentences=setting)
-    read, encode = [], model.tokenizer.encode
-    monkeypatch.setattr(model.tokenizer, "encode", lambda texts: read.extend(texts) or encode(["The man"] * len(texts)))
-    model.translate([f"{own_prefix}Go home. Sleep."], prefix=prefix, warn=False)
-    assert read == [prefix + own_prefix + text for text in (["Go home.", "Sleep."] if splits else ["Go home. Sleep."])]
+def test_each_sentence_gets_the_prefix_whether_it_is_given_or_in_the_line(sources, stored, prefix, splits):
+    expected = [prefix + text for text in (["Go home.", "Sleep."] if splits else ["Go home. Sleep."])]
+    assert sources("Go home. Sleep.", stored, prefix=prefix) == expected
+    assert sources(f"{prefix}Go home. Sleep.", stored) == expected
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        *("Note: ", "Peter: ", "peter: ", "error: ", "Summary: ", "Grammar: ", "Translate this to French: "),
+        *("[sic] ", "[ok] ", "[1] ", "<em>", "__Note__ ", "en_US is a locale: "),
+    ],
+)
+def test_ordinary_text_is_not_repeated(sources, start):
+    assert sources(f"{start}Go home. Sleep.", True) == [f"{start}Go home.", "Sleep."]
+
+
+def test_a_summariser_splits_only_when_told_to(sources):
+    assert sources("Go home. Sleep.", True, prefix="Write a summary: ") == ["Write a summary: Go home. Sleep."]
+    assert sources("summarize: Go home. Sleep.", True, split_sentences=True) == [
+        "summarize: Go home.",
+        "summarize: Sleep.",
+    ]
 
 
 def test_the_length_limit_is_a_sentences_and_its_message_names_the_line(model, command, tmp_path):

@@ -24,6 +24,7 @@ from transformer_jax.inference import encoder, generate, inspect, score, search,
 from transformer_jax.inference.bleu import Scorer
 from transformer_jax.inference.checks import checked_text, checked_texts, require_finite
 from transformer_jax.inference.shapes import Where, encode_within, line_number
+from transformer_jax.inference.sources import SourceReader
 from transformer_jax.inference.weights import DeviceWeights
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import build
@@ -89,7 +90,7 @@ class Model:
         decode = self._decode_with(beams=beams, split_sentences=split_sentences)
         lines = checked_texts(lines, where)
         prefix = checked_text(prefix, "the prefix")
-        translations = self._translate(lines, prefix, decode, where, warn)
+        translations = self._translate(lines, self._reader(prefix, split_sentences), decode, where, warn)
         if warn:
             self._name_unknown(lines, prefix, where)
         return translations
@@ -97,10 +98,15 @@ class Model:
     def _name_unknown(self, lines: list[str], prefix: str, where: Where) -> None:
         unknown.warn(self.tokenizer, [self.tokenizer.clean_source(line and prefix + line) for line in lines], where)
 
-    def _translate(self, lines: list[str], prefix: str, decode: DecodeConfig, where: Where, warn: bool) -> list[str]:
+    def _reader(self, prefix: str, split_sentences: bool | None) -> SourceReader:
+        return SourceReader(self.tokenizer, prefix, self.decode.split_sentences, split_sentences)
+
+    def _translate(
+        self, lines: list[str], reader: SourceReader, decode: DecodeConfig, where: Where, warn: bool
+    ) -> list[str]:
         with self._computing():
             variables = self._weights.decoding_variables
-            return translate.translate(self.config, variables, self.tokenizer, decode, lines, prefix, where, warn)
+            return translate.translate(self.config, variables, self.tokenizer, decode, lines, reader, where, warn)
 
     def _decode_with(self, **settings: Any) -> DecodeConfig:
         try:
@@ -225,11 +231,11 @@ class Model:
         decode = self._decode_with(beams=beams, split_sentences=split_sentences)
         opened = open_corpus(os.fspath(corpus), self.config.kind, columns, header, encoding, trained_on=self.columns)
         if self.config.kind == "encoder-decoder":
-            return self._translator_scores(opened, prefix, decode, bleu_tokenizer)
+            return self._translator_scores(opened, self._reader(prefix, split_sentences), decode, bleu_tokenizer)
         return self._likelihood_scores(opened)
 
     def _translator_scores(
-        self, corpus: Corpus, prefix: str, decode: DecodeConfig, bleu_tokenizer: str
+        self, corpus: Corpus, reader: SourceReader, decode: DecodeConfig, bleu_tokenizer: str
     ) -> dict[str, float | str]:
         pairs = list(corpus.read())
         sources = [pair.texts[0] for pair in pairs]
@@ -239,13 +245,14 @@ class Model:
         def where(index: int) -> str:
             return pairs[index].where
 
-        scorable = score.scorable_pairs(self.config, self.tokenizer, decode, pairs, prefix)
+        scorable = score.scorable_pairs(self.config, self.tokenizer, reader, pairs)
         scores = {}
         if scorable or not pairs:  # this refuses an empty corpus, and names unknown characters
-            scores = self._likelihood_scores(dataclasses.replace(corpus, read=scorable.__iter__).with_prefix(prefix))
+            scored = dataclasses.replace(corpus, read=scorable.__iter__)
+            scores = self._likelihood_scores(scored.with_prefix(reader.prefix))
         if len(scorable) < len(pairs):
-            self._name_unknown(sources, prefix, where)
-        translations = self._translate(sources, prefix, decode, where, warn=True)
+            self._name_unknown(sources, reader.prefix, where)
+        translations = self._translate(sources, reader, decode, where, warn=True)
         return scorer.scores(scorer.statistics(translations, references)) | scores
 
     def _likelihood_scores(self, corpus: Corpus) -> dict[str, float | str]:

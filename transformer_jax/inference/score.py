@@ -13,14 +13,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
-from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.corpus import Example
 from transformer_jax.data.dataset import Batch, Dataset
 from transformer_jax.data.masking import Masking, masking_for
 from transformer_jax.data.stream import device_batches
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.inference.bleu import Scorer
-from transformer_jax.inference.translate import sources_of
+from transformer_jax.inference.sources import SourceReader
 from transformer_jax.kernels.dropout import fold
 from transformer_jax.models import ModelConfig, build
 
@@ -69,14 +68,14 @@ def likelihood(variables: PyTree, dataset: Dataset, rows: int, mesh: Mesh) -> Li
 
 
 def scorable_pairs(
-    config: ModelConfig, tokenizer: Tokenizer, decode: DecodeConfig, pairs: Sequence[Example], prefix: str
+    config: ModelConfig, tokenizer: Tokenizer, reader: SourceReader, pairs: Sequence[Example]
 ) -> list[Example]:
     """All but the paragraphs that the model takes only a sentence at a time: a likelihood needs its pair whole."""
 
     def is_too_long(source: str, target: str) -> bool:
-        if len(sources_of(tokenizer, source, prefix, decode.split_sentences)) < 2:
+        if len(reader.read(source)) < 2:
             return False
-        source_ids = tokenizer.as_source(tokenizer.encode([tokenizer.clean_source(prefix + source)])[0])
+        source_ids = tokenizer.as_source(tokenizer.encode([tokenizer.clean_source(reader.prefix + source)])[0])
         target_ids = tokenizer.as_target(tokenizer.encode_targets([target])[0])
         return max(len(source_ids), len(target_ids)) > config.max_length
 

@@ -13,31 +13,36 @@ LONG_LINE = 20_000  # past this, quotation marks are not paired: sentencex reads
 # Abbreviations differ by language, and a model does not say which it reads. A line's commonest words do.
 _COMMON_WORDS = {
     "en": "the of and to is was are that it he she you they we i with for have has not this at on",
-    "de": "der die das und ist nicht ein eine den dem im am zu mit von sich auf für ich er sie wir es wurde",
+    "de": "der die das und ist nicht ein eine den dem im am zu mit von sich auf für ich er sie wir es wurde des zum",
     "fr": "le la les de des du et est un une que qui dans pour pas il elle je nous au ce",
-    "es": "el la los las de del y es un una que en por con para se su al está",
+    "es": "el la los las de del y es un una que en por con para se su al está hay tiene muy pero",
     "it": "il lo la gli le di del della e è un una che per non con sono nel",
     "pt": "o os de do da dos e é um uma que em para com não na ao foi",
     "nl": "de het een en van is dat niet op te zijn met voor ik hij",
     "pl": "w z na się nie że jest od po jak",
 }
 _WORDS = {language: frozenset(words.split()) for language, words in _COMMON_WORDS.items()}
+_DOTTED_ORDINALS = ("de", "pl", None)  # 19. Jahrhundert. So do many of the languages that are not told apart here
 _SCRIPTS = {"ru": regex.compile(r"\p{Cyrillic}{3}"), "el": regex.compile(r"\p{Greek}{3}")}
 
 # What sentencex would miss a sentence's end at, and is shown as letters instead: everyday words that it takes for
-# abbreviations, as of Maine or Michigan, a number after a long word, and lower case after a question.
+# abbreviations, as of Maine or Michigan, a number after a long word, lower case after a question, and iPhone.
 _MISLEADING = regex.compile(
     r"(?<![\w.])(?:me|ill|fed|miss|may|art|no|OK|mich|mag|Bart)(?= ?\.\s+\P{N})|(?<=\p{L}{5}\. )\d|(?<=[?!] )\p{Ll}"
+    r"|(?<=\. )\p{Ll}(?=\p{Lu})"
 )
 
 # How a text may end where sentencex has split it. `(?r)` matches from the right.
 _TITLE = regex.compile(r"(?r)\b[B-DF-HJ-NP-TV-XZ][b-df-hj-np-tv-xz]{1,3}\.\s*$")  # no vowel: Ft., Sgt., Mr.
 _LABEL = regex.compile(r"(?r)\b\p{Lu}\p{Ll}{1,2}\.\s*$")  # before a number: Eq. 2
-_ORDINAL = regex.compile(r"(?r)(?<![\w.,:-])\d{1,3}\.\s*$")  # 19. Jahrhundert
+_NUMBER = regex.compile(r"(?r)(?<![\w.,:-])(\d{1,3})\.\s*$")
+_AGE = regex.compile(r"(?r)\b(?:bin|bist|ist|sind|war) \d\d\.\s*$")  # an ordinal would follow an article
 _TIME = regex.compile(r"(?r)\b[ap]\.m\.\s*$")
 _WHOLE_WORD = regex.compile(r"(?r)\s\p{L}?\p{Ll}{3,}[.?!]\s*$")
 _WITHIN_NAME = regex.compile(r"(?r)[A-Za-z0-9][.?!]$")  # no space follows, as in a URL
 
+_BRAND = regex.compile(r"\p{Ll}\p{Lu}\p{Ll}{2}")  # iPhone, but not mAh
+_MONTH = regex.compile("Januar|Jänner|Feb|März|Apr|Mai$|Ju[nl]i$|Aug|Sept|Okt|Nov|Dez")
 _WORD = regex.compile(r"&\w+;(*SKIP)(*FAIL)|[\p{L}\p{N}]+")  # but not the &quot; of tokenised corpora
 _LETTER = regex.compile(r"&\w+;(*SKIP)(*FAIL)|\p{L}")
 _ENCLOSING_MARK = regex.compile(r"""(?!\b['\u2019]\b)["'\p{Ps}\p{Pe}\p{Pi}\p{Pf}]""")  # but no apostrophe
@@ -120,7 +125,17 @@ def _is_boundary(first_letter: str, before: str, after: str, language: str | Non
     if _WITHIN_NAME.match(before) and word.isascii():
         return word.istitle() and bool(_WHOLE_WORD.match(before))
     if first_letter.isupper() and word[0].islower():
-        return is_common and bool(_WHOLE_WORD.match(before)) and before.rstrip().endswith(".")
-    if _TIME.match(before) or (language != "en" and _ORDINAL.match(before)):
+        starts = is_common or bool(_BRAND.match(word))
+        return starts and bool(_WHOLE_WORD.match(before)) and before.rstrip().endswith(".")
+    if _TIME.match(before) or _may_be_ordinal(before, word, language):
         return is_common and word.istitle()
     return True
+
+
+def _may_be_ordinal(before: str, next_word: str, language: str | None) -> bool:
+    if language == "en" or not (number := _NUMBER.match(before)):
+        return False
+    if _AGE.match(before):
+        return bool(_MONTH.match(next_word))
+    # A line of Danish or Turkish can pass for French or Dutch, so one digit, the commonest ordinal, stays in doubt.
+    return language in _DOTTED_ORDINALS or len(number[1]) == 1

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import re
 from collections.abc import Sequence
 
 from jaxtyping import PyTree
@@ -10,14 +9,12 @@ from jaxtyping import PyTree
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.inference.search import translate_ids
-from transformer_jax.inference.sentences import join_sentences, split_sentences
+from transformer_jax.inference.sentences import join_sentences
 from transformer_jax.inference.shapes import Where, encode_within
+from transformer_jax.inference.sources import SourceReader
 from transformer_jax.models import ModelConfig
 
 log = logging.getLogger(__name__)
-
-# A prefix that is written in the line: T5's task, or a target language as Marian, M2M-100 and others name it.
-_OWN_PREFIX = re.compile(r"(?:[Tt]ranslate (?:from )?\w+ (?:in)?to \w+:|>>[\w-]+<<|<2[\w-]+>|__[\w-]+__)\s*")
 
 
 def translate(
@@ -26,12 +23,12 @@ def translate(
     tokenizer: Tokenizer,
     decode: DecodeConfig,
     lines: Sequence[str],
-    prefix: str,
+    reader: SourceReader,
     where: Where,
     warn: bool = True,
 ) -> list[str]:
     """One line out for each line in. A blank one stays blank."""
-    by_line = [sources_of(tokenizer, line, prefix, decode.split_sentences) for line in lines]
+    by_line = [reader.read(line) for line in lines]
     places = [(line, number) for line, sources in enumerate(by_line) for number in range(1, len(sources) + 1)]
 
     def where_source(index: int) -> str:
@@ -46,19 +43,6 @@ def translate(
         log.warning(f"{where_source(cut[0])}{more}: the translation had not ended at its length limit, and stops there")
     outputs = (" ".join(text.splitlines()).strip() for text in tokenizer.decode([found[index] for index in sources]))
     return [join_sentences(itertools.islice(outputs, len(sentences))) for sentences in by_line]
-
-
-def sources_of(tokenizer: Tokenizer, line: str, prefix: str, split: bool | None) -> list[str]:
-    """What the model reads for a line: all of it, or each sentence, after the prefix.
-
-    With `split=None`, the prefix decides. T5 translates single sentences, but its other tasks take whole texts.
-    """
-    line = tokenizer.clean_source(line).strip()
-    if (own := _OWN_PREFIX.match(line)) and own.end() < len(line):
-        prefix, line = prefix + own[0], line[own.end() :]
-    if split is None:
-        split = prefix.lstrip().lower().startswith("translate")
-    return [tokenizer.clean_source(prefix + text) for text in (split_sentences(line) if split else [line]) if text]
 
 
 def source_ids(config: ModelConfig, tokenizer: Tokenizer, texts: Sequence[str], where: Where) -> list[list[int]]:

@@ -1,0 +1,61 @@
+"""What a translator reads for a line: all of it or each sentence, after a prefix that names the task or language."""
+
+import dataclasses
+
+import regex
+
+from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.inference.sentences import split_sentences
+
+# A prefix may be written in the line. Only what no ordinary text starts with counts: "Note:", "error:" or "[sic]" would
+# come back before each sentence.
+_CODE = r"(?:[a-z]{2}(?:[_-][A-Za-z]{2,4})?|[a-z]{3}[_-](?:[A-Z][a-z]{3}|[A-Z]{2}))"  # de, pt-BR, deu_Latn
+_TAG = "|".join(
+    [
+        r">>[\w-]+<<",  # Marian
+        r"<2[\w-]+>",  # MADLAD-400
+        rf"__(?:{_CODE}|[a-z]{{3}})__",  # M2M-100
+        rf"\[(?!ok\]){_CODE}\]",
+        r"(?:[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2})(?=\s+\P{Ll})",  # NLLB and mBART
+    ]
+)
+_NAME = r"\p{Lu}[\w-]*(?: \(?\p{Lu}[\w-]*\)?){0,2}"  # Brazilian Portuguese, Chinese (Simplified)
+_TRANSLATE = "|".join(
+    [
+        r"translate (?:[\w()-]+ ){0,4}(?:in)?to(?: [\w()-]+){1,3}:",
+        rf"Translate (?:from )?(?:{_NAME} )?(?:in)?to {_NAME}:",
+        r"translate [a-z]{2,3}[-_>2 ]+[a-z]{2,3}:",
+    ]
+)
+_OTHER_TASK = r"(?:summari[sz]e|(?:fix |correct )?grammar|gec|paraphrase|rephrase|rewrite|simplify|normali[sz]e):"
+_OWN_PREFIX = regex.compile(rf"(?:(?:{_TAG}|{_TRANSLATE}|{_OTHER_TASK})\s*)+")
+
+_TRANSLATES = regex.compile(rf"\s*(?:{_TAG}|(?i:translate))")
+_SUMMARISES = regex.compile(r"(?i)\b(?:summar|tl;?dr)")
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceReader:
+    tokenizer: Tokenizer
+    prefix: str
+    model_splits: bool | None  # its `decode.split_sentences`
+    split: bool | None  # what the caller asked for, if anything
+
+    def read(self, line: str) -> list[str]:
+        """The line's sources. A blank one has none."""
+        prefix = self.prefix
+        line = self.tokenizer.clean_source(line).strip()
+        if (own := _OWN_PREFIX.match(line)) and own.end() < len(line):
+            prefix += own[0]
+            line = line[own.end() :]
+        texts = split_sentences(line) if self._splits_under(prefix) else [line]
+        return [self.tokenizer.clean_source(prefix + text) for text in texts if text]
+
+    def _splits_under(self, prefix: str) -> bool:
+        if self.split is not None:
+            return self.split
+        if _SUMMARISES.search(prefix):
+            return False
+        if self.model_splits is None:  # T5 translates single sentences, but its other tasks take whole texts
+            return bool(_TRANSLATES.match(prefix))
+        return self.model_splits
