@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 import transformers as tf
-from variants import HERE, TEXTS, VARIANTS, variant
+from variants import DECODING, HERE, PROMPTS, TEXTS, VARIANTS, variant, with_decoding
 
 
-def continuation(model, tokenizer):
+def continuation(model, tokenizer, prompt=TEXTS[0]):
     """With the folder's own settings. Our tiny models have more rows than their tokenizers have pieces."""
-    inputs = tokenizer(TEXTS[0], return_tensors="pt")
+    inputs = tokenizer(prompt, return_tensors="pt")
     spare = [*(model.generation_config.suppress_tokens or ()), *range(len(tokenizer), model.config.vocab_size)]
     output = model.generate(**inputs, suppress_tokens=spare)[0, inputs.input_ids.shape[1] :]
     return tokenizer.decode(output, skip_special_tokens=True)
@@ -51,7 +51,23 @@ def answer(folder):
     return found | {"perplexity": math.exp(sum(losses) / len(losses))}
 
 
+@torch.no_grad()
+def outputs(folder):
+    tokenizer = tf.AutoTokenizer.from_pretrained(folder)
+    if not tf.AutoConfig.from_pretrained(folder).is_encoder_decoder:
+        model = tf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return [continuation(model, tokenizer, prompt) for prompt in PROMPTS]
+    model = tf.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    special = {*tokenizer.all_special_ids} - {tokenizer.eos_token_id, model.generation_config.forced_bos_token_id}
+    never = [*special, *range(len(tokenizer), model.config.vocab_size)]
+    found = (model.generate(**tokenizer(text, return_tensors="pt"), suppress_tokens=never)[0] for text in PROMPTS[1:])
+    return [tokenizer.decode(ids, skip_special_tokens=True) for ids in found]
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as parent:
         answers = [f"{json.dumps(name)}: {json.dumps(answer(variant(name, Path(parent))))}" for name in VARIANTS]
+        answers += [
+            f"{json.dumps(name)}: {json.dumps(outputs(with_decoding(name, Path(parent))))}" for name in DECODING
+        ]
     (HERE / "variants.json").write_text("{\n" + ",\n".join(answers) + "\n}\n")

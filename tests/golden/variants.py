@@ -39,6 +39,29 @@ VARIANTS = {
     ),
 }
 
+# Decoding settings, each tried on every prompt. name: (golden folder, its generation_config.json)
+PROMPTS = ["", "The cat", "A dog runs", "the the the", "in the park!"]
+_MANY_ENDS = {"eos_token_id": [1, *range(30, 60)]}
+_TRANSLATOR = {"num_beams": 1, "max_length": 12, "decoder_start_token_id": 0, "eos_token_id": 1}
+DECODING = {
+    "plain": ("llama-long", _GREEDY),
+    "repetition penalty": ("llama-long", _GREEDY | {"repetition_penalty": 1.5}),
+    "no repeated token": ("llama-long", _GREEDY | {"no_repeat_ngram_size": 1}),
+    "no repeated pair": ("llama-long", _GREEDY | {"no_repeat_ngram_size": 2}),
+    "many ends": ("llama-long", _GREEDY | _MANY_ENDS),
+    "min length": ("llama-long", _GREEDY | _MANY_ENDS | {"min_length": 9}),
+    "min new tokens": ("llama-long", _GREEDY | _MANY_ENDS | {"min_length": 30, "min_new_tokens": 4}),
+    "suppressed ends": ("llama-long", _GREEDY | _MANY_ENDS | {"suppress_tokens": [*range(30, 55)]}),
+    "bad words": ("llama-long", _GREEDY | {"bad_words_ids": [[37, i] for i in range(2, 50)] + [[0, 49, 45]]}),
+    "first token": ("llama-long", _GREEDY | {"forced_bos_token_id": 49, "begin_suppress_tokens": [*range(2, 50)]}),
+    "all at once": (
+        "llama-long",
+        _GREEDY | _MANY_ENDS | {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "min_new_tokens": 6},
+    ),
+    "forced token": ("t5", _TRANSLATOR | {"forced_bos_token_id": 30}),
+    "forced special token": ("t5", _TRANSLATOR | {"forced_bos_token_id": 2}),
+}
+
 
 def edited(folder, base, **changes):
     """A copy of a golden folder, in which each named JSON file has those keys changed."""
@@ -52,6 +75,11 @@ def edited(folder, base, **changes):
 def variant(name, parent):
     base, changes = VARIANTS[name]
     return edited(parent / name, base, **changes)
+
+
+def with_decoding(name, parent):
+    base, settings = DECODING[name]
+    return edited(parent / name, base, generation_config=settings)
 
 
 def expected(name):

@@ -1,12 +1,13 @@
 """What a pretrained model brings beside its weights: used as transformers uses it, and kept in every export."""
 
+import dataclasses
 import json
 import math
 
 import pytest
 
 import transformer_jax as tj
-from tests.golden.variants import TEXTS, VARIANTS, edited, expected, variant
+from tests.golden.variants import DECODING, PROMPTS, TEXTS, VARIANTS, edited, expected, variant, with_decoding
 from tests.support import assert_refused, metrics
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -57,6 +58,48 @@ def test_the_models_own_settings_give_the_text_of_transformers(name, exported, c
     assert command("generate", tmp_path / "native", "--prompt", TEXTS[0])[1] == expected(name)["continuation"] + "\n"
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name == "all at once" else pytest.mark.slow)
+        for name, (base, _) in DECODING.items()
+        if base == "llama-long"
+    ],
+)
+def test_penalties_and_bans_give_the_greedy_text_of_transformers(name, exported, tmp_path, caplog):
+    tj.load(with_decoding(name, tmp_path))
+    assert "not applied" not in caplog.text
+    folder = exported(tmp_path / name)
+    assert read(folder, "generation_config").items() >= DECODING[name][1].items()
+    model = tj.load(folder)
+    assert model.generate(PROMPTS) == expected(name)
+    assert "".join(model.stream(PROMPTS[1])) == expected(name)[1]
+
+
+@pytest.mark.parametrize("name", [pytest.param("forced token", marks=pytest.mark.slow), "forced special token"])
+def test_a_translation_starts_with_the_forced_token(name, exported, tmp_path):
+    folder = exported(with_decoding(name, tmp_path))
+    settings = read(folder, "generation_config")
+    assert settings["forced_bos_token_id"] not in settings["suppress_tokens"]
+    model = tj.load(folder)
+    model.decode = dataclasses.replace(model.decode, extra_length=12)
+    for ours, theirs in zip(model.translate(PROMPTS[1:], warn=False), expected(name), strict=True):
+        assert ours.startswith(theirs)  # which stops at its `max_length`
+
+
+@pytest.mark.parametrize(("base", "token"), [("t5", 1), ("t5", 9999), ("gpt2", 9999)])
+def test_a_forced_token_that_can_start_no_text_is_refused(base, token, tmp_path):
+    with pytest.raises(tj.InputError, match=f"forced_bos_token_id={token} is"):
+        tj.load(edited(tmp_path / "model", base, generation_config={"forced_bos_token_id": token}))
+
+
+def test_a_translator_keeps_and_names_the_settings_that_its_search_lacks(exported, tmp_path, caplog):
+    settings = {"no_repeat_ngram_size": 3, "min_length": 5, "bad_words_ids": [[5, 6]]}
+    tj.load(edited(tmp_path / "model", "t5", generation_config=settings))
+    assert all(f"{key}={value}" in caplog.text for key, value in settings.items())
+    assert read(exported(tmp_path / "model"), "generation_config").items() >= settings.items()
+
+
 def test_what_the_user_sets_comes_before_the_models_settings(tmp_path):
     model, greedy = tj.load(variant("greedy", tmp_path)), expected("greedy")["continuation"]
     assert model.generate(TEXTS[:1], max_tokens=3) == [greedy[:3]]
@@ -84,7 +127,7 @@ def test_a_decoder_that_also_names_cls_and_sep_starts_and_ends_with_bos_and_eos(
 
 
 def test_export_keeps_generation_settings_end_tokens_and_chat_templates(exported, tmp_path, caplog):
-    settings = {"eos_token_id": [0, 13], "pad_token_id": 7, "do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2}
+    settings = {"eos_token_id": [0, 13], "pad_token_id": 7, "do_sample": True, "top_p": 0.9, "typical_p": 0.8}
     config = {"eos_token_id": [0, 13], "task_specific_params": {"text-generation": {"max_length": 50}}}
     folder = edited(
         tmp_path / "model", "gpt2", generation_config=settings, config=config, tokenizer_config={"chat_template": "a"}
@@ -94,7 +137,7 @@ def test_export_keeps_generation_settings_end_tokens_and_chat_templates(exported
     for name in templates:
         (folder / name).write_text(TEMPLATE + name)
     tj.load(folder)
-    assert "not applied in decoding here: repetition_penalty=1.2" in caplog.text
+    assert "not applied in decoding here: typical_p=0.8" in caplog.text
     again = exported(folder)
     assert read(again, "generation_config").items() >= settings.items()
     assert read(again, "config").items() >= config.items()
@@ -152,6 +195,10 @@ def test_dropout_rates_are_read_and_kept(base, rates, ours, exported, tmp_path):
         ("gpt2", "generation_config", {"eos_token_id": ["."]}),
         ("gpt2", "generation_config", {"temperature": -1}),
         ("gpt2", "generation_config", {"suppress_tokens": 3}),
+        ("gpt2", "generation_config", {"repetition_penalty": 0}),
+        ("gpt2", "config", {"min_length": -1}),
+        ("t5", "generation_config", {"force_words_ids": [[5]]}),
+        ("marian", "config", {"forced_decoder_ids": [[1, 5]]}),
     ],
 )
 def test_a_setting_that_we_cannot_follow_is_refused(base, file, settings, command, tmp_path):

@@ -50,15 +50,14 @@ class Tokenizer(abc.ABC):
 
     @property
     def suppressed_ids(self) -> frozenset[int]:
-        """The tokens that the model's own settings keep out of any output."""
-        words = [word[0] for word in self.generation.get("bad_words_ids", ()) if len(word) == 1]
-        listed = {*self.generation.get("suppress_tokens", ()), *words}
-        return frozenset(i for i in listed - {*self.end_ids} if i < self.vocab_size)
+        """The tokens that the model's own settings keep out of any output. An end token is never a bad word."""
+        words = {word[0] for word in self.generation.get("bad_words_ids", ()) if len(word) == 1} - {*self.end_ids}
+        return frozenset(i for i in {*self.generation.get("suppress_tokens", ()), *words} if i < self.vocab_size)
 
     @property
     def banned_ids(self) -> frozenset[int]:
         """The tokens that a translation never holds."""
-        return self.special_ids - {*self.end_ids, *self.as_target([])} | self.suppressed_ids
+        return (self.special_ids - {*self.as_target([])} | self.suppressed_ids) - {*self.end_ids}
 
     def for_new_run(self) -> "Tokenizer":
         """The same vocabulary, with the text handling that a run begun today gets."""

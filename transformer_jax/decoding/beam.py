@@ -85,6 +85,7 @@ class BeamSearch:
     banned: frozenset[int] = frozenset()
     vocabulary: int | None = None  # logits past it belong to no token
     other_end_ids: frozenset[int] = frozenset()  # each ends a hypothesis as `end_id` does
+    forced_first_id: int | None = None  # starts every hypothesis, even if it is banned
 
     def penalty(self, length: Array) -> Array:
         return ((5 + length) / 6) ** self.alpha
@@ -116,6 +117,10 @@ class BeamSearch:
         logits, beams, length = logits.astype(jnp.float32), self.beams, state.length + 1
         ids = np.arange(logits.shape[-1])
         allowed = (ids < (self.vocabulary or len(ids))) & ~np.isin(ids, list(self.banned))
+        if self.forced_first_id is not None:
+            forced = ids == self.forced_first_id
+            logits = jnp.where(jnp.where(state.length[:, None, None] == 0, forced, allowed), logits, -jnp.inf)
+            allowed |= forced
         # Each end token ends at most `beams` candidates here, so this many leave enough to go on with.
         end_ids = np.array(sorted({self.end_id, *self.other_end_ids}))
         candidates = (len(end_ids) + 1) * beams

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from transformer_jax.decoding.beam import Step
+from transformer_jax.decoding.constraints import Constraints
 from transformer_jax.errors import InputError
 
 SMALLEST_TOP_P = 1e-30  # keeps only the likeliest token, as any smaller one would if float32 did not round it to 0
@@ -57,6 +58,7 @@ class State(NamedTuple):
     done: Bool[Array, " batch"]
     failed: Bool[Array, " batch"]  # done because its logits were NaN or infinite
     cache: PyTree
+    prompt: Int[Array, "batch width"] | None = None  # right-aligned; only `Constraints` need it
 
 
 def _largest(p: Array, weights: Array, needed: ArrayLike) -> Array:
@@ -101,6 +103,7 @@ def advance(
     until_done: ArrayLike,
     draws: ArrayLike,
     other_end_ids: Sequence[int] = (),
+    constraints: Constraints | None = None,
 ) -> State:
     """Draws at most `draws` tokens, until that many rows are done. Each row has its own key.
 
@@ -116,6 +119,10 @@ def advance(
 
     def extend(carry: tuple[Array, State]) -> tuple[Array, State]:
         drawn, state = carry
+        if constraints:
+            assert state.prompt is not None
+            logits = constraints.apply(state.logits, state.prompt, state.tokens, state.lengths, end_ids.tolist())
+            state = state._replace(logits=logits)
         greedy = jnp.equal(sampling.temperature, 0) | jnp.equal(sampling.top_k, 1)
         token = jnp.where(state.done, end_id, lax.cond(greedy, lambda: state.logits.argmax(-1), lambda: draw(state)))
         tokens = jnp.where(jnp.arange(state.tokens.shape[1]) == state.lengths[:, None], token[:, None], state.tokens)
@@ -124,7 +131,7 @@ def advance(
         logits = logits[:, 0].astype(jnp.float32)
         ended = (token[:, None] == end_ids).any(-1) | (lengths >= state.limits)
         failed = state.failed | ~(ended | _usable(logits))
-        return drawn + 1, State(logits, tokens, lengths, state.limits, ended | failed, failed, cache)
+        return drawn + 1, State(logits, tokens, lengths, state.limits, ended | failed, failed, cache, state.prompt)
 
     def goes_on(carry: tuple[Array, State]) -> Array:
         return (carry[0] < draws) & (carry[1].done.sum() < until_done)

@@ -17,6 +17,7 @@ from transformer_jax import sharding
 from transformer_jax.data import unknown
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding import sampling
+from transformer_jax.decoding.constraints import Constraints, right_aligned
 from transformer_jax.decoding.sampling import Sampling, State
 from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import OVERFLOW
@@ -34,6 +35,7 @@ class _Prompts(Pool):
     other_end_ids: tuple[int, ...]
     suppressed_ids: tuple[int, ...]
     vocabulary: int  # the table may have rows that no token uses
+    constraints: Constraints | None
 
     def allowed(self, logits: Array) -> Array:
         logits = logits[..., : self.vocabulary]
@@ -42,7 +44,8 @@ class _Prompts(Pool):
     def start(self, variables: PyTree, *inputs: Array) -> State:
         tokens, lengths, limits = inputs
         logits, cache = DecoderOnly(self.config).apply(variables, tokens, lengths, self.steps, method="prefill")
-        return sampling.start(self.allowed(logits), cache, self.steps, self.end_id, limits)
+        state = sampling.start(self.allowed(logits), cache, self.steps, self.end_id, limits)
+        return state._replace(prompt=right_aligned(tokens, lengths)) if self.constraints else state
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -54,7 +57,9 @@ def _advance(
         return pool.allowed(logits), cache
 
     keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-    state = sampling.advance(step, state, keys, how, pool.end_id, until_done, draws, pool.other_end_ids)
+    state = sampling.advance(
+        step, state, keys, how, pool.end_id, until_done, draws, pool.other_end_ids, pool.constraints
+    )
     return sharding.constrain_decoding(state), sharding.replicate(
         (state.done, state.failed, state.tokens, state.lengths)
     )
@@ -76,6 +81,20 @@ def _with_models_settings(how: Sampling, settings: dict[str, Any]) -> Sampling:
     if settings.get("do_sample") is False and all(value is None for value in how):
         return own._replace(temperature=0.0)
     return how.over(own)
+
+
+def _constraints(settings: dict[str, Any]) -> Constraints | None:
+    """None for a model whose settings ask for none."""
+    constraints = Constraints(
+        repetition_penalty=settings.get("repetition_penalty", 1.0),
+        no_repeat_ngram_size=settings.get("no_repeat_ngram_size", 0),
+        min_length=settings.get("min_length", 0),
+        min_new_tokens=settings.get("min_new_tokens"),
+        forced_bos_token_id=settings.get("forced_bos_token_id"),
+        begin_suppress_tokens=tuple(settings.get("begin_suppress_tokens", ())),
+        bad_words=tuple(tuple(word) for word in settings.get("bad_words_ids", ()) if len(word) > 1),
+    )
+    return None if constraints == Constraints() else constraints
 
 
 def _default_tokens(prompt_tokens: int, settings: dict[str, Any]) -> int:
@@ -117,6 +136,7 @@ def generate(
     steps = bucket(max(limits, default=1), config.max_length)
     other_end_ids = tuple(i for i in tokenizer.end_ids if i != tokenizer.end_id)
     special = tokenizer.end_id, other_end_ids, tuple(sorted(tokenizer.suppressed_ids)), tokenizer.vocab_size
+    constraints = _constraints(tokenizer.generation)
 
     def width_of(index: int) -> int:
         return bucket(len(encoded[index]), config.max_length)
@@ -127,7 +147,7 @@ def generate(
 
     for width, same_width in itertools.groupby(sorted(range(len(prompts)), key=width_of), key=width_of):
         queue, state = Queue(list(same_width), inputs), None
-        pool = _Prompts(config, *shape_for(config, len(queue.waiting), 1, width, steps), *special)
+        pool = _Prompts(config, *shape_for(config, len(queue.waiting), 1, width, steps), *special, constraints)
         while queue.waiting or queue.working:
             filled = queue.fill(pool, variables, state)
             row_seeds = seeds[[queue.working.get(row, 0) for row in range(pool.rows)]]

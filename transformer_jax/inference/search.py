@@ -52,6 +52,7 @@ def translate_ids(
         banned=tokenizer.banned_ids,
         vocabulary=tokenizer.vocab_size,
         other_end_ids=frozenset(tokenizer.end_ids) - {tokenizer.end_id},
+        forced_first_id=tokenizer.generation.get("forced_bos_token_id"),
     )
     limits = {index: min(len(ids) + decode.extra_length, config.max_length) for index, ids in sources.items()}
     found: dict[int, list[int]] = {}

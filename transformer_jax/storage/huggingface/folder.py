@@ -54,6 +54,7 @@ def load(folder: Path) -> SavedModel:
         raise InputError(
             f"{folder}: the tokenizer has {tokenizer.vocab_size} pieces, but the model only {config.vocab_size} rows"
         )
+    generation.check_forced_token(folder, tokenizer, config.kind)
     saved = SavedModel(*tensors.read(family, config, folder), tokenizer, decode)
     return _from_marian(saved, folder, DECODE_KEY in theirs) if family is MARIAN else saved
 

@@ -11,7 +11,7 @@ from transformer_jax.data.pretrained_tokenizers import read_json
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
-from transformer_jax.settings import Count, Natural, NonNegative, Share, accepts, describe
+from transformer_jax.settings import Count, Natural, NonNegative, Positive, Share, accepts, describe
 from transformer_jax.storage.huggingface import configs
 
 log = logging.getLogger(__name__)
@@ -30,19 +30,23 @@ _TYPES: dict[str, Any] = {
     "max_new_tokens": Count,
     "num_beams": Count,
     "length_penalty": float,
+    "repetition_penalty": Positive,
+    "no_repeat_ngram_size": Natural,
+    "min_length": Natural,
+    "min_new_tokens": Natural,
     "decoder_start_token_id": int,
+    "forced_bos_token_id": Natural,
     "eos_token_id": [int],
     "suppress_tokens": [Natural],
+    "begin_suppress_tokens": [Natural],
     "bad_words_ids": [[Natural]],
 }
+# These dictate part of the output, which would be wrong without them.
+_REFUSED = ("force_words_ids", "forced_decoder_ids")
 # The settings that change transformers' output and not ours, with the value at which they do nothing.
 _UNUSED: dict[str, Any] = {
-    "repetition_penalty": 1,
     "encoder_repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
     "min_p": 0,
     "typical_p": 1,
     "epsilon_cutoff": 0,
@@ -50,17 +54,31 @@ _UNUSED: dict[str, Any] = {
     "num_beam_groups": 1,
     "diversity_penalty": 0,
     "penalty_alpha": 0,
-    "forced_bos_token_id": None,
-    "begin_suppress_tokens": [],
     "sequence_bias": [],
     "stop_strings": [],
     "exponential_decay_length_penalty": None,
 }
 _UNUSED_BY_KIND: dict[str, dict[str, Any]] = {
     "decoder": {"num_beams": 1},
-    "encoder-decoder": {"do_sample": False, "max_new_tokens": None},
+    "encoder-decoder": {
+        "do_sample": False,
+        "max_new_tokens": None,
+        "repetition_penalty": 1,
+        "no_repeat_ngram_size": 0,
+        "min_length": 0,
+        "min_new_tokens": 0,
+        "begin_suppress_tokens": [],
+    },
 }
-_OLDER_KEYS = {*_TYPES, *_UNUSED, *TOKEN_IDS, "early_stopping", "forced_eos_token_id", "num_return_sequences"}
+_OLDER_KEYS = {
+    *_TYPES,
+    *_UNUSED,
+    *_REFUSED,
+    *TOKEN_IDS,
+    "early_stopping",
+    "forced_eos_token_id",
+    "num_return_sequences",
+}
 
 
 def read(folder: Path, theirs: dict[str, Any], kind: str) -> dict[str, Any]:
@@ -79,7 +97,11 @@ def read(folder: Path, theirs: dict[str, Any], kind: str) -> dict[str, Any]:
     for key, value in settings.items():
         if key in _TYPES:
             _check(_as_list(value) if key == "eos_token_id" else value, _TYPES[key], f"{path}: {key}")
+        if key in _REFUSED and value:
+            raise InputError(f"{path}: {key} is not supported")
     idle = _UNUSED | _UNUSED_BY_KIND[kind]
+    if kind == "encoder-decoder":
+        idle["bad_words_ids"] = [word for word in settings.get("bad_words_ids", ()) if len(word) == 1]
     if unused := [f"{key}={json.dumps(value)}" for key, value in settings.items() if idle.get(key, value) != value]:
         log.warning(f"{path}: kept for export, but not applied in decoding here: {', '.join(unused)}")
     return settings
@@ -107,6 +129,14 @@ def _check(value: Any, kind: Any, name: str) -> None:
     else:
         for item in value:
             _check(item, kind[0], name)
+
+
+def check_forced_token(folder: Path, tokenizer: Tokenizer, kind: str) -> None:
+    forced = tokenizer.generation.get("forced_bos_token_id")
+    if forced is not None and forced >= tokenizer.vocab_size:
+        raise InputError(f"{folder}: forced_bos_token_id={forced} is not among the {tokenizer.vocab_size} tokens")
+    if kind == "encoder-decoder" and forced in tokenizer.end_ids:
+        raise InputError(f"{folder}: forced_bos_token_id={forced} is an end token, so every translation would be empty")
 
 
 def beam_search(settings: dict[str, Any], decode: DecodeConfig) -> DecodeConfig:
@@ -138,6 +168,7 @@ def write(config: ModelConfig, tokenizer: Tokenizer, decode: DecodeConfig) -> di
     if "max_new_tokens" not in kept:
         settings.setdefault("max_length", config.max_length)
     # T5's sentinels stay possible, as it fills in blanks with them.
-    never = [i for i in tokenizer.banned_ids if not tokenizer.pieces([i])[0].startswith("<extra_id_")]
+    banned = tokenizer.banned_ids - {kept.get("forced_bos_token_id")}
+    never = [i for i in banned if not tokenizer.pieces([i])[0].startswith("<extra_id_")]
     settings.setdefault("suppress_tokens", sorted({*never, *range(tokenizer.vocab_size, config.vocab_size)}))
     return settings
