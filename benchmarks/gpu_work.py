@@ -56,7 +56,7 @@ def parts(multi30k, flax, scratch):
 
 def run_part(commands, log, cache):
     """Runs the commands in turn until one fails or the time is up, and says how it went."""
-    environment = {"JAX_PLATFORMS": "cuda,cpu"} | os.environ | {"XDG_CACHE_HOME": cache, "PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"JAX_PLATFORMS": "cuda,cpu", "XDG_CACHE_HOME": cache, "PYTHONPATH": str(ROOT)}
     start = time.monotonic()
     with log.open("w") as file:
         for command in commands:
@@ -89,6 +89,7 @@ def main():
     parser.add_argument("--flax", type=folder, metavar="DIR", help="a checkout of github.com/google/flax")
     parser.add_argument("--list", action="store_true", help="only name the parts")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the running part ends too
     with tempfile.TemporaryDirectory() as scratch:
         known = parts(args.multi30k, args.flax, scratch)
         numbered = {str(number): name for number, name in enumerate(known, 1)}
@@ -102,6 +103,7 @@ def main():
         all_done = True
         for name in chosen:
             log = args.out / f"{name}.log"
+            print(f"{name}: starting", flush=True)
             # Each part has an empty cache, so that its times are those of a first start.
             outcome = run_part(known[name], log, f"{scratch}/{name}-cache") if known[name] else "needs --multi30k"
             print(f"{name}: {outcome}" + (f"; see {log}" if known[name] else ""), flush=True)

@@ -32,10 +32,23 @@ def test_a_benchmark_times_and_names_the_model_of_init_from(command, tmp_path):
     assert_refused(command("benchmark", "train", f"--config.train.init_from={tmp_path / 'absent'}"), "absent")
 
 
-def test_plan_divides_the_state_over_the_devices():
+def test_plan_divides_the_state_over_the_devices(monkeypatch):
+    monkeypatch.setenv("TRANSFORMER_JAX_INTERPRET", "tpu")  # neither this nor a named kernel may get in its way
     shape = "--config.model.width=128", "--config.model.heads=4", "--config.train.batch_tokens=1024"
     found = json.loads(
-        finish(start("plan", "--config", MICRO, *shape, "--config.mesh.fsdp=16", "--devices", 16, "--json"))[0]
+        finish(
+            start(
+                "plan",
+                "--config",
+                MICRO,
+                *shape,
+                "--config.mesh.fsdp=16",
+                "--config.model.attention=cudnn",
+                "--devices",
+                16,
+                "--json",
+            )
+        )[0]
     )
     assert found["state_bytes_per_device"] == pytest.approx(12 * found["parameters"] / 16, rel=0.1)
     assert found["fits"] and found["collective_bytes_per_device"]["all-gather"] >= found["parameters"]

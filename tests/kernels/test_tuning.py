@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,12 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from transformer_jax.kernels.tuning.crashes import CrashLog
 
 from tests.support import finish
 from tests.training.test_hosts import free_port
 from transformer_jax.errors import DeviceLostError, InputError
 from transformer_jax.kernels.tuning import Problem, Tuner, cache, trials, tuner
+from transformer_jax.kernels.tuning.crashes import CrashLog
 
 X = np.linspace(1, 2, 64 * 1024, dtype=np.float32)
 TRIED_AGAIN = []
@@ -132,6 +133,12 @@ def test_a_runs_record_stands_on_the_same_machine_only(tmp_path, monkeypatch):
     now = problem(pallas=slow(), xla=right)
     assert choose(now, recorded=record | {"jax": "0.1"}) == choose(now, recorded=record | {"chip": "another"}) == "xla"
     assert choose(now, recorded=record) == "pallas"
+    assert choose(problem(cudnn=must_not_run, pallas=must_not_run), recorded=record, tune=False) == "pallas"
+    for damaged in [1, 2], record | {"choices": []}, record | {"choices": dict.fromkeys(record["choices"], 3)}:
+        assert choose(now, recorded=damaged) == "xla"
+    later = Tuner(gradients=True, recorded=record)
+    later.choose(problem("another", pallas=right))
+    assert len(later.record()["choices"]) == 2
 
 
 def test_kernels_that_do_not_repeat_are_named_and_can_be_left_out(caplog):
@@ -189,7 +196,7 @@ def test_two_variants_that_crashed_take_their_implementation_with_them():
     assert choose(problem(pallas_a=must_not_run, pallas_c=must_not_run, cudnn=right)) == "cudnn"
 
 
-def test_a_kernel_that_hangs_stops_this_start_and_is_left_out_of_the_next(monkeypatch, caplog):
+def test_a_kernel_that_hangs_stops_this_start_and_is_left_out_of_the_next(monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(trials, "HANG_SECONDS", 0.5)
     released = threading.Event()
     try:
@@ -198,7 +205,10 @@ def test_a_kernel_that_hangs_stops_this_start_and_is_left_out_of_the_next(monkey
     finally:
         released.set()
     assert choose(problem("another", pallas=must_not_run, cudnn=right)) == "cudnn"
-    assert "pallas: it hung or crashed before" in caplog.text
+    assert "pallas: it hung, or the process died" in caplog.text
+    assert f"delete {tmp_path / 'transformer-jax' / 'kernels'}" in caplog.text
+    shutil.rmtree(tmp_path / "transformer-jax" / "kernels")
+    assert choose(problem("another", pallas=right, cudnn=slow())) == "pallas"
 
 
 def test_a_kernel_that_breaks_the_device_is_left_out_of_the_next_start(monkeypatch):

@@ -40,6 +40,8 @@ def check(seconds: float) -> list[dict[str, Any]]:
     for name in ["tpu"] if mosaic.uninterpretable() else ["tpu", "gpu"]:
         with interpret(name):
             found += _check_here(dict(_hard_cases()), seconds / 2)
+    if why := mosaic.uninterpretable():
+        found.append({"case": "all", "on": "gpu interpreter", "kernel": "pallas"} | _verdict("", Trial(fault=why)))
     return found
 
 

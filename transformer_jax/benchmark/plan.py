@@ -23,8 +23,9 @@ ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
 
 
 def plan(config: Config, devices: int, chip: str) -> dict[str, Any]:
-    if config.model.dtype == "auto":
-        config = dataclasses.replace(config, model=dataclasses.replace(config.model, dtype="bfloat16"))
+    dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
+    # The CPU compiler knows no accelerator's kernels.
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, dtype=dtype, attention="xla"))
     mesh = sharding.make_mesh(**dataclasses.asdict(config.mesh), devices=jax.devices()[:devices])
     batch = synthetic.training_batch(config)
     compiled: Any = trainer_for(config, batch, mesh).compile(batch)

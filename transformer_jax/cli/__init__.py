@@ -1,6 +1,7 @@
 """The `transformer-jax` command. Each command imports what it needs only when it runs, so `--help` is quick."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
@@ -43,7 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.overrides = overrides
     try:
         process.set_up()
-        with interrupts.stopping_at_ctrl_c(), process.interpreter(), memory_advice(MEMORY_ADVICE):
+        # `plan` runs no kernel, and must set up its virtual devices before JAX loads.
+        interpreter = contextlib.nullcontext() if args.run is plan.run else process.interpreter()
+        with interrupts.stopping_at_ctrl_c(), interpreter, memory_advice(MEMORY_ADVICE):
             return args.run(args) or 0
     except BrokenPipeError:  # the reader has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

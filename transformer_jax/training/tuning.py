@@ -1,5 +1,6 @@
 """A job's kernels: tuned on its own batches, and recorded in its run folder."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ from transformer_jax import files
 from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch, Dataset
 from transformer_jax.kernels.tuning import Rows, Tuner
-from transformer_jax.storage.native import reading
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import hosts
 from transformer_jax.training.step import Trainer, Update
@@ -35,9 +35,8 @@ def tuner_for(config: Config, batch: Batch, most_segments: int | None = None, **
 def compile_tuned(trainer: Trainer, example: Batch, dataset: Dataset, run: RunFolder) -> Update:
     """The update, with the kernels that the run has used on this chip and JAX, or else the fastest."""
     path, recorded = run.kernels, None
-    if path.exists():
-        with reading(path):
-            recorded = dict(json.loads(path.read_bytes()))
+    with contextlib.suppress(FileNotFoundError, ValueError):  # without a record, the kernels are timed again
+        recorded = json.loads(path.read_bytes())
     most_segments = int(np.diff(dataset.packing.row_starts).max())
     crash_folder = Path(run.path, CRASHES) if files.is_local(run.path) else None  # a bucket has no locks
     tuner = tuner_for(trainer.config, example, most_segments, recorded=recorded, crash_folder=crash_folder)

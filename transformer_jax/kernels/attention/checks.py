@@ -41,7 +41,7 @@ def check_dropout(rate: float, seeds: Array | None, batch: int) -> None:
 
 def checked_soft_cap(cap: Any) -> float | None:
     if cap is not None and not (isinstance(cap, numbers.Real) and 0 < float(cap) < math.inf):
-        raise ValueError(f"soft_cap must be a number above 0, or None for no cap, not {cap}")
+        raise ValueError(f"soft_cap must be a Python number above 0, or None for no cap, not {cap!r}")
     return None if cap is None else float(cap)
 
 

@@ -75,7 +75,7 @@ def _describe(call: Call, ids: SegmentIds | None) -> str:
         pattern.segments == "cross" and "cross",
         ids and f"segments of about {_typical_length(ids[1])}",
         call.most_segments and f"at most {call.most_segments} a row",
-        pattern.irregular and "irregular",
+        pattern.irregular and "by ranges alone",
         call.dropout_rate and "dropout",
         call.soft_cap and "soft cap",
     ]

@@ -1,5 +1,6 @@
 """Finds out which kernel ended a process, since no handler runs after a segmentation fault or `kill -9`."""
 
+import collections
 import contextlib
 import re
 import signal
@@ -33,15 +34,14 @@ class CrashLog:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Reads what dead processes left, and keeps notes for this one. A request to stop blames no kernel."""
+        self._read_notes()
+        name = uuid.uuid4().hex + NOTE
         with contextlib.ExitStack() as stack:
             for folder in self.folders:
                 with contextlib.suppress(OSError):  # without a folder that can be written, trials still work
                     folder.mkdir(parents=True, exist_ok=True)
-                    for other in folder.glob(f"*{NOTE}"):
-                        self._read_note(other)
-                    note = folder / f"{uuid.uuid4().hex}{NOTE}"
-                    stack.enter_context(filelock.FileLock(note.with_suffix(".lock")))
-                    self._notes.append(note)
+                    stack.enter_context(filelock.FileLock((folder / name).with_suffix(".lock")))
+                    self._notes.append(folder / name)
             stack.callback(self._remove_notes)
             stack.enter_context(_before_termination(self._remove_notes))
             self.culprits = {read_json(path, "") for folder in self.folders for path in folder.glob(f"*{CULPRIT}")}
@@ -72,14 +72,17 @@ class CrashLog:
             while self._notes:
                 _remove(self._notes.pop())
 
-    def _read_note(self, note: Path) -> None:
-        with contextlib.suppress(filelock.Timeout), filelock.FileLock(note.with_suffix(".lock"), timeout=0):
-            suspects = set(read_json(note, []))
+    def _read_notes(self) -> None:
+        by_process = collections.defaultdict[str, set[str]](set)  # one of its notes may be a write behind another
+        for note in (note for folder in self.folders for note in folder.glob(f"*{NOTE}")):
+            with contextlib.suppress(OSError), filelock.FileLock(note.with_suffix(".lock"), timeout=0):
+                by_process[note.name].update(read_json(note, []))
+                _remove(note)
+        for suspects in by_process.values():
             if len(suspects) > 1:
                 self.culprit_is_unknown = True
             elif any(suspects):
                 self.convict(*suspects)
-            _remove(note)
 
 
 def _remove(note: Path) -> None:

@@ -49,7 +49,7 @@ class Decision(NamedTuple):
         timed = sorted((trial.ms, name) for name, trial in self.trials.items() if trial.ms is not None)
         sentences = [f"{self.winner}."]
         if timed:
-            sentences.append(f"In ms: {'; '.join(f'{name} = {ms:.3g}' for ms, name in timed)}.")
+            sentences.append(f"In ms: {'; '.join(f'{name} = {ms:.3f}' for ms, name in timed)}.")
         if self.faults:
             sentences.append(f"Without a time: {self.faults}")
         if not self.trials.get(str(self.winner), Trial()).repeats:

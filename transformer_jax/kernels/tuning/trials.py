@@ -19,6 +19,7 @@ from transformer_jax.errors import DeviceLostError, first_line, is_out_of_memory
 from transformer_jax.kernels import devices
 from transformer_jax.kernels.tuning.crashes import CrashLog
 from transformer_jax.kernels.tuning.threads import in_thread
+from transformer_jax.places import cache_folder
 from transformer_jax.timing import median_ms
 
 XLA = "xla"
@@ -99,11 +100,14 @@ class _Entry:
 
 def _without_culprits(entries: list[_Entry], crashes: CrashLog) -> list[_Entry]:
     """Two variants that crashed probably share their fault with the rest of their implementation."""
-    where = " and ".join(map(str, crashes.folders))
+    fault = (
+        f"it hung, or the process died during its trial. To try it again, delete {cache_folder() / 'kernels'}, "
+        "and in a run folder kernels.json and .kernel-crashes"
+    )
     for entry in (entry for entry in entries if entry.crash_name):
         family = f"{entry.problem.operation}: {implementation_of(entry.name)} "
         if entry.crash_name in crashes.culprits or sum(name.startswith(family) for name in crashes.culprits) > 1:
-            entry.trial = Trial(fault=f"it hung or crashed before; to try it again, delete {where}", wrong=True)
+            entry.trial = Trial(fault=fault, wrong=True)
     return [entry for entry in entries if not entry.trial.wrong]
 
 

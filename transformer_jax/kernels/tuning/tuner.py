@@ -67,7 +67,7 @@ class Tuner:
 
     Args:
         gradients: Whether the job takes them, so that the backward passes count too.
-        tune: If false, nothing is tried and each best guess is taken.
+        tune: If false, nothing is tried: what is not recorded gets the best guess.
         repeatable: Leaves out the kernels whose results may differ from run to run.
         rows: A sample of the job's rows. Without one, each row is taken to hold one padded text.
         recorded: An earlier `record()`, whose choices stand if it is from the same chip and JAX.
@@ -82,7 +82,7 @@ class Tuner:
         tune: bool = True,
         repeatable: bool = False,
         rows: Rows | None = None,
-        recorded: Mapping[str, Any] | None = None,
+        recorded: Any = None,
         crash_folder: Path | None = None,
         all_hosts: bool = False,
     ) -> None:
@@ -92,7 +92,7 @@ class Tuner:
         self.rows = rows
         self.decisions: dict[str, Decision] = {}
         self._chosen: dict[str, str] = {}
-        self._recorded = recorded or {}
+        self._recorded = recorded
         self._crash_folder = crash_folder
         self._all_hosts = all_hosts and jax.process_count() > 1
         self._seconds_left = BUDGET_SECONDS
@@ -141,17 +141,31 @@ class Tuner:
 
     def record(self) -> dict[str, Any]:
         """The choices and their timings, as JSON for a run folder."""
-        return cache.machine() | {"choices": {key: decision.to_json() for key, decision in self.decisions.items()}}
+        decisions = self._recorded_decisions() | self.decisions
+        return cache.machine() | {"choices": {key: decision.to_json() for key, decision in decisions.items()}}
+
+    def _recorded_decisions(self) -> dict[str, Decision]:
+        """Those of the record, if it is whole and from this chip and JAX."""
+        try:
+            if any(self._recorded[name] != value for name, value in cache.machine().items()):
+                return {}
+            found = {key: Decision.from_json(record) for key, record in self._recorded["choices"].items()}
+        except (AttributeError, KeyError, TypeError):
+            return {}
+        return {key: decision for key, decision in found.items() if decision}
 
     def _choose(self, problem: Problem, implementation: str) -> str:
         question = self._question(problem, implementation)
-        if not self.tune or question.eligible == (XLA,):
-            return question.eligible[0]
+        if question.eligible == (XLA,):
+            return XLA
         key = str(problem)
         if implementation != "auto":
             key += f", {implementation} only"
         if self.repeatable:
             key += ", repeatable"
+        if not self.tune:
+            recorded = self._recorded_decisions().get(key)
+            return str(recorded.winner) if recorded and recorded.winner in question.eligible else question.eligible[0]
         if key in self.decisions:
             return str(self.decisions[key].winner)
         if self._postponed is not None:
@@ -174,10 +188,9 @@ class Tuner:
 
     def _known(self, key: str, question: _Question) -> _Answer | None:
         """An earlier decision that still applies."""
-        if all(self._recorded.get(name) == value for name, value in cache.machine().items()):
-            recorded = Decision.from_json(self._recorded.get("choices", {}).get(key))
-            if recorded and recorded.winner in question.eligible:
-                return _Answer(recorded, "as recorded in the run")
+        recorded = self._recorded_decisions().get(key)
+        if recorded and recorded.winner in question.eligible:
+            return _Answer(recorded, "as recorded in the run")
         cached = Decision.from_json(cache.ResultCache(cache.machine_folder()).get(key))
         # A newer cuDNN, say, brings candidates that have not been timed.
         if cached and cached.winner in question.eligible and cached.trials.keys() >= set(question.eligible):
