@@ -4,6 +4,7 @@ The schema drives this, so a new setting fails here until it has a case.
 """
 
 import dataclasses
+import fnmatch
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ import transformer_jax as tj
 from tests.support import (
     FIXTURES,
     MICRO,
+    ROOT,
     assert_refused,
     config_file,
     finish,
@@ -132,6 +134,23 @@ CASES = {
     "kernels.tune": Case(False),
     "kernels.repeatable": Case(True),
 }
+
+
+OF_A_RUN = "data.* decode.* train.epochs train.*_every train.bleu_* train.patience train.keep_checkpoints train.average"
+REFUSED = {
+    "train": [],
+    "plan": [*OF_A_RUN.split(), "model.start_token", "model.zero_outputs", "kernels.*"],
+    "benchmark train": [*OF_A_RUN.split(), "model.start_token", "model.zero_outputs"],
+    "benchmark decode": [
+        *("data.*", "optimizer.*", "train.*", "decode.extra_length", "decode.split_sentences", "kernels.repeatable"),
+        *("model.*dropout", "model.zero_outputs", "model.remat", "model.row_kernels", "model.scan_layers"),
+    ],
+}
+EXCEPTIONS = [
+    ("plan", "data.max_length"),
+    ("benchmark train", "data.max_length"),
+    ("benchmark decode", "train.init_from"),
+]
 
 
 def test_every_setting_has_a_case():
@@ -251,8 +270,8 @@ def test_a_setting_has_an_effect_or_is_refused(observe, baselines, name, kind, k
     case = CASES[key]
     before, after = before_and_after(name, kind, key)
     changed = observe(name, after, case.seen_in)
-    if name == "train":
-        assert isinstance(changed, str) == (kind not in case.kinds), changed
+    is_refused = kind not in case.kinds or any(fnmatch.fnmatch(key, pattern) for pattern in REFUSED[name])
+    assert isinstance(changed, str) == (is_refused and (name, key) not in EXCEPTIONS), str(changed)[:200]
     if isinstance(changed, str):
         assert key in changed
         return
@@ -315,6 +334,13 @@ def test_a_setting_that_another_makes_meaningless_is_refused(command, corpus, tm
 def test_a_config_files_meaningless_setting_is_refused_too(command, tmp_path):
     config = config_file(tmp_path, "demo", "config.model.relative_buckets = 8")
     assert_refused(command("train", "--config", config, "--workdir", tmp_path / "run"), "model.relative_buckets=8")
+
+
+@pytest.mark.parametrize("name", ["tiny", "small", "quick", "lm_tiny", "mlm_tiny", "finetune", "gpt2", "bert"])
+def test_a_copy_of_a_recipe_is_not_refused(command, tmp_path, name):
+    added = "    config.data.train = 'missing.tsv'\n    config.train.steps = 5\n    return config"
+    (tmp_path / "copy.py").write_text((ROOT / "configs" / f"{name}.py").read_text().replace("    return config", added))
+    assert_refused(command("train", "--config", tmp_path / "copy.py", "--workdir", tmp_path / "run"), "no such file")
 
 
 def test_fsdp_that_would_shard_nothing_is_refused(command, corpus, tmp_path):

@@ -1,6 +1,5 @@
 """The fixtures are what each format looks like. They must never be made again."""
 
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -19,7 +18,7 @@ from tests.support import (
     tokenizer,
     train_arguments,
 )
-from transformer_jax.config import load_config
+from transformer_jax.data import demo
 
 FORMAT_1 = FIXTURES / "format1"
 EXPECTED = json.loads((FORMAT_1 / "translations.json").read_text())
@@ -87,7 +86,7 @@ def test_format_2_resumes_with_its_own_settings_columns_and_batches(command, tmp
     monkeypatch.chdir(shutil.copytree(FIXTURES / "format2", tmp_path / "project"))
     expected = json.loads(Path("expected.json").read_text(encoding="utf-8"))
     before = contents(Path("run"))
-    for incomplete in [], ["--config.data.train=pairs.tsv"], ["--config", "tiny"], ["--config.train.steps=1003"]:
+    for incomplete in [], ["--config.data.train=pairs.tsv"], ["--config.train.steps=1003"]:
         result = command("train", "--workdir", "run", *incomplete)
         assert_refused(result, "older format", "--config.data.train=CORPUS")
         assert "delete" not in result[2]
@@ -111,14 +110,26 @@ def test_format_3_resumes_by_its_folder_alone_after_a_move(command, tmp_path, mo
     assert [loss for _, loss in metrics("run")[-3:]] == pytest.approx(expected["next_losses"], rel=1e-4)
 
 
-def test_an_older_run_is_not_resumed_as_another_recipe(run, command):
-    record = json.loads((run / "model.json").read_text())
-    tiny = dataclasses.asdict(load_config("tiny"))
-    stored = record["run"]["settings"]
-    stored |= {key: tiny[key.split(".")[0]][key.split(".")[1]] for key in stored if key != "data.train"}
-    (run / "model.json").write_text(json.dumps(record))
-    result = command("train", "--workdir", run, "--config", "small", "--config.data.train=demo:train")
-    assert_refused(result, "model.width was 128 and is now 256")
+def test_a_finished_older_run_is_left_as_it_is(run, command, corpus):
+    before = contents(run)
+    assert_refused(command("train", "--workdir", run, "--config", "base"), "model.width was 32 and is now 512")
+    began = {"data_train": "demo:train", "model_width": 32, "optimizer_warmup": 100, "train_steps": 1500}
+    for average in 1, 5:
+        assert "already trained" in command(*train_arguments(corpus, run, train_average=average, **began))[2]
+    assert contents(run).items() >= before.items()
+
+
+@pytest.mark.slow
+def test_an_older_runs_model_is_not_replaced_by_a_worse_one(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format2", tmp_path / "project"))
+    sources, targets = zip(*demo.pairs("val"), strict=True)  # mismatched, so that learning raises the loss
+    rows = [f"s1\t{source}\t{target}\n" for source, target in zip(sources, reversed(targets), strict=True)]
+    Path("val.tsv").write_text("".join(rows), encoding="utf-8")
+    given = "data.train=pairs.tsv", "data.val=val.tsv", "train.steps=2000", "train.bleu_sentences=0"
+    given += ("train.eval_every=1000",)
+    err = command("train", "--workdir", "run", *(f"--config.{setting}" for setting in given))[2]
+    assert "step 1000, the best" in err
+    assert_trees_close(tj.load("run").params, tj.load(FIXTURES / "format2" / "run").params, rtol=0)
 
 
 def test_a_setting_that_a_run_did_not_store_is_still_compared(run, command, corpus):

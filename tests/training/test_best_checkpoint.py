@@ -54,10 +54,11 @@ def test_the_best_checkpoint_is_kept_and_shipped_under_any_folder_name(overfitte
 
 
 def test_run_at_step_is_a_model(overfitted, command, tmp_path):
-    first, second = (tj.load(f"{overfitted}@{step}").params for step in (3, 8))
+    first, second = (tj.load(f"{overfitted}@{step}").params for step in (8, 12))
     assert (first["embedding"]["tokens"] != second["embedding"]["tokens"]).any()
     export = tmp_path / "mean [3]@7"
-    assert command("export", f"{overfitted}@8", export, "--average", 2)[0] == 0
+    assert "steps 8, 12" in command("export", f"{overfitted}@12", export, "--average", 2)[2]
+    assert_refused(command("export", overfitted, tmp_path / "with the best", "--average", 3), "2 checkpoint(s)")
     assert_trees_close(tj.load(export).params, jax.tree.map(lambda a, b: (a + b) / 2, first, second), atol=1e-6)
     assert_refused(command("translate", f"{overfitted}@4"), "no checkpoint of step 4", "keeps 3, 8, 12")
     assert_refused(command("translate", f"{export}@3"), "not a run folder")
@@ -114,15 +115,41 @@ def test_the_best_is_remembered_when_a_run_goes_on(run, overfitted, command):
 
 
 @pytest.mark.slow
-def test_another_validation_set_starts_afresh(run, command, corpus, tmp_path):
-    (tmp_path / "harder.tsv").write_text(f"The book.\t{'我' * 20}\n", encoding="utf-8")
-    status, _, err = command(
-        "train", "--workdir", run, "--config.train.steps=21", f"--config.data.val={tmp_path}/harder.tsv"
-    )
-    losses = dict(metrics(run, "val_loss"))
-    best = min((15, 18, 21), key=losses.get)
-    assert losses[best] > losses[3] and status == 0 and f"step {best}, the best" in err
-    assert_same_weights(run, f"{run}@{best}")
+@pytest.mark.parametrize("steps", [12, 21])
+def test_another_validation_set_starts_afresh(run, command, corpus, tmp_path, steps):
+    """The earlier best is scored again: it wins on an edit of its set, and loses on text like the training text."""
+    (tmp_path / "edited.tsv").write_text(f"{write_foreign(tmp_path).read_text()}The cup.\t{'Ж' * 20}\n")
+    edited = shutil.copytree(run, tmp_path / "edited")
+    err = command(*overfitting(corpus, edited, train_steps=steps, data_val=tmp_path / "edited.tsv"))[2]
+    assert "start afresh on this validation set, with the checkpoints of step 3, 12" in err
+    assert_same_weights(edited, run)
+    err = command(*overfitting(corpus, run, train_steps=steps, data_val="demo:val"))[2]
+    assert f"step {steps}, the best" in err
+    assert_same_weights(run, f"{run}@{steps}")
+
+
+@pytest.mark.slow
+def test_chrf_under_other_decode_settings_is_not_compared(command, corpus, tmp_path):
+    assert command(*train_arguments(corpus, tmp_path, validate=True, train_steps=2))[0] == 0
+    assert "afresh" not in command("train", "--workdir", tmp_path, "--config.train.steps=3")[2]
+    assert "afresh" in command("train", "--workdir", tmp_path, "--config.train.steps=4", "--config.decode.beams=1")[2]
+
+
+@pytest.mark.slow
+def test_an_average_that_patience_cut_short_is_not_refused_later(command, corpus, tmp_path):
+    arguments = overfitting(corpus, tmp_path, train_steps=100, train_patience=1, train_average=5)
+    assert "the mean of 2" in command(*arguments)[2]
+    (tmp_path / "params.safetensors").unlink()
+    assert "the mean of 2" in command(*arguments)[2]
+
+
+def test_a_damaged_last_checkpoint_is_set_aside(run, overfitted, command):
+    (run / "params.safetensors").unlink()
+    largest = max((run / "checkpoints" / "12").glob("optimizer/ocdbt*/d/*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[: largest.stat().st_size // 2])
+    status, _, err = command("train", "--workdir", run)
+    assert status == 0 and "step 12 is damaged" in err and "resuming after step 8" in err
+    assert (run / "checkpoints" / "12.damaged").is_dir() and metrics(run) == metrics(overfitted)
 
 
 @pytest.mark.slow

@@ -5,7 +5,16 @@ import json
 import pytest
 
 import transformer_jax as tj
-from tests.support import FIXTURES, ROOT, assert_refused, assert_same_weights, config_file, metrics, write_foreign
+from tests.support import (
+    FIXTURES,
+    ROOT,
+    assert_refused,
+    assert_same_weights,
+    config_file,
+    metrics,
+    on_message,
+    write_foreign,
+)
 
 TRANSLATOR = FIXTURES / "format2" / "run"  # dropout 0.1; 2 beams, extra_length 8 and lookahead 10
 LLAMA = ROOT / "tests" / "golden" / "llama-tied"  # no dropout
@@ -68,3 +77,26 @@ def test_when_step_0_wins_the_log_says_so_and_patience_ends_the_run(command, tmp
     assert "Fine-tuning did not help: step 0" in err and f"step {best}, the best" in err
     assert_same_weights(tmp_path / "run", f"{tmp_path}/run@{best}")
     assert tj.load(tmp_path / "run").decode.lookahead == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stopped_at", ["Data:", "step 2/"])
+def test_a_fine_tuning_with_no_checkpoint_restarts_as_it_was_asked_for(command, tmp_path, monkeypatch, stopped_at):
+    def crash():
+        raise OSError("the disk is gone")
+
+    monkeypatch.chdir(TRANSLATOR.parent)
+    with on_message(stopped_at, crash):
+        assert command(*fine_tune("run", tmp_path / "tuned", "demo:val", model_dropout=0.3, decode_beams=3))[0] == 1
+    monkeypatch.chdir(tmp_path)
+    assert command("train", "--workdir", "tuned")[0] == 0
+    model = tj.load("tuned")
+    assert (model.config.dropout, model.decode.beams) == (0.3, 3)
+
+
+def test_t5_still_leaves_sentence_splitting_to_the_prefix(command, tmp_path):
+    (tmp_path / "pairs.tsv").write_text("the cat sat\ton the mat\n" * 20)
+    record = begun(
+        command, tmp_path / "run", *fine_tune(LLAMA.with_name("t5"), tmp_path / "run", tmp_path / "pairs.tsv")
+    )
+    assert record["decode"]["split_sentences"] is None

@@ -143,6 +143,15 @@ def test_two_hosts_agree_on_the_best_step_and_on_patience_across_a_kill(corpus, 
 
 
 @pytest.mark.slow
+def test_a_write_that_fails_on_the_first_host_ends_both(corpus, tmp_path, two_hosts):
+    first, second = both = two_hosts(*train_arguments(corpus, tmp_path, train_steps=10_000, train_checkpoint_every=500))
+    wait_until(lambda: len(metrics(tmp_path)) >= 3, *both)
+    (tmp_path / "link").symlink_to(tmp_path / "checkpoints")
+    (tmp_path / "link").replace(tmp_path / "metrics.jsonl")
+    assert "Is a directory" in finish(first, 1)[1] and "the first host stopped" in finish(second, 1)[1]
+
+
+@pytest.mark.slow
 def test_an_error_on_the_first_host_ends_both(corpus, tmp_path, two_hosts):
     first, second = two_hosts(*train_arguments(corpus, tmp_path, data_train=f"{corpus}/train.en,{corpus}/val.de"))
     assert "aligned files" in finish(first, 1)[1] and "the first host stopped" in finish(second, 1)[1]

@@ -112,7 +112,8 @@ def test_sentence_splitting_follows_the_sources(command, corpus, tmp_path, sente
     pairs = zip(*((corpus / f"train.{side}").read_text().splitlines() for side in ("en", "de")), strict=True)
     (tmp_path / "all.tsv").write_text("".join(f"{' '.join([en] * sentences)}\t{de}\n" for en, de in pairs))
     settings = {"data_train": tmp_path / "all.tsv", "train_steps": 1, "decode_split_sentences": given}
-    assert command(*train_arguments(corpus, tmp_path / "run", **settings))[0] == 0
+    status, _, err = command(*train_arguments(corpus, tmp_path / "run", **settings))
+    assert status == 0 and ("of the sources are single sentences" in err) == (given == "none")
     assert tj.load(tmp_path / "run").decode.split_sentences is splits
 
 
@@ -129,5 +130,14 @@ def test_huge_values_end_in_a_message(command, corpus, tmp_path):
 def test_a_config_file_resumes_what_the_command_line_made_of_it(command, corpus, tmp_path):
     """The file's decode settings mean nothing to a decoder."""
     assert command(*train_arguments(corpus, tmp_path, model_kind="decoder", train_steps=1))[0] == 0
-    assert "resuming after step 1" in command(*train_arguments(corpus, tmp_path, train_steps=2))[2]
+    assert "resuming after step 1" in command(*train_arguments(corpus, tmp_path, model_kind="decoder"))[2]
     assert_refused(command("train", "--workdir", tmp_path, "--config.decode.beams=3"), "for a translator")
+
+
+@pytest.mark.slow
+def test_leaving_out_an_override_is_another_experiment(command, corpus, tmp_path):
+    settings = {"train_label_smoothing": 0.5, "data_val": 0.1, "data_train": "demo:val", "data_columns": "de,en"}
+    assert command(*train_arguments(corpus, tmp_path, train_steps=1, train_bleu_sentences=0, **settings))[0] == 0
+    for left_out in "train_label_smoothing", "data_val", "data_columns":
+        rest = {key: value for key, value in settings.items() if key != left_out}
+        assert_refused(command(*train_arguments(corpus, tmp_path, **rest)), "a different run")

@@ -15,6 +15,7 @@ class Rule(NamedTuple):
     holds: Callable[[Config], object]
     causes: tuple[str, ...]
     reason: str
+    in_files: bool = True  # false for what recipes set in case it applies, and so copies of them do too
 
 
 def _section(name: str) -> tuple[str, ...]:
@@ -59,8 +60,11 @@ RULES = (
         lambda c: (c.data.max_length or 0) <= c.model.max_length,
         ("model.max_length", "train.init_from"),
         "it can only be lower than the model's own max_length",
+        in_files=False,
     ),
-    Rule(("train.epochs",), lambda c: c.train.steps is None, ("train.steps",), "train.steps overrides it"),
+    Rule(
+        ("train.epochs",), lambda c: c.train.steps is None, ("train.steps",), "train.steps overrides it", in_files=False
+    ),
     Rule(
         ("train.rdrop",),
         lambda c: c.model.dropout or c.model.attention_dropout,
@@ -72,6 +76,7 @@ RULES = (
         lambda c: c.data.val,
         ("data.val", "data.train"),
         "nothing is validated without data.val",
+        in_files=False,
     ),
     Rule(
         ("train.bleu_tokenizer",),
@@ -127,6 +132,7 @@ def refuse_ignored(request: Request, config: Config, command: str = "train", acc
                 raise InputError(f"{key} has no effect here: `{command}` {instead}. Leave it out.")
             continue
         for rule in RULES:
-            overruled = not on_command_line and any(cause in request.from_command for cause in rule.causes)
-            if key in rule.keys and not rule.holds(config) and not overruled:
+            is_overruled = any(cause in request.from_command for cause in rule.causes)
+            applies = on_command_line or (rule.in_files and not is_overruled)
+            if key in rule.keys and applies and not rule.holds(config):
                 raise InputError(f"{key}={value} would have no effect: {rule.reason}")

@@ -1,12 +1,14 @@
 """Orbax checkpoints of the parameters and the optimizer state. A checkpoint counts only once it is whole."""
 
 import contextlib
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from concurrent import futures
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 from etils import epath
 from jaxtyping import PyTree
 
@@ -47,6 +49,7 @@ class Checkpoints:
         self._manager = ocp.CheckpointManager(directory, options=options, item_names=ITEMS)
         self._thread = futures.ThreadPoolExecutor(1)
         self._pending: futures.Future | None = None
+        self._failure: Exception | None = None
 
     def save(self, step: int, params: PyTree, optimizer: PyTree, keep: Collection[int]) -> None:
         """Once it is whole and opens, the checkpoints other than it and `keep` are deleted."""
@@ -67,16 +70,25 @@ class Checkpoints:
         with self._writing(), self._thread, contextlib.closing(self._manager):
             self._wait()
 
+    def raise_failure(self) -> None:
+        """Raises, on the first host alone, if a checkpoint did not open or an old one could not be deleted."""
+        failure, self._failure = self._failure, None
+        if failure:
+            with self._writing():
+                raise failure
+
     def _delete_when_saved(self, step: int, keep: Collection[int]) -> None:
         self._manager.wait_until_finished()
         if jax.process_index() != 0:
             return
         try:
-            _check_opens(self.directory, step)
-        except InputError:
-            (self.directory / str(step)).rmtree()  # or the run would try to resume from it
-            raise
-        delete_except(self.directory, {step, *keep})
+            if not opens(self.directory, step):
+                raise ValueError(
+                    f"that of step {step} does not open, and is now {set_aside(self.directory, step).name}"
+                )
+            delete_except(self.directory, {step, *keep})
+        except (OSError, ValueError) as error:
+            self._failure = error
 
     def _wait(self) -> None:
         pending, self._pending = self._pending, None
@@ -101,11 +113,27 @@ def _reader() -> ocp.PyTreeCheckpointHandler:
     return ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
 
 
-def _check_opens(directory: epath.Path, step: int) -> None:
-    """Opens every array, without reading its values."""
-    for item in ITEMS:
-        with reading(directory / str(step) / item):
-            _reader().metadata(directory / str(step) / item)
+def opens(directory: epath.Path, step: int) -> bool:
+    """Whether all of a checkpoint can be read. It holds one chunk of an array at a time."""
+    try:
+        for path in (directory / str(step) / item for item in ITEMS):
+            with reading(path):
+                _reader().metadata(path)
+                base = {"driver": "file", "path": f"{path}/"} if files.is_local(path) else f"{path}/"
+                store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
+                for key in store.list().result():
+                    store.read(key).result()
+    except InputError:
+        return False
+    return True
+
+
+def set_aside(directory: epath.Path, step: int) -> epath.Path:
+    """Renames a checkpoint, so that no run resumes from it or deletes it."""
+    names = (directory / f"{step}.damaged{number or ''}" for number in itertools.count())
+    aside = next(path for path in names if not path.exists())
+    (directory / str(step)).rename(aside)
+    return aside
 
 
 def average_params(directory: epath.Path, steps: Sequence[int]) -> PyTree:

@@ -12,7 +12,7 @@ from transformer_jax import files
 from transformer_jax.errors import InputError
 from transformer_jax.storage import native
 from transformer_jax.storage.native import Description
-from transformer_jax.storage.run import RunFolder
+from transformer_jax.storage.run import RunFolder, averaged_steps
 from transformer_jax.storage.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -81,15 +81,21 @@ def _run_params(run: RunFolder, description: Description, step: int | None, aver
             )
         steps = steps[: steps.index(step) + 1]
     count = average or 1
-    if len(steps) < count:
-        raise InputError(f"{run.name} has {len(steps)} checkpoint(s), and this needs {count}")
+    assert description.run
+    every = description.run.settings.get("train.checkpoint_every")  # an older format kept no best, and no interval
+    used = [s for s in averaged_steps(steps[-1], count, every) if s in steps] if steps and every else steps[-count:]
+    if len(used) < count:
+        spacing = f" at its regular steps ({', '.join(map(str, used))})" if used else ""
+        raise InputError(f"{run.name} has {len(used)} checkpoint(s){spacing}, and this needs {count}")
+    if count > 1:
+        log.info(f"Averaging the checkpoints of steps {', '.join(map(str, used))}.")
     if step is None and (not run.weights.exists() or run.superseded_step()):
         best = run.read_validations(steps[-1]).best(among=steps)
         log.warning(
             f"{run.name} has not finished training: its last checkpoint, which this uses, is of step {steps[-1]}."
             + (f" The best so far is {run.name}@{best}." if best in steps[:-1] else "")
         )
-    return run.average_params(steps[-count:])
+    return run.average_params(used)
 
 
 def check_finite(params: PyTree, name: str) -> None:

@@ -42,10 +42,16 @@ class RunRecord:
 
     settings: dict[str, Any]  # by full name
     recipe: str  # the built-in one that they started from, if any
+    chosen: list[str]  # those of them that the user set when it began
     fingerprint: str  # of the training text
-    absolute_names: dict[str, str]  # of `data.train` and `data.val`, for a resume from another directory
+    absolute_names: dict[str, str]  # of the corpora and `train.init_from`, for a resume from another directory
     legacy: bool = False  # begun in format 1 or 2, and so its corpora are read as they were then
     finish: Finish | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        """Formats 1 and 2 stored only the settings that cannot change. The first resume adds the others."""
+        return "train.steps" in self.settings
 
 
 @dataclasses.dataclass(frozen=True)

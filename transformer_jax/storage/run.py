@@ -18,6 +18,12 @@ from transformer_jax.storage.native import Description, Finish, reading
 from transformer_jax.storage.validations import Validations
 
 
+def averaged_steps(last: int, count: int, every: int) -> list[int]:
+    """`last` and the regular checkpoints before it, so that no preemption or early best changes the mean."""
+    regular = range(every, last, every)
+    return [*regular[max(0, len(regular) - count + 1) :], last]
+
+
 class RunFolder:
     """Orbax is slow to import, so only the methods that need it do."""
 

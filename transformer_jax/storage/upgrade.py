@@ -1,4 +1,4 @@
-"""Older stored formats, brought up to today's. Nothing else knows what an older release wrote."""
+"""Older stored formats, brought up to today's."""
 
 import copy
 from typing import Any
@@ -34,6 +34,7 @@ def _from_format_2(record: Record) -> None:
     record["run"] = {
         "settings": settings | {"data.columns": record["columns"]},
         "recipe": "",
+        "chosen": list(settings),  # any of them may have been
         "fingerprint": fingerprint,
         "absolute_names": {},
         "legacy": True,

@@ -9,7 +9,7 @@ from collections.abc import Collection
 class Validations:
     """A run's scores on one validation set, by step. The content of validations.json."""
 
-    validation_set: str = ""  # changes with the text, and with how much of it is translated
+    validation_set: str = ""  # changes with the text, and with how much of it is translated and how
     metric: str = "val_loss"  # or val_chrf
     scores: dict[int, float] = dataclasses.field(default_factory=dict)
 

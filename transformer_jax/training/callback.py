@@ -32,6 +32,7 @@ class StepCallback:
     run: RunFolder
     reporter: Reporter
     checkpoints: Checkpoints
+    stop: hosts.StopRequest
     saved: list[int]  # the steps that have a checkpoint, or soon will
     validations: Validations
     unread: list[tuple[int, Metrics]] = dataclasses.field(default_factory=list)
@@ -47,10 +48,13 @@ class StepCallback:
         self._read_metrics(leave=0 if saves or validates else 1)  # one step behind, so the devices never wait
         if (saves or validates) and not _all_finite(state):
             raise _diverged("parameters are", step)
+        with self.stop.on_failure():
+            self.checkpoints.raise_failure()
         if saves:  # first, as validation takes long
             self.save(step, state)
         if validates:
             self.validate(step, state)
+            self.store_validations()
             if self.is_out_of_patience or self.validations.best(among=[*self.saved, step]) == step:
                 self.save(step, state)
 
@@ -59,16 +63,20 @@ class StepCallback:
             self.saved = steps_to_keep(self.job.config.train, [*self.saved, step], self.validations)
             self.checkpoints.save(step, *state, keep=self.saved)
 
-    def validate(self, step: int, state: TrainState) -> None:
+    def validate(self, step: int, state: TrainState, record: bool = True) -> None:
         job = self.job
         assert job.validator
         microbatch_tokens = job.rows // job.config.train.accumulate * job.dataset.packing.width
         with self.reporter.paused():
             scores = job.validator.scores(state.params, job.config, job.mesh, microbatch_tokens)
             self.validations.scores[step] = scores[self.validations.metric]
-            if hosts.is_leader():  # before metrics.jsonl, whose line tells a resumed run that all this was done
+            with self.stop.on_failure():
+                self.reporter.validation(step, scores, record)
+
+    def store_validations(self) -> None:
+        if hosts.is_leader() and (self.job.validator or self.run.validations.exists()):
+            with self.stop.on_failure():
                 self.run.write_validations(self.validations)
-            self.reporter.validation(step, scores)
 
     def _read_metrics(self, leave: int) -> None:
         while len(self.unread) > leave:
@@ -76,7 +84,8 @@ class StepCallback:
             if not math.isfinite(metrics.loss + metrics.gradient_norm):
                 raise _diverged("loss or its gradient is", step)
             record = step % self.job.config.train.log_every == 0 or step == self.job.steps
-            self.reporter.step(step, metrics, record=record)
+            with self.stop.on_failure():
+                self.reporter.step(step, metrics, record=record)
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """A job's training and validation text."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -8,8 +9,10 @@ from transformer_jax.config.schema import Config
 from transformer_jax.data.corpus import Corpus, open_corpus, open_validation
 from transformer_jax.data.holdout import hold_out
 from transformer_jax.errors import InputError
-from transformer_jax.inference.sentences import mostly_single_sentences
+from transformer_jax.inference.sentences import SINGLE_SHARE, mostly_single_sentences
 from transformer_jax.storage.native import RunRecord
+
+log = logging.getLogger(__name__)
 
 SAMPLED_SOURCES = 10_000
 
@@ -28,7 +31,7 @@ def open_corpora(config: Config, resumed: RunRecord | None = None, chosen: Colle
     absolute_names = {}
 
     def find(key: str, name: str, opener: Callable[[str], Corpus]) -> Corpus:
-        if resumed and key in resumed.absolute_names and key not in chosen:
+        if resumed and key not in chosen and name == resumed.settings.get(key):
             corpus = _find_again(key, [resumed.absolute_names[key], name], opener)
         else:
             corpus = opener(name)
@@ -67,5 +70,11 @@ def with_sentence_splitting(config: Config, corpus: Corpus) -> Config:
             if len(sample) > SAMPLED_SOURCES:
                 sample = sample[::2]
                 stride *= 2
-    decode = dataclasses.replace(config.decode, split_sentences=mostly_single_sentences(sample))
+    share = sum(mostly_single_sentences([source]) for source in sample) / max(len(sample), 1)
+    splits = share >= SINGLE_SHARE
+    log.info(
+        f"{share:.1%} of the sources are single sentences, so the model will translate a line "
+        f"{'sentence by sentence' if splits else 'whole'}. decode.split_sentences overrides that."
+    )
+    decode = dataclasses.replace(config.decode, split_sentences=splits)
     return dataclasses.replace(config, decode=decode)

@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from transformer_jax.errors import InputError, first_line
 
 T = TypeVar("T")
+FAILED = 255  # in place of a signal's number
 
 
 def detect_cluster() -> str | None:
@@ -108,6 +109,7 @@ class StopRequest:
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.signal = mesh, 0
+        self.failure: Exception | None = None
         self._agreed: jax.Array | int = 0
         self._largest = jax.jit(lambda x: x.max(), out_shardings=NamedSharding(mesh, PartitionSpec()))
 
@@ -116,7 +118,7 @@ class StopRequest:
         def note(number: int, frame: types.FrameType | None) -> None:
             if self.signal == number == signal.SIGINT and callable(interrupt := before[signal.SIGINT]):
                 interrupt(number, frame)  # a second Ctrl-C does not wait
-            self.signal = number
+            self.signal = FAILED if self.failure else number
 
         numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, note) for number in numbers}
@@ -125,6 +127,17 @@ class StopRequest:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def on_failure(self) -> Iterator[None]:
+        """For work of one host alone. Raising at once would leave the others waiting, so it asks them to stop."""
+        try:
+            yield
+        except (InputError, OSError) as error:
+            if jax.process_count() == 1:
+                raise
+            self.failure = self.failure or error
+            self.signal = FAILED
 
     def poll(self) -> int:
         """The signal's number, or 0. Across hosts the answer comes one call late, so that no step waits for it."""
@@ -136,5 +149,8 @@ class StopRequest:
         return answer
 
     def final(self) -> int:
-        """Like `poll`, but it waits for every host's latest signal."""
-        return int(np.max(multihost_utils.process_allgather(np.int32(self.signal))))
+        """Like `poll`, but it waits for every host's latest word, and raises on all of them if one has failed."""
+        number = int(np.max(multihost_utils.process_allgather(np.int32(self.signal))))
+        if number == FAILED:
+            raise self.failure or InputError("the first host stopped with an error")
+        return number

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from transformer_jax import sharding
+from transformer_jax import files, sharding
 from transformer_jax.config.request import Request, flatten
 from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.data.dataset import Dataset, training_dataset
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 class Job:
     config: Config  # with the model as it is built: the tokenizer's size, or the shape of `train.init_from`
     chosen: frozenset[str]  # the settings that the user gave
+    changed: frozenset[str]  # those of them that are known to be new to the run
     description: Description  # for the run folder, once every check has passed
     mesh: Mesh
     dataset: Dataset
@@ -54,7 +55,13 @@ class _OpenRun(NamedTuple):
 def prepare(request: Request, run: RunFolder, may_begin: bool = True) -> Job:
     """Finds the run in its folder, or begins it there."""
     stored = run.description()
-    opened = _resume(request, run, stored) if stored and run.has_trained() else _begin(request, run, stored, may_begin)
+    chosen = request.chosen
+    if stored and stored.run and run.has_trained():
+        opened = _resume(request, run, stored)
+        changed = [key for key, value in chosen.items() if stored.run.settings.get(key, value) != value]
+    else:
+        opened = _begin(request, run, stored, may_begin)
+        changed = list(chosen)
     config, description, mesh, corpora, tokenizer, initial_params = opened
 
     validator = Validator.of(corpora.val, config, tokenizer) if corpora.val else None
@@ -64,7 +71,18 @@ def prepare(request: Request, run: RunFolder, may_begin: bool = True) -> Job:
     if steps > MAX_INT:
         raise InputError(f"train.epochs={config.train.epochs:g} makes more than the limit of {MAX_INT:,} steps")
     _describe(dataset, config.max_length)
-    return Job(config, frozenset(request.chosen), description, mesh, dataset, validator, rows, steps, initial_params)
+    return Job(
+        config,
+        frozenset(chosen),
+        frozenset(changed),
+        description,
+        mesh,
+        dataset,
+        validator,
+        rows,
+        steps,
+        initial_params,
+    )
 
 
 def _begin(request: Request, run: RunFolder, stored: Description | None, may_begin: bool) -> _OpenRun:
@@ -72,11 +90,17 @@ def _begin(request: Request, run: RunFolder, stored: Description | None, may_beg
     before = stored.run if stored else None
     if stored and not request.config_given:
         request = resolve.for_restart(request, stored, run)
-    config, base = resolve.for_new_run(request)
+    restarted = None if request.config_given else before
+    config, base = resolve.for_new_run(request, restarted=restarted)
     mesh = _make_mesh(config, request)
-    corpora = open_corpora(config, None if request.config_given else before, request.chosen)
-    config = with_sentence_splitting(config, corpora.train)
-    record = RunRecord(flatten(config), request.recipe, corpora.train.fingerprint, corpora.absolute_names)
+    corpora = open_corpora(config, restarted, request.chosen)
+    if not base or base.decode.split_sentences is not None:  # T5's is None: each call's prefix decides
+        config = with_sentence_splitting(config, corpora.train)
+    chosen = sorted({*request.chosen, *(restarted.chosen if restarted else ())})
+    places = dict(corpora.absolute_names)
+    if base and not config.train.init_from.startswith("hf:"):
+        places["train.init_from"] = str(files.absolute(resolve.locate_base(config.train.init_from, restarted)))
+    record = RunRecord(flatten(config), request.recipe, chosen, corpora.train.fingerprint, places)
 
     is_begun = before is not None and _identity(before) == _identity(record)
     if not (is_begun or may_begin):
@@ -105,20 +129,22 @@ def _resume(request: Request, run: RunFolder, stored: Description) -> _OpenRun:
     config = resolve.for_resumed_run(request, stored, run)
     mesh = _make_mesh(config, request)
     corpora = _same_corpora(config, request, run, record)
-    config = with_sentence_splitting(config, corpora.train)
+    if stored.decode.split_sentences is not None:
+        config = with_sentence_splitting(config, corpora.train)
     tokenizer = native.read_tokenizer(run.path, stored)
 
+    places = record.absolute_names | corpora.absolute_names
     changeable = {key: value for key, value in flatten(config).items() if key not in resolve.FIXED}
-    record = dataclasses.replace(record, settings=record.settings | changeable, absolute_names=corpora.absolute_names)
+    record = dataclasses.replace(record, settings=record.settings | changeable, absolute_names=places)
     description = dataclasses.replace(stored, decode=config.decode, run=record)
     starts_again = config.train.init_from and not (run.steps() or run.weights.exists())
-    initial_params = load_model(config.train.init_from).params if starts_again else None
+    initial_params = load_model(resolve.locate_base(config.train.init_from, record)).params if starts_again else None
     return _OpenRun(config, description, mesh, corpora, tokenizer, initial_params)
 
 
 def _same_corpora(config: Config, request: Request, run: RunFolder, record: RunRecord) -> Corpora:
     """Where neither the run nor the user names the training text, it may still be the recipe's own."""
-    is_named = "data.train" in record.settings or "data.train" in request.chosen
+    is_named = record.is_complete or "data.train" in request.chosen
     try:
         corpora = open_corpora(config, record, request.chosen)
     except InputError:

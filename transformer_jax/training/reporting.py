@@ -84,8 +84,9 @@ class Reporter:
             log.info(f"step {step}/{self.steps}  {note}  {left} left")
         self.timed_from, self.clock = step, time.perf_counter()
 
-    def validation(self, step: int, scores: dict[str, float]) -> None:
-        self._write(step, scores)
+    def validation(self, step: int, scores: dict[str, float], record: bool) -> None:
+        if record:
+            self._write(step, scores)
         shown = (label.format(scores[key]) for key, label in VALIDATION_LABELS.items() if key in scores)
         log.info(f"step {step}/{self.steps}  validation: {', '.join(shown)}")
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 import logging
+from collections.abc import Collection
 from typing import Any
 
-from transformer_jax.config.recipes import read_request, recipe_names
+from transformer_jax import files
+from transformer_jax.config.recipes import read_request
 from transformer_jax.config.relevance import refuse_ignored
 from transformer_jax.config.request import Request, Values, flatten
 from transformer_jax.config.schema import DEFAULTS, KINDS, SHAPE, Config
@@ -13,13 +15,14 @@ from transformer_jax.layers.config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig
 from transformer_jax.storage import native
 from transformer_jax.storage.folders import load_model, split_step
-from transformer_jax.storage.native import Description
+from transformer_jax.storage.native import Description, RunRecord
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
 _EXECUTION = tuple(f"model.{name}" for name in EXECUTION_FIELDS)
+_READING = ("data.columns", "data.header", "data.encoding")
 _FIXED_TRAIN_FIELDS = ("batch_tokens", "seed", "init_from", "label_smoothing", "rdrop", "mask_rate")
 
 # What makes a run this run, besides its text. A resume may change every other setting.
@@ -37,29 +40,48 @@ def resolve_config(name: str, overrides: Values, command: str) -> Config:
     return for_new_run(read_request(name, overrides), command)[0]
 
 
-def for_new_run(request: Request, command: str = "train") -> tuple[Config, SavedModel | None]:
-    """The config, and the model of `train.init_from`, which keeps every setting of its own that the user leaves."""
+def for_new_run(
+    request: Request, command: str = "train", restarted: RunRecord | None = None
+) -> tuple[Config, SavedModel | None]:
+    """The config, and the model of `train.init_from`, which keeps every setting of its own that the user leaves.
+
+    What the user chose for a `restarted` run still counts.
+    """
     init_from = request.section("train").init_from
-    base = load_model(init_from) if init_from else None
+    base = load_model(locate_base(init_from, restarted)) if init_from else None
     if base:
         _check_shape(request, base.config, init_from)
         # Whether to split sentences depends on the text that it is trained on now.
         decode = dataclasses.replace(base.decode, split_sentences=None)
-        request = request.without(SHAPE).inheriting(_model_values(base.config) | flatten(decode, "decode."))
+        earlier = {key: restarted.settings[key] for key in restarted.chosen if key not in SHAPE} if restarted else {}
+        request = request.without(SHAPE).inheriting(_model_values(base.config) | flatten(decode, "decode.") | earlier)
     config = request.config()
     refuse_ignored(request, config, command)
     return config, base
 
 
+def locate_base(init_from: str, record: RunRecord | None) -> str:
+    """The MODEL where a run found it, which a relative name may not say from this directory."""
+    if record and record.settings["train.init_from"] == init_from:
+        place = record.absolute_names.get("train.init_from")
+        if place and files.absolute(split_step(place)[0]).exists():
+            return place
+    return init_from
+
+
 def for_resumed_run(request: Request, stored: Description, run: RunFolder) -> Config:
     """The stored settings, with the user's changes to those that may change. A change to another is refused."""
+    assert stored.run
     settings = _stored_settings(stored, run)
     _check_same_run(request, stored, settings, run)
     inherited = settings | _model_values(stored.model) | flatten(stored.decode, "decode.")
     if request.config_given:
-        inherited = {key: value for key, value in inherited.items() if key not in MACHINE}
+        # A whole command says anew what the user said of the text. The fingerprint then shows any difference.
+        unsaid = [key for key in _READING if key in stored.run.chosen]
+        unsaid += ["data.train"] if "data.train" in stored.run.chosen and request.values["data.train"] else []
+        inherited = {key: value for key, value in inherited.items() if key not in (*MACHINE, *unsaid)}
     config = request.without(FIXED).inheriting(inherited).config()
-    if "train.steps" in settings:  # or else the run is of an older format, and its first command must still resume it
+    if stored.run.is_complete:  # or else its first command, whatever that held, must still resume it
         refuse_ignored(request, config, accepted=settings)
     return config
 
@@ -67,42 +89,37 @@ def for_resumed_run(request: Request, stored: Description, run: RunFolder) -> Co
 def _check_same_run(request: Request, stored: Description, settings: Values, run: RunFolder) -> None:
     assert stored.run
     as_built = _model_values(stored.model)  # the tokenizer's real size, or the shape of `train.init_from`
+    if settings["train.init_from"]:
+        request = request.inheriting({k: v for k, v in as_built.items() if k in SHAPE or k not in stored.run.chosen})
+    asked = request.values
+    different = [key for key in FIXED if asked[key] not in (settings[key], as_built.get(key, settings[key]))]
+    compared = _compared(request, stored.run)
 
-    def differences(asked: Request) -> list[str]:
-        """The fixed settings that a run begun by that request would have otherwise."""
-        values = {**asked.defaults, **(as_built if settings["train.init_from"] else {}), **asked.chosen}
-        return [key for key in FIXED if values[key] not in (settings[key], as_built.get(key, settings[key]))]
-
-    def names_another_recipe() -> bool:
-        """An older format did not store its recipe's name, but a recipe that gives just its settings is the one."""
-        assert stored.run
-        if not (request.config_given and request.recipe):
-            return False
-        if not stored.run.legacy:
-            return request.recipe != stored.run.recipe
-        return any(not differences(request.inheriting(read_request(name).defaults)) for name in recipe_names())
-
-    different = differences(request)
-    refused = different if different and names_another_recipe() else [key for key in different if key in request.chosen]
-    if refused:
-        key = refused[0]
-        raise different_run(run, f"{key} was {settings[key]!r} and is now {request.values[key]!r}")
+    for key in different:
+        if key in compared:
+            raise different_run(run, f"{key} was {settings[key]!r} and is now {asked[key]!r}")
     held_out = _share(settings.get("data.val"))
-    if _share(request.chosen.get("data.val", held_out)) != held_out:
+    if "data.val" in compared and _share(asked["data.val"]) != held_out:
         raise different_run(run, f"data.val held out {held_out or 'none'} of its training text, which cannot change")
     if different and request.config_given:
         log.info(f"{run.name} keeps its own {', '.join(f'{key}={settings[key]}' for key in different)}.")
-    elif different and "train.steps" not in {
-        **settings,
-        **request.chosen,
-    }:
+    elif different and not stored.run.is_complete and "train.steps" not in request.chosen:
         raise not_stored(run)  # rather than take the default recipe's length
+
+
+def _compared(request: Request, record: RunRecord) -> Collection[str]:
+    """The settings in which the user, and not a change to a recipe or a default, would be making a difference."""
+    if not request.config_given:
+        return request.chosen
+    if request.recipe and request.recipe != record.recipe:
+        return KINDS
+    return {*request.chosen, *record.chosen}
 
 
 def for_restart(request: Request, stored: Description, run: RunFolder) -> Request:
     """A run that stopped before its first report has nothing to lose, so any of its settings may still change."""
     assert stored.run
-    if "data.train" not in stored.run.settings:
+    if not stored.run.is_complete:
         raise not_stored(run)
     return dataclasses.replace(request.inheriting(_stored_settings(stored, run)), recipe=stored.run.recipe)
 

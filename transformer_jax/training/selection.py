@@ -4,11 +4,14 @@ import logging
 import math
 from collections.abc import Sequence
 
+import jax
+import numpy as np
+
 from transformer_jax.config.schema import TrainConfig
 from transformer_jax.errors import InputError
-from transformer_jax.storage import checkpoints
+from transformer_jax.storage import checkpoints, native
 from transformer_jax.storage.native import Finish
-from transformer_jax.storage.run import RunFolder
+from transformer_jax.storage.run import RunFolder, averaged_steps
 from transformer_jax.storage.validations import Validations
 from transformer_jax.training.curves import draw_curves
 from transformer_jax.training.job import Job
@@ -17,40 +20,66 @@ from transformer_jax.training.reporting import VALIDATION_LABELS
 log = logging.getLogger(__name__)
 
 
-def comparable_validations(job: Job, run: RunFolder, step: int) -> Validations:
-    """The run's scores up to a checkpoint's step. On another validation set than the job's, there are none."""
-    if not job.validator:
-        return Validations()
-    stored = run.read_validations(step)
-    is_comparable = step > 0 and stored.validation_set == job.validator.identity
-    return stored if is_comparable else Validations(job.validator.identity, job.validator.metric)
-
-
 def is_out_of_patience(settings: TrainConfig, validations: Validations) -> bool:
     return settings.patience is not None and validations.since_improvement >= settings.patience
 
 
-def averaged_steps(settings: TrainConfig, last: int) -> list[int]:
-    """`last` and the regular checkpoints before it, so that a preemption does not change the finished model."""
-    regular = range(settings.checkpoint_every, last, settings.checkpoint_every)
-    return [*regular[max(0, len(regular) - settings.average + 1) :], last]
+def steps_to_average(settings: TrainConfig, last: int) -> list[int]:
+    return averaged_steps(last, settings.average, settings.checkpoint_every)
 
 
 def steps_to_keep(settings: TrainConfig, saved: Sequence[int], validations: Validations) -> list[int]:
     """Of the `saved` steps: the latest, the best, and those to average if the run ends now or later."""
-    wanted = {*saved[-settings.keep_checkpoints :], validations.best(among=saved), *averaged_steps(settings, saved[-1])}
+    wanted = {
+        *saved[-settings.keep_checkpoints :],
+        validations.best(among=saved),
+        *steps_to_average(settings, saved[-1]),
+    }
     return [step for step in saved if step in wanted]
 
 
 def check_average(job: Job, run: RunFolder, done: int, last: int) -> None:
-    """Refuses a `train.average` of the user's for which the run will not have the checkpoints."""
+    """Refuses a `train.average` that the user has just given and for which the run will not have the checkpoints."""
     settings, saved = job.config.train, run.steps()
-    count = sum(step > done or step in saved for step in averaged_steps(settings, last))
-    if "train.average" in job.chosen and count < settings.average:
+    count = sum(step > done or step in saved for step in steps_to_average(settings, last))
+    if "train.average" in job.changed and count < settings.average:
         raise InputError(
             f"train.average={settings.average} needs as many checkpoints, and at step {last:,} this run has {count} "
             f"that are train.checkpoint_every={settings.checkpoint_every} steps apart"
         )
+
+
+def revise_finished(job: Job, run: RunFolder, finish: Finish) -> None:
+    """With no step left to take, new `decode` settings, another `train.average` and a new best still apply."""
+    settings = job.config.train
+    has_new_decode = job.description.decode != native.read_description(run.path).decode
+    has_new_model = _needs_another_model(job, run, finish)
+    if has_new_model:
+        finish_run(job, run, finish.step)
+    if has_new_decode:
+        log.info(f"{run.name} now has the new decode settings.")
+    if has_new_model or has_new_decode:
+        run.update(job.description)
+    raised = "train.patience" if finish.step < job.steps and settings.patience else "train.steps"
+    log.info(f"{run.name} has already trained for {finish.step:,} steps. Raise {raised} to go on.")
+
+
+def _needs_another_model(job: Job, run: RunFolder, finish: Finish) -> bool:
+    settings = job.config.train
+    saved = [step for step in run.steps() if step <= finish.step]
+    if "train.average" not in job.chosen or settings.average == finish.average:
+        best = run.read_validations(finish.step).best(among=saved)
+        return settings.average == finish.average == 1 and best is not None and [best] != finish.checkpoints
+    check_average(job, run, finish.step, finish.step)
+    steps = [step for step in steps_to_average(settings, finish.step) if step in saved]
+    if len(steps) < settings.average:
+        log.info(f"{run.name} keeps its model: it has {len(steps)} of the {settings.average} checkpoints to average.")
+        return False
+    if finish.average is not None:
+        return True
+    # An older format does not say what its model is the mean of.
+    model = native.read_weights(run.path, job.config.model)
+    return not jax.tree.all(jax.tree.map(np.array_equal, model, run.average_params(steps)))
 
 
 def finish_run(job: Job, run: RunFolder, last: int) -> None:
@@ -63,7 +92,7 @@ def finish_run(job: Job, run: RunFolder, last: int) -> None:
         steps = [best]
         source = f"step {best}, the best in validation ({_score(validations, best)})"
     else:
-        steps = [step for step in averaged_steps(settings, last) if step in saved]
+        steps = [step for step in steps_to_average(settings, last) if step in saved]
         source = f"the mean of {len(steps)} checkpoints, steps {steps[0]} to {last}" if steps[1:] else f"step {last}"
     draw_curves(run, settings, last)
     run.finish(Finish(last, settings.average, steps))

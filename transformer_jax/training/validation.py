@@ -41,7 +41,8 @@ class Validator:
         count = config.train.bleu_sentences if config.model.kind == "encoder-decoder" else 0
         pairs = [example.texts for example in itertools.islice(corpus.read(), count)]
         scorer = Scorer([reference for _, reference in pairs], config.train.bleu_tokenizer) if pairs else None
-        return cls(f"{corpus.fingerprint}/{len(pairs)}", dataset, pairs, scorer)
+        search = dataclasses.astuple(config.decode) if pairs else ()
+        return cls("/".join(map(str, (corpus.fingerprint, len(pairs), *search))), dataset, pairs, scorer)
 
     @property
     def metric(self) -> str:
