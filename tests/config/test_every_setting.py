@@ -280,7 +280,8 @@ def test_a_setting_has_an_effect_or_is_refused(observe, baselines, name, kind, k
         baselines[identity] = observe(name, before, case.seen_in)
     assert not isinstance(baselines[identity], str), baselines[identity]
     has_an_effect = changed != baselines[identity]  # too long for pytest to show
-    assert has_an_effect
+    # `plan` takes a job that names an accelerator's kernels, and estimates it on the XLA path.
+    assert has_an_effect == ((name, key) not in [("plan", "model.attention"), ("plan", "model.row_kernels")])
 
 
 # A block is one layer, with nothing to arrange in a pattern or a loop. The kernels' cases need an interpreter.
