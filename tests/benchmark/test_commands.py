@@ -33,7 +33,7 @@ def test_a_benchmark_times_and_names_the_model_of_init_from(command, tmp_path):
 
 
 def test_plan_divides_the_state_over_the_devices(monkeypatch):
-    monkeypatch.setenv("TRANSFORMER_JAX_INTERPRET", "tpu")  # neither this nor a named kernel may get in its way
+    monkeypatch.setenv("TRANSFORMER_JAX_INTERPRET", "tpu")  # this may not get in its way
     shape = "--config.model.width=128", "--config.model.heads=4", "--config.train.batch_tokens=1024"
     found = json.loads(
         finish(
@@ -43,7 +43,7 @@ def test_plan_divides_the_state_over_the_devices(monkeypatch):
                 MICRO,
                 *shape,
                 "--config.mesh.fsdp=16",
-                "--config.model.attention=cudnn",
+                "--config.model.attention=xla",
                 "--devices",
                 16,
                 "--json",

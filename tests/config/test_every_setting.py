@@ -139,7 +139,7 @@ CASES = {
 OF_A_RUN = "data.* decode.* train.epochs train.*_every train.bleu_* train.patience train.keep_checkpoints train.average"
 REFUSED = {
     "train": [],
-    "plan": [*OF_A_RUN.split(), "model.start_token", "model.zero_outputs", "kernels.*"],
+    "plan": [*OF_A_RUN.split(), "model.start_token", "model.zero_outputs", "model.attention", "*kernels*"],
     "benchmark train": [*OF_A_RUN.split(), "model.start_token", "model.zero_outputs"],
     "benchmark decode": [
         *("data.*", "optimizer.*", "train.*", "decode.extra_length", "decode.split_sentences", "kernels.repeatable"),
@@ -280,8 +280,7 @@ def test_a_setting_has_an_effect_or_is_refused(observe, baselines, name, kind, k
         baselines[identity] = observe(name, before, case.seen_in)
     assert not isinstance(baselines[identity], str), baselines[identity]
     has_an_effect = changed != baselines[identity]  # too long for pytest to show
-    # `plan` takes a job that names an accelerator's kernels, and estimates it on the XLA path.
-    assert has_an_effect == ((name, key) not in [("plan", "model.attention"), ("plan", "model.row_kernels")])
+    assert has_an_effect
 
 
 # A block is one layer, with nothing to arrange in a pattern or a loop. The kernels' cases need an interpreter.

@@ -100,3 +100,17 @@ def test_t5_still_leaves_sentence_splitting_to_the_prefix(command, tmp_path):
         command, tmp_path / "run", *fine_tune(LLAMA.with_name("t5"), tmp_path / "run", tmp_path / "pairs.tsv")
     )
     assert record["decode"]["split_sentences"] is None
+
+
+@pytest.mark.parametrize(
+    ("header", "given", "read"),
+    [
+        ("alemán,inglés", "", "inglés,alemán"),
+        ("alemán,inglés", "alemán,inglés", "alemán,inglés"),
+        ("fr,it", "", "fr,it"),
+    ],
+)
+def test_a_table_is_read_in_the_direction_that_the_model_learned(command, tmp_path, header, given, read):
+    (tmp_path / "pairs.csv").write_text(f"{header}\n" + "Das Buch ist alt.,The book is old.\n" * 20, encoding="utf-8")
+    arguments = fine_tune(FIXTURES / "format3" / "run", tmp_path / "run", tmp_path / "pairs.csv", data_columns=given)
+    assert begun(command, tmp_path / "run", *arguments, "--config.data.header=true")["columns"].startswith(read)

@@ -141,3 +141,8 @@ def test_leaving_out_an_override_is_another_experiment(command, corpus, tmp_path
     for left_out in "train_label_smoothing", "data_val", "data_columns":
         rest = {key: value for key, value in settings.items() if key != left_out}
         assert_refused(command(*train_arguments(corpus, tmp_path, **rest)), "a different run")
+
+
+def test_a_backslash_is_refused_before_anything_is_written(command, corpus, tmp_path):
+    assert_refused(command(*train_arguments(corpus, tmp_path / "back\\slash")), "backslash")
+    assert not any(tmp_path.iterdir())

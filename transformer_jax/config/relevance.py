@@ -87,7 +87,7 @@ RULES = (
 )
 
 # Values that ask for nothing to be done, as the defaults do. They hold even where the setting means nothing.
-_OFF = {"train.bleu_sentences": 0, "decode.split_sentences": False}
+_OFF = {"train.bleu_sentences": 0, "decode.split_sentences": False, "model.attention": "xla"}
 
 _RUN_ONLY = (
     *(key for key in _section("data") if key != "data.max_length"),
@@ -100,7 +100,10 @@ _RUN_ONLY = (
 # For each command: the settings that it does not read, and what it does instead.
 UNREAD = {
     "train": ((), ""),
-    "plan": ((*_RUN_ONLY, *_section("kernels")), "compiles one training step, for no real device or text"),
+    "plan": (
+        (*_RUN_ONLY, *_section("kernels"), "model.attention", "model.row_kernels"),
+        "compiles one training step on the XLA path, for no real device or text",
+    ),
     "benchmark train": (_RUN_ONLY, "times one training step, on random tokens"),
     "benchmark decode": (
         (

@@ -60,6 +60,8 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The right to write. The system drops the lock when its process dies. A bucket has no locks."""
+        if "\\" in self.path.as_posix():  # TensorStore takes it for a slash, and would write outside the run
+            raise InputError(f"{self.path} has a backslash in it, which checkpoints cannot: choose another --workdir")
         description = self.description()  # another's folder is refused before anything in it is touched
         is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)

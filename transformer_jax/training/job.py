@@ -23,7 +23,7 @@ from transformer_jax.storage.folders import load_model
 from transformer_jax.storage.native import Description, RunRecord
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import resolve
-from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
+from transformer_jax.training.corpora import Corpora, columns_of_base, open_corpora, with_sentence_splitting
 from transformer_jax.training.validation import Validator
 
 log = logging.getLogger(__name__)
@@ -94,6 +94,14 @@ def _begin(request: Request, run: RunFolder, stored: Description | None, may_beg
     config, base = resolve.for_new_run(request, restarted=restarted)
     mesh = _make_mesh(config, request)
     corpora = open_corpora(config, restarted, request.chosen)
+    if (
+        base
+        and not config.data.columns
+        and (columns := columns_of_base(corpora.train, config.model.kind, base.columns))
+    ):
+        log.info(f"{config.train.init_from} was trained the other way round, so this run takes data.columns={columns}.")
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, columns=columns))
+        corpora = open_corpora(config, restarted, request.chosen)
     if not base or base.decode.split_sentences is not None:  # T5's is None: each call's prefix decides
         config = with_sentence_splitting(config, corpora.train)
     chosen = sorted({*request.chosen, *(restarted.chosen if restarted else ())})
