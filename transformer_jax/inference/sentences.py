@@ -25,12 +25,24 @@ _WORDS = {language: frozenset(words.split()) for language, words in _COMMON_WORD
 _DOTTED_ORDINALS = ("de", "pl", None)  # 19. Jahrhundert. So do many of the languages that are not told apart here
 _SCRIPTS = {"ru": regex.compile(r"\p{Cyrillic}{3}"), "el": regex.compile(r"\p{Greek}{3}")}
 
+# German abbreviations that sentencex does not know.
+_BEFORE_NUMBERS = "inkl|exkl|zzgl|max|mind|geb|gest|insg|tägl|mtl|febr|ziff|gem|bspw"
+
 # What sentencex would miss a sentence's end at, and is shown as letters instead: everyday words that it takes for
-# abbreviations, as of Maine or Michigan, a number after a long word, lower case after a question, and iPhone.
+# abbreviations, as of Maine or Michigan, a number after a word, lower case after a question, and iPhone.
 _MISLEADING = regex.compile(
-    r"(?<![\w.])(?:me|ill|fed|miss|may|art|no|OK|mich|mag|Bart)(?= ?\.\s+\P{N})|(?<=\p{L}{5}\. )\d|(?<=[?!] )\p{Ll}"
-    r"|(?<=\. )\p{Ll}(?=\p{Lu})"
+    r"(?<![\w.])(?:me|ill|fed|miss|may|art|no|OK|mich|mag|Bart)(?= ?\.\s+\P{N})"
+    rf"|(?<!\b(?i:{_BEFORE_NUMBERS})\. )(?<=(?:\p{{L}}{{5}}|\p{{Ll}}{{3}})\. )\d"
+    r"|(?<=\b\p{Ll}{2}\. )\d(?=\d?\. \p{Lu})"
+    r"|(?<=[?!] )\p{Ll}|(?<=\. )\p{Ll}(?=\p{Lu})"
 )
+# So are the marks that it would pair up although they quote nothing. Each pattern first skips the real quotations.
+_INCH_MARK = regex.compile(r'(?<!\d)["“”„][^"“”„]*+["“”](*SKIP)(*FAIL)|(?<=\d)["“”]')
+_APOSTROPHE = regex.compile(  # '90s and girls' look like a quotation, so one counts only if it ends in punctuation
+    r"(?<!\w)['\u2018\u201a](?:[^'\u2018\u2019\u201a]|\b['\u2019]\b)*+(?<=\p{P})['\u2018\u2019](?!\w)(*SKIP)(*FAIL)"
+    r"|\b['\u2018\u2019]\B|\B['\u2018\u2019\u201a]\b"
+)
+_EMOTICON = regex.compile(r"(?:[:;]|(?<!\S)=)['-]?(?:\(++|\)++|[][])(?=[\s.,!?]|$)")  # ends a sentence
 
 # How a text may end where sentencex has split it. `(?r)` matches from the right.
 _TITLE = regex.compile(r"(?r)\b[B-DF-HJ-NP-TV-XZ][b-df-hj-np-tv-xz]{1,3}\.\s*$")  # no vowel: Ft., Sgt., Mr.
@@ -48,6 +60,8 @@ _LETTER = regex.compile(r"&\w+;(*SKIP)(*FAIL)|\p{L}")
 _ENCLOSING_MARK = regex.compile(r"""(?!\b['\u2019]\b)["'\p{Ps}\p{Pe}\p{Pi}\p{Pf}]""")  # but no apostrophe
 _CLOSING_MARKS = regex.compile(r"""[\p{Pe}\p{Pf}]*(?:["'\p{Pi}]+(?=\s|$))?\s*""")
 _QUOTATION = regex.compile(r"""["'\p{Ps}\p{Pi}\p{Pf}].*["'\p{Pe}\p{Pi}\p{Pf}]\s*""")
+_BRACKETED_SENTENCE = regex.compile(r"[(\[\uff08][^)\]\uff09]*\p{Sentence_Terminal}")
+_LIST_NUMBER = regex.compile(r"\d{1,2}\.\s+")
 _UNSPACED_END = regex.compile(r"(?r)(?:[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}]\p{P}|[。｡\uff01\uff1f])\p{P}*$")
 
 
@@ -57,7 +71,7 @@ def split_sentences(line: str) -> list[str]:
     sentences = []
     for part in _cut(line, _ends(line, language), language) if len(line) <= LONG_LINE else [line]:
         # sentencex keeps a quotation in one piece. That suits a few words, but most of a speech would be lost.
-        if len(part) > LONG_SENTENCE or _QUOTATION.fullmatch(part):
+        if len(part) > LONG_SENTENCE or _QUOTATION.fullmatch(part) or _BRACKETED_SENTENCE.match(part):
             sentences += _cut(part, _ends_in_quotations(part, language), language)
         else:
             sentences.append(part)
@@ -85,7 +99,9 @@ def _language(line: str) -> str | None:
 
 def _ends(text: str, language: str | None) -> list[int]:
     """Where sentencex ends each sentence, with the spaces that follow it."""
-    text = _MISLEADING.sub(lambda found: "A".ljust(len(found[0]), "a"), text)
+    text = _EMOTICON.sub(lambda found: "!".rjust(len(found[0]), "A"), text)
+    for pattern in _MISLEADING, _INCH_MARK, _APOSTROPHE:
+        text = pattern.sub(lambda found: "A".ljust(len(found[0]), "a"), text)
     # Its English rules know the most titles and initials, so they must agree. But they lack the Greek question mark.
     rules = {language} if language == "el" else {language or "en", "en"}
     ends = ({found["end_index"] for found in sentencex.get_sentence_boundaries(name, text)} for name in rules)
@@ -104,10 +120,12 @@ def _cut(text: str, ends: Sequence[int], language: str | None) -> list[str]:
     places = sorted({0, *ends, len(text)})
     parts = [text[start:end] for start, end in itertools.pairwise(places)]
     cuts, first_letter = [0], None
-    for place, (before, after) in zip(places[1:], itertools.pairwise(parts), strict=False):
+    for index, (before, after) in enumerate(itertools.pairwise(parts), 1):
+        if _LIST_NUMBER.fullmatch(after):  # it starts the item that follows
+            after = "".join(parts[index : index + 2])
         first_letter = first_letter or _LETTER.search(before)
         if first_letter and _is_boundary(first_letter[0], before, after, language):
-            cuts.append(place)
+            cuts.append(places[index])
             first_letter = None
     return [text[start:end] for start, end in itertools.pairwise([*cuts, len(text)])]
 
