@@ -22,6 +22,7 @@ from transformer_jax.storage.folders import export_model, load_model
 
 CLEAN = "The café sat 10² on\u200d the\u200c mat."
 NOISY = " The\u00a0cafe\u0301  s\u00adat\t10² \u200b on\u200d the\u200c\u202fm\ufeffat.\u3000"
+NOISY += "\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069\u061c\u2060"
 TAGGED = [">>de<< The cat", ">>de<<The cat", ">>pt_BR<< The cat"]
 
 
@@ -84,6 +85,7 @@ def test_a_language_tag_is_one_token_as_marians_tokenizer_expects(marian):
     assert source_ids(pieces, TAGGED) == [[vocabulary[tag], *rest] for tag in (">>de<<", ">>de<<", ">>pt_BR<<")]
     texts = [*TAGGED, ">>fr<< was never trained on"]
     assert file_ids(marian, texts) == source_ids(pieces, texts)
+    assert pieces.decode(source_ids(pieces, ["The >>de<< cat"])) == ["The >>de<< cat"]  # past the start, it is text
 
 
 @pytest.mark.parametrize("name", ["t5", "marian"])

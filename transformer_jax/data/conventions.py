@@ -7,7 +7,10 @@ from typing import Any
 
 FILE = "conventions.json"
 SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # all that `str.split` splits at
-INVISIBLE = "\u00ad\u200b\ufeff"  # soft hyphen, zero-width space, stray byte order mark. Joiners carry meaning.
+INVISIBLE = (  # but not the zero-width joiner and non-joiner, which are part of a word's spelling
+    "\u00ad\u200b\u2060\ufeff"  # soft hyphen, zero-width space, word joiner, stray byte order mark
+    "\u061c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"  # marks of writing direction
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
