@@ -100,3 +100,33 @@ def test_attention_compiles_once_for_texts_of_like_length(caplog):
         model.attention(LINE)
         model.attention("The man")
     assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model.translate({"en": LINE}), "not a dict"),
+        (lambda model: model.translate(np.array([[LINE, LINE]])), "one column"),
+        (lambda model: model.translate(None), "list of strings"),
+        (lambda model: model.evaluate(("a.en", "a.de")), '"a.en,a.de"'),
+        (lambda model: model.evaluate("demo:val", columns=["en", "de"]), '"en,de"'),
+        (lambda model: model.evaluate("demo:val", encoding=None), "encoding: None"),
+        (lambda model: model.evaluate("demo:val", header="no"), "header"),
+        (lambda model: model.evaluate("demo:val", bleu_tokenizer=None), "None"),
+        (lambda _: tj.load(None), "model: None"),
+        (lambda _: tj.load(EXPORT, mesh=3), "mesh"),
+        (lambda _: tj.load(EXPORT, mesh={"tensor": "2"}), "mesh.tensor"),
+        (lambda _: tj.load(EXPORT, dtype=None), "dtype"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_an_input_error(call, message):
+    with pytest.raises(tj.InputError, match=message):
+        call(tj.load(EXPORT))
+
+
+@pytest.mark.parametrize(("name", "array"), [("tokens", np.ones((3, 4))), ("tokens", None), ("token", np.ones(1))])
+def test_a_weight_that_does_not_fit_the_model_is_named(name, array):
+    model = tj.load(EXPORT)
+    model.params["embedding"][name] = array
+    with pytest.raises(tj.InputError, match=f"embedding/{name},"):
+        model.translate([LINE])

@@ -1,7 +1,8 @@
 """What is asked of the texts that go into a model, and of the numbers that come out."""
 
+import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -15,6 +16,9 @@ def checked_texts(texts: Iterable[str], where: Where) -> list[str]:
     """A list from any iterable of strings, such as a generator or a table's column."""
     if isinstance(texts, str):
         raise TypeError("give a list of strings, not one string")
+    if isinstance(texts, Mapping) or getattr(texts, "ndim", 1) != 1 or not isinstance(texts, Iterable):
+        # A dict or a whole table would give the names of its columns.
+        raise InputError(f"give a list of strings or one column of a table, not a {type(texts).__name__}")
     return [checked_text(text, where(index)) for index, text in enumerate(texts)]
 
 
@@ -25,6 +29,12 @@ def checked_text(text: str, name: str) -> str:
         return text.encode().decode()  # a plain str, which NumPy's are not
     except UnicodeEncodeError as error:
         raise InputError(f"{name}: U+{ord(text[error.start]):04X} is a lone surrogate, not a character") from None
+
+
+def checked_path(path: str | os.PathLike, name: str) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"{name}: {reprlib.repr(path)} is not a string or a path")
+    return os.fspath(path)
 
 
 def require_finite(results: np.ndarray | float) -> None:

@@ -22,7 +22,7 @@ from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.errors import InputError
 from transformer_jax.inference import encoder, generate, inspect, score, search, translate
 from transformer_jax.inference.bleu import Scorer
-from transformer_jax.inference.checks import checked_text, checked_texts, require_finite
+from transformer_jax.inference.checks import checked_path, checked_text, checked_texts, require_finite
 from transformer_jax.inference.shapes import Where, encode_within, line_number
 from transformer_jax.inference.sources import SourceReader
 from transformer_jax.inference.weights import DeviceWeights
@@ -229,7 +229,12 @@ class Model:
             self.require("encoder-decoder", "a prefix, a beam, sentence splitting or a BLEU tokenizer")
         prefix = checked_text(prefix, "the prefix")
         decode = self._decode_with(beams=beams, split_sentences=split_sentences)
-        opened = open_corpus(os.fspath(corpus), self.config.kind, columns, header, encoding, trained_on=self.columns)
+        corpus = checked_path(corpus, 'the corpus, such as "a.tsv" or "a.en,a.de"')
+        columns = checked_text(columns, 'columns, such as "en,de"')
+        encoding = checked_text(encoding, "the encoding")
+        if header not in (None, True, False):
+            raise InputError(f"header must be True, False or None, not {header!r}")
+        opened = open_corpus(corpus, self.config.kind, columns, header, encoding, trained_on=self.columns)
         if self.config.kind == "encoder-decoder":
             return self._translator_scores(opened, self._reader(prefix, split_sentences), decode, bleu_tokenizer)
         return self._likelihood_scores(opened)
@@ -276,13 +281,18 @@ def load(
     On an accelerator, each new shape of input first has its kernels checked and timed, unless `tune` is false.
     """
     devices = None if mesh is None else _mesh_from(mesh)
-    saved = load_model(name)
-    config = dataclasses.replace(saved.config, dtype=dtype)  # type: ignore[arg-type]
+    saved = load_model(checked_path(name, "the model"))
+    try:
+        config = dataclasses.replace(saved.config, dtype=dtype)  # type: ignore[arg-type]
+    except ValueError as error:
+        raise InputError(str(error)) from None
     return Model(dataclasses.replace(saved, config=config), devices, tune)
 
 
 def _mesh_from(sizes: Mapping[str, int]) -> Mesh:
-    if wrong := sorted(set(sizes) - set(sharding.AXES)):
+    if not isinstance(sizes, Mapping):
+        raise InputError(f'a mesh gives the size of each axis, as {{"tensor": 4}} does, and cannot be {sizes!r}')
+    if wrong := [axis for axis in sizes if axis not in sharding.AXES]:
         raise InputError(f"a mesh has no axis {wrong[0]!r}: its axes are {', '.join(sharding.AXES)}")
     try:
         axes = MeshConfig(**sizes)

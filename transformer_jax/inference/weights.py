@@ -6,13 +6,15 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from transformer_jax import sharding
+from transformer_jax.errors import InputError
 from transformer_jax.kernels.loss import VOCABULARY_MULTIPLE
 from transformer_jax.layers.stack import unstack
-from transformer_jax.models import ModelConfig
+from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.folders import check_finite
 
 
@@ -23,6 +25,7 @@ class DeviceWeights:
     """
 
     def __init__(self, params: PyTree, config: ModelConfig, mesh: Mesh) -> None:
+        _check_shapes(params, config)
         check_finite(params, "the model")
         self.variables = inference_variables(params, config, mesh)
         self._config = config
@@ -40,6 +43,18 @@ class DeviceWeights:
     @functools.cached_property
     def decoding_variables(self) -> PyTree:
         return with_output_matrix(self.variables, self._config, self._mesh)
+
+
+def _check_shapes(params: PyTree, config: ModelConfig) -> None:
+    needed = traverse_util.flatten_dict(param_shapes(config), sep="/")
+    found = traverse_util.flatten_dict(params, sep="/")
+    for path in needed | found:
+        if path not in needed:
+            raise InputError(f"params has {path}, which is no weight of this model")
+        shape = getattr(found.get(path), "shape", None)
+        if shape != needed[path].shape:
+            problem = "there is none" if shape is None else f"it has {shape}"
+            raise InputError(f"params needs an array of the shape {needed[path].shape} at {path}, but {problem}")
 
 
 def inference_variables(params: PyTree, config: ModelConfig, mesh: Mesh) -> PyTree:
