@@ -1,5 +1,6 @@
 """`--output` loses nothing: not the input, not a log that is appended to, and not a protected file."""
 
+import gzip
 import os
 import shutil
 import sys
@@ -64,6 +65,22 @@ def test_a_file_of_the_model_is_refused_as_the_output(command, blank, tmp_path):
         assert_refused(command("translate", model, "--input", blank, "--output", model / file.name), "of the model")
     for _ in range(2):
         assert command("translate", model, "--input", blank, "--output", model / "test.de")[0] == 0
+
+
+def test_no_command_writes_over_a_file_of_the_run(command, blank, tmp_path):
+    run = shutil.copytree(FIXTURES / "format3" / "run", tmp_path / "run[1]")
+    stored = next(path for path in (run / "checkpoints").rglob("*") if path.is_file())
+    for file in run / "metrics.jsonl", run / "validations.json", run / "params.safetensors", stored:
+        content = file.read_bytes()
+        (link := tmp_path / f"{file.name}.svg").symlink_to(file)
+        assert_refused(command("translate", run, "--input", blank, "--output", file), "of the model")
+        assert_refused(command("attention", run, "a", "--output", link), "of the model")
+        assert file.read_bytes() == content
+
+
+def test_an_output_named_gz_is_gzipped(command, blank, tmp_path):
+    assert command("translate", EXPORT, "--input", blank, "--output", tmp_path / "out.gz")[0] == 0
+    assert gzip.decompress((tmp_path / "out.gz").read_bytes()) == b"\n\n"
 
 
 def test_a_read_only_output_is_refused(command, blank, tmp_path):

@@ -2,7 +2,7 @@
 
 import argparse
 
-from transformer_jax.cli import options
+from transformer_jax.cli import options, streams
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,5 +16,6 @@ def run(args: argparse.Namespace) -> None:
 
     pictures.file_format(args.output)
     model = options.load_model(args)
+    streams.refuse_model_file(args.output, args.model, model.tokenizer.files())
     pictures.check_length(len(model.tokenizer.encode([args.text])[0]))
     pictures.draw_attention(model.attention(args.text), args.output)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gzip
 import io
 import os
 import stat
@@ -39,7 +40,12 @@ def output_lines(path: str | None, input_path: str | None) -> Iterator[Callable[
     read, written = _regular_file(input_path, sys.stdin), _regular_file(path, sys.stdout)
     if read and written and os.path.samestat(read, written):
         raise InputError(f"{'stdout' if path in STANDARD else path} is the input file too: write to another file")
-    with contextlib.nullcontext(sys.stdout.buffer) if path in STANDARD else open_output(str(path)) as file:
+    with contextlib.ExitStack() as stack:
+        file: IO[bytes] | gzip.GzipFile = (
+            sys.stdout.buffer if path in STANDARD else stack.enter_context(open_output(str(path)))
+        )
+        if path and Path(path).suffix.lower() == ".gz":
+            file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file, mtime=0))
 
         def write(lines: Sequence[str]) -> None:
             file.write("".join(line + "\n" for line in lines).encode())
@@ -49,10 +55,20 @@ def output_lines(path: str | None, input_path: str | None) -> Iterator[Callable[
 
 
 def refuse_model_file(path: str | None, model: str, tokenizer_files: Iterable[str]) -> None:
-    """A command reads its MODEL too, so no file of that may be its output."""
-    folder = Path(model if Path(model).exists() else model.rpartition("@")[0] or model).expanduser()
-    own = [*(folder / name for name in (*tokenizer_files, "model.json", "config.json")), *folder.glob("*.safetensors")]
-    if path and Path(path).exists() and any(file.exists() and file.samefile(path) for file in own):
+    """A command's output may be no file of its MODEL, nor one that training keeps beside it."""
+    from transformer_jax import files
+    from transformer_jax.storage.folders import split_step
+    from transformer_jax.storage.run import RunFolder
+
+    if path in STANDARD or not files.is_local(model):
+        return
+    run = RunFolder(split_step(model)[0])
+    names = *tokenizer_files, "model.json", "config.json", "generation_config.json"
+    own = [*(run.path / name for name in names), *run.path.glob("*.safetensors*")]
+    own += [run.metrics, run.validations, run.curves, run.kernels, run.checkpoints, run.tokens, run.tensorboard]
+    output = Path(os.path.realpath(str(path)))
+    places = [place for place in (output, *output.parents) if place.exists()]
+    if any(place.samefile(Path(file)) for file in own if file.exists() for place in places):
         raise InputError(f"{path} is a file of the model: write to another file")
 
 
