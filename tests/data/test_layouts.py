@@ -85,7 +85,7 @@ BESIDE_PAIRS = {
     "labels": ("a.tsv", rows("<odd>\t<en>\t<de>")),
     "a constant sentence": ("a.tsv", rows("Translate this, please.\t<en>\t<de>")),
     "an unnamed index": ("a.csv", rows("<i>,<en>,<de>", ",en,de")),
-    "ids of letters": ("a.csv", rows("<en>,<de>,x<odd>", "article,highlights,id")),
+    "ids of letters": ("a.csv", rows("<en>,<de>,x<odd>", "document,summary,id")),
     "notes": ("a.csv", rows("Note <i> is here.,<en>,<de>", "Bemerkung,English,German")),
     "the target first": ("a.csv", rows("de,<de>,en,<en>", "tgt_lang,target_text,src_lang,source_text")),
     "credits": ("a.tsv", rows("<en>\t<de>\t" + CREDITS.format(i="<i>"))),
@@ -93,6 +93,15 @@ BESIDE_PAIRS = {
     "a title": ("a.csv", "Sentences,\n,\n" + rows("<en>,<de>", "en,de")),
     "Excel's separator": ("a.csv", "sep=;\n" + rows("<en>;<de>")),
     "groups of columns": ("a.csv", "Details,,Values\n" + rows("<i>,<en>,<de>", "id,en,de")),
+    "verses": ("a.tsv", rows("1 Samuel 3:<i>\t<en>\t<de>")),
+    "dates in words": ("a.tsv", rows("Mon Apr 0<i> 22:19:00 PDT 2009\t<en>\t<de>")),
+    "segments": ("a.csv", rows("<de>,<en>", "Target segment,Source segment")),
+    "codes with scripts": ("a.csv", rows("<en>,<de>", "eng_Latn,kab_Latn")),
+    "two scripts": ("a.csv", rows("<en>,<de>", "zh-Hans,zh-Hant")),
+    "a rare language": ("a.jsonl", rows('{"en": "<en>", "gsw": "<de>"}')),
+    "numbered names": ("a.csv", rows("<en>,<de>", "sentence1,sentence2")),
+    "pandas' names": ("a.csv", rows("<en>,<de>", "0,1")),
+    "pandas' names and index": ("a.csv", rows("<i>,<en>,<de>", ",0,1")),
     "a total": ("a.csv", rows("<i>,<en>,<de>", "n,en,de") + "15,,\n"),
 }
 
@@ -136,6 +145,117 @@ def test_an_unclear_table_is_refused_with_its_columns(read, name, content, kind,
 @pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
 def test_an_instruction_and_its_input_are_the_prompt(read, name, content, kind):
     assert read(name, content, kind) == [[f"Translate.\n\n{en}", de] for en, de in PAIRS]
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["reply,message", "chosen,rejected", "highlights,article", "query,question", "article,source", "user,answer"],
+)
+@pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
+def test_a_named_pair_is_refused_unless_its_names_give_the_direction(read, names, kind):
+    first, second = names.split(",")
+    content = rows(json.dumps({first: "<de>", second: "<en>", "db_id": "x<i>"}))
+    with pytest.raises(InputError, match=rf"names do not settle.*data\.columns.*1 '{first}': 'Ich mag Tee.'"):
+        read("a.jsonl", content, kind)
+    assert read("a.jsonl", content, kind, columns=f"{second},{first}") == PAIRS
+
+
+@pytest.mark.parametrize("header", [None, True])
+def test_a_header_that_only_mentions_the_sides_is_refused(read, header):
+    with pytest.raises(InputError, match=r"data\.columns" if header else r"data\.header"):
+        read("a.csv", rows("<de>,<en>", "Target string,Source string"), header=header)
+
+
+@pytest.mark.parametrize(("answer", "prompt"), [("assistant", "user"), ("bot", "human")])
+def test_an_assistant_answers_its_user(read, answer, prompt):
+    assert read("a.jsonl", rows(json.dumps({answer: "<de>", prompt: "<en>"})), "decoder") == PAIRS
+
+
+@pytest.mark.parametrize("label", ["Genesis 1:<i>", "Mon Apr 0<i> 22:19:00 PDT 2009", "Jan 1<i>, 2000"])
+def test_dates_and_ids_with_spaces_are_not_text(read, label):
+    content = rows(f"{label}\t<en>").replace(".", "")
+    for kind in "encoder-decoder", "decoder":
+        with pytest.raises(InputError, match=r"data\.columns"):
+            read("a.tsv", content, kind)
+    assert read("a.tsv", content, "encoder") == [[text.rstrip(".")] for (text,) in DOCUMENTS]
+
+
+def test_two_numbered_columns_are_a_pair(read):
+    assert read("a.tsv", rows("Room <i>\tZimmer <i>")) == [[f"Room {i}", f"Zimmer {i}"] for i in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", rows('{"task": "<odd>", "input": "<en>", "output": "<de>"}')),
+        ("a.csv", rows("<en>,<odd>,<i>,A", "question,A,B,answer")),
+        ("a.csv", "task,input,output\n" + rows("one,<en>,<de>") * 50 + rows("two,<en>,<de>")),
+    ],
+    ids=["a task", "choices", "sorted by task"],
+)
+@pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
+def test_an_unknown_column_that_varies_beside_a_prompt_is_refused(read, name, content, kind):
+    with pytest.raises(InputError, match=r"data\.columns"):
+        read(name, content, kind)
+
+
+def test_constants_and_metadata_beside_a_prompt_are_left_out(read):
+    row = '{"batch": "first", "source": "<odd>", "category": "<odd>", "input": "<en>", "output": "<de>"}'
+    assert read("a.jsonl", rows(row), "decoder") == PAIRS
+
+
+@pytest.mark.parametrize("first", ["<odd>", "<i>"])
+@pytest.mark.parametrize("kind", ["decoder", "encoder"])
+def test_a_table_named_txt_is_not_running_text(read, first, kind):
+    content = rows(f"{first}\t<en>")
+    with pytest.raises(InputError, match=r"a\.txt, line 1: tabs.*data\.columns.*text:"):
+        read("a.txt", content, kind)
+    assert read("a.txt", content, kind, columns="2") == DOCUMENTS
+    assert texts(open_corpus("text:a.txt", kind)) == texts(open_corpus("a.txt", kind, legacy=True)) == [[content]]
+
+
+@pytest.mark.parametrize("content", [rows("\t<en>"), rows("\tx<i>"), rows("<en>\t<de>"), rows("<i>\t<en>") + "End\n"])
+def test_running_text_may_have_tabs(read, content):
+    assert read("a.txt", content, "decoder") == [[content]]
+
+
+def test_a_refusal_says_what_is_unclear_about_one_text(read):
+    with pytest.raises(InputError, match="column 3 holds text, but it is not clear whether others belong"):
+        read("a.tsv", rows("<i>\teng\t<en>"), "decoder")
+
+
+def test_a_folder_and_a_mix_of_forms_are_refused(write):
+    write("mix/a.jsonl", rows('{"text": "<en>"}'))
+    write("mix/_SUCCESS", "")
+    assert [text for text in texts(open_corpus("mix/*", "decoder")) if any(text)] == DOCUMENTS
+    write("mix/README.md", "My corpus.\n")
+    with pytest.raises(InputError, match=r"folder.*'mix/\*'"):
+        open_corpus("mix", "decoder")
+    with pytest.raises(InputError, match=r"a\.jsonl is a table but mix/README\.md is running text"):
+        open_corpus("mix/*", "decoder")
+
+
+@pytest.mark.parametrize(
+    ("train", "source", "target"),
+    [
+        ("train.en,train.de", "val.en.txt", "val.de.txt"),
+        ("train.en,train.de", "dev.eng_Latn", "dev.deu_Latn"),
+        ("train.en,train.de", "en/val.txt", "de/val.txt"),
+        ("train.en,train.de", "val.de-en.en", "val.de-en.de"),
+        ("en/train.txt,de/train.txt", "val_en.txt", "val_de.txt"),
+        ("train.zh-Hans,train.zh-Hant", "val.zh-Hans", "val.zh-Hant"),
+        ("train.src,train.tgt", "source.txt", "target.txt"),
+    ],
+)
+def test_what_tells_aligned_files_apart_binds_their_direction(write, train, source, target):
+    for name, template in zip([*train.split(","), source, target], ["<en>", "<de>"] * 2, strict=True):
+        write(name, rows(template))
+    trained = open_corpus(train, "encoder-decoder")
+    assert texts(open_validation(f"{source},{target}", trained)) == PAIRS
+    with pytest.raises(InputError, match="trained on") as refusal:
+        open_validation(f"{target},{source}", trained)
+    advised = str(refusal.value).rpartition("--columns ")[2]
+    assert texts(open_corpus(f"{target},{source}", "encoder-decoder", advised, trained_on=trained.columns)) == BACKWARDS
 
 
 def test_a_prompt_is_joined_from_the_parts_that_a_row_has(read):

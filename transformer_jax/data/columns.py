@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from transformer_jax.data.column_names import PROMPT_PARTS, language, role
+from transformer_jax.data.column_names import PROMPT_PARTS, language, role, side
 from transformer_jax.data.tables import Layout, Picked
 
 TEXT_COUNTS = {"encoder-decoder": (2,), "decoder": (1, 2), "encoder": (1,)}
@@ -50,9 +50,11 @@ class Request:
         ours, theirs = split_columns(columns.casefold()), split_columns(self.bound_names.casefold())
         if len(ours) != 2 or len(theirs) != 2:
             return False
+        if ours[0] == theirs[1] or ours[1] == theirs[0]:
+            return True
         if all(map(language, ours + theirs)):
             return list(map(language, ours)) != list(map(language, theirs))
-        return ours[0] == theirs[1] or ours[1] == theirs[0]
+        return all(side(our) * side(their) == -1 for our, their in zip(ours, theirs, strict=True))
 
     def bind(self, layout: Layout) -> str:
         """The names in use, and then the user's numbers, which serve for files that lack those names: `de,en|2,1`."""

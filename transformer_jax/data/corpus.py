@@ -12,7 +12,7 @@ from typing import NamedTuple
 from transformer_jax.data import corpus_files, demo, tfds
 from transformer_jax.data.columns import Request, is_by_number, spell_columns, split_columns
 from transformer_jax.data.corpus_files import PLAIN_TEXT_ADVICE, TABLE_SUFFIXES, suffix
-from transformer_jax.data.layout import guess_layout
+from transformer_jax.data.layout import guess_layout, refuse_table_as_text
 from transformer_jax.data.legacy import stored_layout, stored_table
 from transformer_jax.data.lines import check_encoding, read_lines
 from transformer_jax.data.tables import COLUMNS_SETTING, HEADER_SETTING, DelimitedTable, Layout, Rows, Table, read_table
@@ -116,6 +116,8 @@ def _open(name: str, request: Request, train: Corpus | None = None) -> Corpus:
             corpus = _from_aligned(name, sides[0].files, sides[1].files, request, as_text, inherits=bool(train))
         else:
             sources = [_source(path, request, as_text) for path in sides[0].files]
+            if not request.legacy:
+                _refuse_mixed_forms(name, sources)
             corpus = _from_sources(name, sources, request)
         corpus = dataclasses.replace(corpus, files=[path for side in sides for path in side.files])
         absolute_name = "text:" * as_text + ",".join(side.absolute_name for side in sides)
@@ -162,6 +164,17 @@ def _from_sources(name: str, sources: Sequence[Table | Path], request: Request) 
     )
 
 
+def _refuse_mixed_forms(name: str, sources: Sequence[Table | Path]) -> None:
+    """Refuses running text among tables, such as the README beside a dataset's shards."""
+    tables = [source for source in sources if not isinstance(source, Path)]
+    documents = [source for source in sources if isinstance(source, Path) and source.stat().st_size]
+    if tables and documents:
+        raise InputError(
+            f"{name}: {tables[0].name} is a table but {documents[0]} is running text; narrow the pattern to one form. "
+            f"{PLAIN_TEXT_ADVICE}"
+        )
+
+
 def _check_first_row(name: str, layout: Layout, first: Layout, request: Request) -> None:
     """Refuses what would be a header of unknown words, such as `Ziel,Quelle` after `Quelle,Ziel`."""
     row = layout.possible_header
@@ -206,6 +219,8 @@ def _source(path: Path, request: Request, as_text: bool) -> Table | Path:
         )
     if request.columns and not request.legacy:
         raise InputError(f"{path}: running text has no columns, so {COLUMNS_SETTING} does not apply")
+    if not (as_text or request.legacy):
+        refuse_table_as_text(DelimitedTable(path, request.encoding, is_csv=False))
     return path
 
 
@@ -241,12 +256,13 @@ def _from_aligned(
     if 2 not in request.counts or (not (as_text or request.legacy) and any(suffix(f) in TABLE_SUFFIXES for f in files)):
         raise InputError(f"{name}: a comma joins two aligned plain-text files; for several files use a * pattern")
     extensions = [Path(side[0].name.lower().removesuffix(".gz")).suffix[1:] for side in (sources, targets)]
-    if not inherits and list(split_columns(request.columns.casefold())) not in ([], ["1", "2"], extensions):
+    names = corpus_files.side_names(sources[0], targets[0])
+    if not inherits and list(split_columns(request.columns.casefold())) not in ([], ["1", "2"], extensions, names):
         raise InputError(f"data.columns={request.columns} does not apply to aligned files: name the source file first")
-    bound = ",".join(extensions) if all(map(str.isalpha, extensions)) and extensions[0] != extensions[1] else ""
+    bound = ",".join(names)
     if request.contradicts(bound):
         raise InputError(
-            f"{name}: these go from {' to '.join(extensions)}, but the model is trained on "
+            f"{name}: these go from {' to '.join(names)}, but the model is trained on "
             f"{request.bound_names}. Name the source file first, or evaluate with --columns {bound}"
         )
     for path in () if as_text or request.legacy else files:

@@ -1,5 +1,6 @@
 """Which files the name of a corpus stands for, and the form that each is in."""
 
+import collections
 import functools
 import glob
 import os
@@ -7,6 +8,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from transformer_jax.data.column_names import language, side
 from transformer_jax.data.json_records import read_json_lines, read_json_values
 from transformer_jax.data.lines import read_text
 from transformer_jax.data.tables import DelimitedTable, RecordTable, Table
@@ -64,6 +66,8 @@ def find_files(name: str) -> list[Matches]:
     if len(parts) > 2 and all(map(_matches, parts)):
         raise InputError(f"{name}: a comma joins two aligned plain-text files; for several files use a * pattern")
     missing = next((b if _matches(a) else a for a, b in splits if _matches(a) or _matches(b)), name)
+    if missing and Path(missing).expanduser().is_dir():
+        raise InputError(f"{missing}: this is a folder; name its files with a pattern, such as '{Path(missing, '*')}'")
     raise InputError(f"{missing}: {'not a regular file' if Path(missing).exists() else 'no such file'}")
 
 
@@ -87,6 +91,17 @@ def _varying_parts(paths: list[Path]) -> list[str]:
         return [name[shared:] for name in names]
 
     return without_shared_start([name[::-1] for name in without_shared_start(list(map(str, paths)))])
+
+
+def side_names(source: Path, target: Path) -> list[str]:
+    """The word that tells each of two aligned files from the other: a language or a side, or else the last. Or none."""
+    first, second = (
+        collections.Counter(re.findall(r"[^\W\d_]+", str(path.absolute()).casefold().removesuffix(".gz"))[::-1])
+        for path in (source, target)
+    )
+    if not (first - second and second - first):
+        return []
+    return [max(own, key=lambda word: bool(language(word) or side(word))) for own in (first - second, second - first)]
 
 
 def head(path: Path, encoding: str) -> str:

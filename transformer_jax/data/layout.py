@@ -2,19 +2,20 @@
 
 The delimiter is the one that gives the most rows the same width. A row of well-known names is the header, and narrower
 rows above it are titles. A column holds text unless its cells are ids or repeat like labels. Names say which columns
-are read: a prompt and its answer, a document, or two sides. Where they do not, the table must have exactly as many text
-columns as the model takes. Whatever fits these rules only in part is refused.
+are read: a prompt and its answer, a document, or two sides. Otherwise the table must have exactly as many text columns
+as the model takes, and the names of a pair must give its direction. Whatever fits these rules only in part is refused.
 """
 
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from transformer_jax.data import column_names as known
-from transformer_jax.data.column_names import is_known, language, role
+from transformer_jax.data.column_names import is_known, language, role, side
 from transformer_jax.data.columns import Request, find_columns, spell_columns, split_columns
+from transformer_jax.data.corpus_files import PLAIN_TEXT_ADVICE
 from transformer_jax.data.tables import (
     COLUMNS_SETTING,
     HEADER_SETTING,
@@ -55,7 +56,8 @@ def guess_layout(table: Table, request: Request) -> Layout | None:
             # Rows may leave out parts of a prompt, so one can first appear anywhere.
             names = tuple(dict.fromkeys(name for _, fields in table.records() for name in fields))
         body: list[Cells] = [[fields.get(name) for name in names] for _, fields in records]
-        return Layout(names, _pick(f"{table.name}, line {records[0][0]}", names, body, request))
+        all_records = ([fields.get(name) for name in names] for _, fields in table.records())
+        return Layout(names, _pick(f"{table.name}, line {records[0][0]}", names, body, all_records, request))
 
     dialect = _csv_dialect(table, request) if table.is_csv else _tsv_dialect(table)
     if not (rows := [row for row in sample(table.rows(dialect)) if not re.fullmatch("sep=.?", "".join(row[1]))]):
@@ -66,9 +68,26 @@ def guess_layout(table: Table, request: Request) -> Layout | None:
     if not (body := _padded([cells for _, cells in rows[start + has_header :]], len(first))):
         return None
     names = tuple(first) if has_header else ("",) * len(first)
-    picked = _pick(f"{table.name}, line {line}", names, body, request)
+    all_rows = (_padded([cells], len(first))[0] for number, cells in table.rows(dialect) if number >= line + has_header)
+    picked = _pick(f"{table.name}, line {line}", names, body, all_rows, request)
     possible_header = () if any(map(_is_prose, first)) else tuple(first)
     return Layout(names, picked, dialect, line + has_header, possible_header=possible_header)
+
+
+def refuse_table_as_text(table: DelimitedTable) -> None:
+    """Refuses a file of running text whose lines all have the same tabs, and a column of ids or labels."""
+    rows = table.rows(Dialect("\t", quoted=False))
+    first = next(rows, None)
+    if not first or len(first[1]) == 1:
+        return
+    body: list[Cells] = [cells for _, cells in (first, *sample(rows))]
+    if len(body) == 1 or any(len(cells) != len(body[0]) for cells in body):
+        return
+    names = [""] * len(body[0])
+    filled = sum(_mostly(str.strip, column) for column in zip(*body, strict=True))  # indentation is no column
+    if filled > max(1, len(_text_columns(names, body))):
+        problem = "tabs divide its lines into columns, and not all of them hold text"
+        raise InputError(f"{table.name}, line {first[0]}: {problem}. {_list_columns(names, body)}. {PLAIN_TEXT_ADVICE}")
 
 
 def quotes_every_cell(table: DelimitedTable) -> bool:
@@ -113,6 +132,9 @@ def _find_start(name: str, rows: list[Row], request: Request) -> tuple[int, bool
     if request.header is False:
         return 0 if has_sentence else first_full_row, False
 
+    if text and _filled(body[0]) == list(map(str, range(max(widths[0], len(text))))):  # as pandas names columns
+        return 0, True
+
     columns = [_filled(column) for column in zip(*body[first_full_row:], strict=True)]
     # In a column of language codes, `eng` is a value and no name.
     is_all_names = all(map(is_known, _filled(body[first_full_row])))
@@ -135,9 +157,10 @@ def _find_start(name: str, rows: list[Row], request: Request) -> tuple[int, bool
 
     # A word stands out of a column of ids or labels as `Nr` does above numbers, or `sentiment` above `pos` and `neg`.
     unique = [cell for i, cell in enumerate(top[0]) if i not in text and columns[i].count(cell) == 1 < len(columns[i])]
-    stands_out = any(cell[0].isalpha() and not (_is_identifier(cell) or language(cell)) for cell in unique)
+    stands_out = any(c[0].isalpha() and not (_is_identifier(c) or _is_numbered(c) or language(c)) for c in unique)
     has_known_name = any(map(_is_telling, top[0]))
-    if has_sentence or not (stands_out or has_known_name or first_full_row):
+    hints_at_side = any(known.mentions_a_side(cell) and not _is_prose(cell) for cell in top[0])
+    if has_sentence or not (stands_out or has_known_name or hints_at_side or first_full_row):
         return 0, False
     if stands_out and has_known_name:
         return 0, True
@@ -145,7 +168,7 @@ def _find_start(name: str, rows: list[Row], request: Request) -> tuple[int, bool
     raise InputError(f"{name}, line {rows[0][0]}: {_filled(body[0])} may be a title, a header or an example. {advice}")
 
 
-def _pick(where: str, names: Sequence[str], body: list[Cells], request: Request) -> Picked:
+def _pick(where: str, names: Sequence[str], body: list[Cells], all_rows: Iterable[Cells], request: Request) -> Picked:
     """The columns that are asked for or bound, or else those that their names and cells point to."""
     if picked := request.find(names):
         return picked
@@ -154,33 +177,52 @@ def _pick(where: str, names: Sequence[str], body: list[Cells], request: Request)
         shown = ", ".join(repr(name[:30]) for name in (names if any(names) else body[0])[:30])
         raise InputError(f"{where}: data.columns={missing[0]} is no single name or number (from 1) among {shown}")
     text = _text_columns(names, body)
-    picked = _by_meaning(names, body, text, request.counts)
-    if not picked:
+    picked = _by_meaning(names, body, all_rows, text, request)
+    if picked and not request.contradicts(spell_columns(picked, names)):
+        return picked
+    if picked:
+        problem = f"these are not the columns that the model is trained on, {request.bound_names}"
+    elif len(text) not in request.counts:
         wanted = " or ".join(map(str, request.counts))
         problem = f"it is not clear what to read, as {len(text)} column(s) hold text and this model takes {wanted}"
-    elif request.contradicts(spell_columns(picked, names)):
-        problem = f"these are not the columns that the model is trained on, {request.bound_names}"
+    elif len(text) == 1:
+        problem = f"column {text[0] + 1} holds text, but it is not clear whether others belong to the example"
     else:
-        return picked
+        problem = "the names do not settle which columns the model is given and which it learns to write"
+    raise InputError(f"{where}: {problem}. {_list_columns(names, body)}")
+
+
+def _list_columns(names: Sequence[str], body: list[Cells]) -> str:
     samples = [next((row[i] for row in body if row[i] not in (None, "")), "") for i in range(len(names))]
     listed = [f"{i + 1}{f' {name!r}' if name else ''}: {samples[i]!r:.40}" for i, name in enumerate(names[:30])]
-    raise InputError(f"{where}: {problem}. Pick by name or number with {COLUMNS_SETTING}: {'; '.join(listed)}")
+    return f"Pick by name or number with {COLUMNS_SETTING}: {'; '.join(listed)}"
 
 
-def _by_meaning(names: Sequence[str], body: list[Cells], text: list[int], counts: Sequence[int]) -> Picked | None:
+def _by_meaning(
+    names: Sequence[str], body: list[Cells], all_rows: Iterable[Cells], text: list[int], request: Request
+) -> Picked | None:
     """A named prompt and answer, a named document, two named sides, or else all the columns that hold `text`."""
+    counts = request.counts
     roles = [role(name) for name in names]
-    prompt = [i for part in known.PROMPT_PARTS for i, found in enumerate(roles) if found == part]
+    is_chat = any(found in known.ASSISTANTS for found in roles)
+    parts = [part for part in known.PROMPT_PARTS if is_chat or part not in known.USERS]
+    prompt = [i for part in parts for i, found in enumerate(roles) if found == part]
     answers = [i for i, found in enumerate(roles) if found in known.ANSWERS and 2 in counts]
     targets = answers or [i for i in text if roles[i] in known.TARGETS and 2 in counts]
     if prompt and len(targets) == 1 and set(text) <= {*prompt, *targets}:
-        return tuple(prompt), tuple(targets)
+        # A task or the choices of a question may look like labels. `source` says where a row is from.
+        others = [i for i, name in enumerate(names) if name and i not in prompt + targets]
+        unknown = [i for i in others if roles[i] not in (*known.METADATA, "source")]
+        varies = unknown and any(row[i] != body[0][i] for row in all_rows for i in unknown)
+        return None if varies else (tuple(prompt), tuple(targets))
 
     for name in known.DOCUMENTS if 1 in counts else ():
         if document := find_columns(name, names):
             at_stake = answers if name == "text" else targets
             if all(str(row[i]) in str(row[document[0][0]]) for row in body for i in at_stake):
                 return document  # no answer is lost
+    if prompt and targets:
+        return None
 
     sides = [i for i in text if language(names[i]) or roles[i] in known.SOURCES + known.TARGETS]
     if len(sides) == 2:
@@ -190,13 +232,18 @@ def _by_meaning(names: Sequence[str], body: list[Cells], text: list[int], counts
     usable = [i for i in filled if i in text or roles[i] not in known.METADATA]
     if len(text) not in counts or len(text) < min(len(usable), max(counts)):
         return None
-    is_reversed = (text[0] in targets or roles[text[-1]] in known.SOURCES) and roles[text[0]] != roles[text[-1]]
-    return tuple((i,) for i in (text[::-1] if is_reversed else text))
+    text = sorted(text, key=lambda i: side(names[i]))
+    chosen = [names[i] for i in text]
+    # With data.header=true, a translator reads on below a header of foreign words as it would with none.
+    is_skipped = request.header and 1 not in counts and not any(map(known.mentions_a_side, chosen))
+    return tuple((i,) for i in text) if len(text) == 1 or is_skipped or known.give_direction(*chosen) else None
 
 
 def _text_columns(names: Sequence[str], body: list[Cells]) -> list[int]:
     distinct = {repr(cells): cells for cells in body}.values()
-    return [i for i, name in enumerate(names) if _holds_text(name, _filled([cells[i] for cells in distinct]))]
+    columns = [_filled([cells[i] for cells in distinct]) for i in range(len(names))]
+    text = [i for i, name in enumerate(names) if _holds_text(name, columns[i])]
+    return [i for i in text if not _mostly(_is_numbered, columns[i])] or text  # `Room 1,Zimmer 1` is a pair
 
 
 def _holds_text(name: str, cells: list[str]) -> bool:
@@ -217,6 +264,12 @@ def _is_telling(cell: str) -> bool:
 
 def _is_identifier(cell: str) -> bool:
     return len(cell) < 2000 and bool(IDENTIFIER.fullmatch(cell))
+
+
+def _is_numbered(cell: str) -> bool:
+    """Whether half of a cell's words have digits, as in a date or `Genesis 1:1`."""
+    words = cell.split(maxsplit=12)
+    return 1 < len(words) <= 2 * sum(bool(re.search(r"\d", word)) for word in words) and not _is_sentence(cell)
 
 
 def _is_sentence(cell: str) -> bool:
