@@ -68,6 +68,11 @@ def time_row(name, on_gpu, example, tiny):
     print(f"timing {name}", file=sys.stderr)
     recipe, batch = ROWS[name]
     settings = SETTINGS[recipe] | (TINY if tiny else {})
+    # The commands refuse a setting that would have no effect.
+    if batch:
+        settings = {key: value for key, value in settings.items() if key.startswith("model.")}
+    if recipe == "gpt2":
+        settings.pop("model.encoder_layers", None)
     config = load_config(recipe, settings)
     shape = json.dumps(dataclasses.asdict(config.model) | {"smoothing": config.train.label_smoothing})
     torch, translates = [*TORCH, "cuda" if on_gpu else "cpu"], config.model.kind == "encoder-decoder"
