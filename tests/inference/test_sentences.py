@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from transformer_jax.inference.sentences import join_sentences, mostly_single_sentences, split_sentences
+from transformer_jax.inference.sentences import SINGLE_SHARE, join_sentences, single_sentence_share, split_sentences
 
 SPEECH = [
     'The minister said: "We have looked at every one of the proposals that the committee put before us last spring.',
@@ -99,5 +99,5 @@ def test_translations_are_joined_as_their_script_wants(sentences, line):
 
 
 def test_a_corpus_is_of_single_sentences_from_95_percent_up():
-    assert mostly_single_sentences(["Mr. Smith is here."] * 95 + ["Go to bed. It is late."] * 5)
-    assert not mostly_single_sentences(["Mr. Smith is here."] * 94 + ["Go to bed. It is late."] * 6)
+    assert single_sentence_share(["Mr. Smith is here."] * 95 + ["Go to bed. It is late."] * 5) >= SINGLE_SHARE
+    assert single_sentence_share(["Mr. Smith is here."] * 94 + ["Go to bed. It is late."] * 6) < SINGLE_SHARE

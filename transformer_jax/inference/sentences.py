@@ -83,10 +83,10 @@ def join_sentences(sentences: Iterable[str]) -> str:
     return "".join(text if _UNSPACED_END.match(text) else f"{text} " for text in sentences if text).rstrip(" ")
 
 
-def mostly_single_sentences(sources: Iterable[str]) -> bool:
-    """Whether a translator that learns from these sources should be given one sentence at a time."""
+def single_sentence_share(sources: Iterable[str]) -> float:
+    """The share of sources that hold one sentence. From `SINGLE_SHARE` on, a translator should get one at a time."""
     counts = [len(split_sentences(source)) for source in sources]
-    return sum(count <= 1 for count in counts) >= SINGLE_SHARE * len(counts)
+    return sum(count <= 1 for count in counts) / max(len(counts), 1)
 
 
 def _language(line: str) -> str | None:

@@ -10,7 +10,7 @@ from transformer_jax.data.columns import Request, split_columns
 from transformer_jax.data.corpus import Corpus, open_corpus, open_validation
 from transformer_jax.data.holdout import hold_out
 from transformer_jax.errors import InputError
-from transformer_jax.inference.sentences import SINGLE_SHARE, mostly_single_sentences
+from transformer_jax.inference.sentences import SINGLE_SHARE, single_sentence_share
 from transformer_jax.storage.native import RunRecord
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def with_sentence_splitting(config: Config, corpus: Corpus) -> Config:
             if len(sample) > SAMPLED_SOURCES:
                 sample = sample[::2]
                 stride *= 2
-    share = sum(mostly_single_sentences([source]) for source in sample) / max(len(sample), 1)
+    share = single_sentence_share(sample)
     splits = share >= SINGLE_SHARE
     log.info(
         f"{share:.1%} of the sources are single sentences, so the model will translate a line "
