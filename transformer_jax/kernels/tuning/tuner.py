@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-BUDGET_SECONDS = 25.0  # for the trials of a job, or of one call of a model. With a last trial, that stays under 30.
+BUDGET_SECONDS = 25.0  # for the trials of a job, or of one call of a model. A trial that has begun may overrun it.
 SHARE_OF_ONE_SHAPE = 0.4  # of that, where it is not known how many more shapes will come
 
 
