@@ -15,8 +15,9 @@ import sys
 
 import numpy as np
 
-from transformer_jax.benchmark import attention, workloads
 from transformer_jax.timing import median_ms
+from transformer_jax.tools import workloads
+from transformer_jax.tools.benchmark import attention
 
 OURS = ("auto", "pallas")
 PEERS = ("dense", "cudnn-mask", "cudnn", "tokamax", "tokamax-ranges", "torch-cudnn", "torch-flash", "torch-flex")

@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 import sacrebleu
 
-from transformer_jax.benchmark import synthetic
 from transformer_jax.cli.process import GLIBC_TUNABLES
 from transformer_jax.config import load_config
+from transformer_jax.tools import synthetic
 
 PEER = [os.environ.get("PEER_PYTHON", sys.executable), str(Path(__file__).with_name("cpu_peer_side.py"))]
 OURS = [sys.executable, "-m", "transformer_jax"]

@@ -11,9 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from transformer_jax import sharding
 from transformer_jax.config.recipes import read_request
 from transformer_jax.data.stream import device_batches, step_rows
+from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training.costs import peak_memory
 from transformer_jax.training.job import prepare
@@ -35,7 +35,7 @@ def main(folder, source, target, pairs):
 
     dataset, began = job.dataset, time.perf_counter()
     rows = (step_rows(0, step, job.rows, len(dataset)) for step in range(1, STEPS + 1))
-    batches = sum(1 for _ in device_batches(dataset, rows, sharding.make_mesh()))
+    batches = sum(1 for _ in device_batches(dataset, rows, make_mesh()))
     tokens = batches * job.rows * dataset.store.lengths.sum() / len(dataset)
     print(f"streaming: {tokens / (time.perf_counter() - began) / 1e6:.1f} M source and target tokens/s")
     print(f"target slots filled: {dataset.fill:.1%}")

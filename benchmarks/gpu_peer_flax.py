@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from transformer_jax.benchmark import synthetic, workloads
 from transformer_jax.config import load_config
 from transformer_jax.timing import median_ms
+from transformer_jax.tools import synthetic, workloads
 
 NO_TOKEN = -1  # as the end token, so that no beam finishes early
 

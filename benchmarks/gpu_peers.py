@@ -18,8 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-from transformer_jax.benchmark import decode, synthetic, workloads
 from transformer_jax.config import load_config
+from transformer_jax.tools import synthetic, workloads
+from transformer_jax.tools.benchmark import decode
 
 TORCH = [os.environ.get("PEER_PYTHON", sys.executable), Path(__file__).with_name("gpu_peer_side.py")]
 FLAX = [sys.executable, Path(__file__).with_name("gpu_peer_flax.py")]

@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from transformer_jax.errors import InputError as InputError
     from transformer_jax.inference.model import Model as Model
     from transformer_jax.inference.model import load as load
-    from transformer_jax.inference.pictures import draw_attention as draw_attention
     from transformer_jax.kernels.attention import dot_product_attention as dot_product_attention
     from transformer_jax.kernels.attention import flax_attention_fn as flax_attention_fn
     from transformer_jax.kernels.attention import key_ranges as key_ranges
@@ -22,13 +21,14 @@ if TYPE_CHECKING:
     from transformer_jax.models import EncoderDecoder as EncoderDecoder
     from transformer_jax.models import EncoderOnly as EncoderOnly
     from transformer_jax.models import ModelConfig as ModelConfig
+    from transformer_jax.tools.pictures.draw import draw_attention as draw_attention
 
 _MODULES = {
     "decoding.beam": ["beam_search"],
     "decoding.sampling": ["sample"],
     "errors": ["InputError"],
     "inference.model": ["Model", "load"],
-    "inference.pictures": ["draw_attention"],
+    "tools.pictures.draw": ["draw_attention"],
     "kernels.attention": ["dot_product_attention", "flax_attention_fn", "key_ranges"],
     "kernels.dropout": ["dropout_seeds"],
     "layers.attention": ["MultiHeadAttention"],

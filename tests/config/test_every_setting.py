@@ -29,7 +29,7 @@ from tests.support import (
 from transformer_jax.config.schema import KINDS
 from transformer_jax.data import demo
 from transformer_jax.kernels.tuning import Tuner
-from transformer_jax.layers.config import LayerConfig
+from transformer_jax.layers.layer_config import LayerConfig
 
 TRANSLATOR, DECODER, ENCODER = MODELS = "encoder-decoder", "decoder", "encoder"
 COMMANDS = "train", "plan", "benchmark train", "benchmark decode"

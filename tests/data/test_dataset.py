@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import small_config, tokenizer
-from transformer_jax.benchmark.synthetic import NumberTokenizer
 from transformer_jax.data import packing
 from transformer_jax.data.corpus import Corpus, Example, open_corpus
 from transformer_jax.data.dataset import evaluation_dataset, training_dataset
@@ -15,6 +14,7 @@ from transformer_jax.data.masking import Masking
 from transformer_jax.data.stream import batch_rows, step_rows
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import fold
+from transformer_jax.tools.synthetic import NumberTokenizer
 
 NUMBERS = NumberTokenizer(20)  # its end token is 0, as padding's value is
 sentences = st.lists(st.integers(2, 19), min_size=1, max_size=30)

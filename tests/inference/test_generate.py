@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 from tests.support import MODERN, random_model, resize_pools
-from transformer_jax import sharding
 from transformer_jax.errors import InputError
 from transformer_jax.inference import generate, pool
 from transformer_jax.inference.model import Model
-from transformer_jax.storage.folders import export_model
+from transformer_jax.parallel.mesh import make_mesh
+from transformer_jax.storage.model_io import export_model
 from transformer_jax.storage.saved import SavedModel
 
 PROMPTS = ["The", "", "A man sees the old lamp because it is cheap. " * 3, "Der Koch"]
@@ -62,7 +62,7 @@ def test_a_mesh_gives_what_one_device_gives(model, monkeypatch):
     saved, prompts = SavedModel(model.config, model.params, model.tokenizer), [f"The {n} men" for n in range(9)]
     expected = model.generate(prompts, 12)
     resize_pools(monkeypatch, beams=2, refills=2)
-    assert Model(saved, sharding.make_mesh(data=2, tensor=4)).generate(prompts, 12) == expected
+    assert Model(saved, make_mesh(data=2, tensor=4)).generate(prompts, 12) == expected
 
 
 def test_new_sampling_values_compile_nothing(model):

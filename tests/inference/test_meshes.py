@@ -6,7 +6,7 @@ import pytest
 
 import transformer_jax as tj
 from tests.support import assert_trees_close, random_model
-from transformer_jax import sharding
+from transformer_jax.parallel.mesh import make_mesh
 
 CALLS = {
     "encoder": lambda m: (m.hidden_states(["The man"]), m.attention("The man")["encoder"].weights),
@@ -24,7 +24,7 @@ def test_a_model_works_under_the_callers_mesh_and_on_its_own(kind):
 
     expected = run(contextlib.nullcontext())
     assert_trees_close(run(jax.set_mesh(jax.make_mesh((8,), ("x",)))), expected, atol=1e-5)
-    assert_trees_close(run(contextlib.nullcontext(), sharding.make_mesh(data=2, tensor=4)), expected, atol=1e-5)
+    assert_trees_close(run(contextlib.nullcontext(), make_mesh(data=2, tensor=4)), expected, atol=1e-5)
 
 
 def test_a_layer_takes_an_explicit_mesh_of_one_device():

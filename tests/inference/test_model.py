@@ -9,7 +9,7 @@ import pytest
 
 import transformer_jax as tj
 from tests.support import FIXTURES, ROOT, assert_refused, random_model
-from transformer_jax.storage.folders import export_model, load_model
+from transformer_jax.storage.model_io import export_model, load_model
 
 EXPORT = FIXTURES / "format1" / "export"
 LINE = "The girl buys the lamp."

@@ -7,13 +7,13 @@ import pytest
 
 import transformer_jax as tj
 from tests.support import FIXTURES, assert_refused, finish, random_model, resize_pools, small_config, start
-from transformer_jax import sharding
-from transformer_jax.benchmark import synthetic
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data import demo
 from transformer_jax.inference import score, search
 from transformer_jax.inference.model import Model
+from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tools import synthetic
 
 EXPORT = FIXTURES / "format1" / "export"
 SOURCES, REFERENCES = zip(*demo.pairs("val"), strict=True)
@@ -97,7 +97,7 @@ def test_outputs_that_run_on_do_not_keep_the_search_in_its_wide_pool(searches):
 
 def test_one_long_line_gets_a_row_of_its_own():
     lengths, beams = np.array([500] + [20] * 15), search.BeamSearch(0, beams=4, alpha=0.6)
-    with jax.set_mesh(sharding.make_mesh(devices=jax.devices()[:1])):
+    with jax.set_mesh(make_mesh(devices=jax.devices()[:1])):
         pools = search._pools(tj.ModelConfig(max_length=512), beams, lengths, extra=50, roomy=False)
     assert [(p.rows, p.width) for p in pools] == [(1, 512), (16, 24)]
 
@@ -138,7 +138,7 @@ def test_a_generated_line_break_adds_no_line(model, monkeypatch):
 
 
 def test_reaching_the_length_limit_is_reported(model, command, tmp_path):
-    from transformer_jax.storage.folders import export_model, load_model
+    from transformer_jax.storage.model_io import export_model, load_model
 
     short = dataclasses.replace(load_model(EXPORT), decode=DecodeConfig(beams=1, extra_length=0))
     export_model(short, tmp_path / "short")

@@ -8,11 +8,11 @@ import jax
 import pytest
 from jax.experimental import topologies
 
-from transformer_jax import sharding
-from transformer_jax.benchmark import synthetic
-from transformer_jax.benchmark.train import trainer_for
 from transformer_jax.config import load_config
 from transformer_jax.kernels import mosaic
+from transformer_jax.parallel.mesh import make_mesh
+from transformer_jax.tools import synthetic
+from transformer_jax.tools.benchmark.train import trainer_for
 
 HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 WHY_NOT = mosaic.unbuildable() if HAS_PLUGIN else "JAX's CUDA plugin is not installed"
@@ -40,7 +40,7 @@ def one_layer_step(recipe, count=1, mesh=None, **model):
         jax.clear_caches()  # a layer that was traced for the CPU must not be reused, nor these afterwards
         config = load_config(recipe, fields | {"train.batch_tokens": 32_768})
         batch = synthetic.training_batch(config)
-        trainer = trainer_for(config, batch, sharding.make_mesh(**mesh or {}, devices=devices(count)))
+        trainer = trainer_for(config, batch, make_mesh(**mesh or {}, devices=devices(count)))
         try:
             return trainer, trainer.compile(batch).as_text()
         finally:

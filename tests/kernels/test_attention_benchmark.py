@@ -5,10 +5,11 @@ import pytest
 
 from tests.kernels.attention_reference import ON_CPU, visible
 from transformer_jax import timing
-from transformer_jax.benchmark import attention, workloads
-from transformer_jax.benchmark.workloads import AttentionCase
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.attention import interpret
+from transformer_jax.tools import workloads
+from transformer_jax.tools.benchmark import attention
+from transformer_jax.tools.workloads import AttentionCase
 
 SMALL = AttentionCase(2, 128, 1, 64, causal=True, mean_segment=30)
 

@@ -29,12 +29,13 @@ from tests.kernels.attention_reference import (
 )
 from tests.kernels.cudnn_stand_in import pretend_gpu
 from tests.support import random_params, small_config
-from transformer_jax import sharding
 from transformer_jax.kernels.attention import cudnn, dot_product_attention, key_ranges
 from transformer_jax.kernels.attention.cudnn import BUILT_IN, DENSE, UNPACKED, Variant, binding, ragged
 from transformer_jax.kernels.attention.ranges import Pattern
 from transformer_jax.kernels.tuning.trials import relative_error
 from transformer_jax.models import build
+from transformer_jax.parallel import sharding
+from transformer_jax.parallel.mesh import make_mesh
 
 RAGGED = Variant("ragged", 2)
 PACKED = Pattern(causal=True, segments="self")
@@ -262,7 +263,7 @@ def test_xla_gets_the_calls_that_jaxs_own_wrapper_makes(monkeypatch, variant, op
 @cpu_only
 @pytest.mark.parametrize("explicit", [False, slow(True)])
 def test_long_packed_rows_reach_cudnn_shard_by_shard_with_nothing_quadratic(explicit):
-    mesh = jax.make_mesh((4,), ("x",)) if explicit else sharding.make_mesh(2, 1, 1, 2, devices=jax.devices()[:4])
+    mesh = jax.make_mesh((4,), ("x",)) if explicit else make_mesh(2, 1, 1, 2, devices=jax.devices()[:4])
     rows = NamedSharding(mesh, P("x") if explicit else sharding.ROWS)
     x = jax.ShapeDtypeStruct((4, 4096, 8, 64), jnp.bfloat16, sharding=rows)
     ids = jax.ShapeDtypeStruct((4, 4096), jnp.int32, sharding=rows)

@@ -19,9 +19,10 @@ from tests.kernels.attention_reference import (
     reference,
     running,
 )
-from transformer_jax import sharding
 from transformer_jax.kernels.attention import attention_weights, dot_product_attention, key_ranges, meshes
 from transformer_jax.kernels.attention.verify import output_and_gradients
+from transformer_jax.parallel import sharding
+from transformer_jax.parallel.mesh import make_mesh
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
@@ -64,7 +65,7 @@ def user_mesh(names, *types):
 
 
 def our_mesh(**sizes):
-    return sharding.make_mesh(devices=jax.devices()[:4], **sizes)
+    return make_mesh(devices=jax.devices()[:4], **sizes)
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -11,13 +11,13 @@ import pytest
 from jax.sharding import AxisType
 
 from tests.support import MODERN, random_params, small_config
-from transformer_jax import sharding
 from transformer_jax.kernels import mosaic, rows
 from transformer_jax.kernels.attention import interpret
 from transformer_jax.kernels.loss import cross_entropy
 from transformer_jax.kernels.norm import add_norm
 from transformer_jax.kernels.tuning.trials import relative_error
 from transformer_jax.models import build
+from transformer_jax.parallel.mesh import make_mesh
 
 ON_CPU = jax.default_backend() == "cpu"
 WHY_NOT = mosaic.uninterpretable() if ON_CPU else rows.obstacle(jnp.bfloat16)
@@ -36,7 +36,7 @@ def running():
 def on_mesh(axes):
     if (count := math.prod(axes.values())) > jax.device_count():
         pytest.skip(f"needs {count} devices")
-    return jax.set_mesh(sharding.make_mesh(**{"data": 1} | axes, devices=jax.devices()[:count]))
+    return jax.set_mesh(make_mesh(**{"data": 1} | axes, devices=jax.devices()[:count]))
 
 
 def uses_kernel(function, *arrays):

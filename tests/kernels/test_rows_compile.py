@@ -9,10 +9,11 @@ import pytest
 from jax.sharding import NamedSharding
 
 from tests.kernels import h100
-from transformer_jax import sharding
-from transformer_jax.benchmark.plan import collective_bytes
 from transformer_jax.kernels import rows
 from transformer_jax.kernels.norm import add_norm
+from transformer_jax.parallel import sharding
+from transformer_jax.parallel.mesh import make_mesh
+from transformer_jax.tools.plan import collective_bytes
 
 pytestmark = h100.COMPILES
 
@@ -23,7 +24,7 @@ def dump(tmp_path, monkeypatch):
 
 
 def compile_for_one(function, *shapes):
-    one = NamedSharding(sharding.make_mesh(devices=h100.devices(1)), jax.P())
+    one = NamedSharding(make_mesh(devices=h100.devices(1)), jax.P())
     jax.jit(function, in_shardings=one).lower(*shapes).compile()
 
 
@@ -73,7 +74,7 @@ def test_the_norm_on_a_mesh_only_sums_the_gradients_of_its_parameters(dump):
         results, pull_back = jax.vjp(jax.checkpoint(both), x, x, scale, scale)
         return pull_back(results)
 
-    mesh = sharding.make_mesh(2, 2, 2, devices=h100.devices(8))
+    mesh = make_mesh(2, 2, 2, devices=h100.devices(8))
     x = jax.ShapeDtypeStruct((8, 256, 512), jnp.bfloat16, sharding=NamedSharding(mesh, sharding.RESIDUAL))
     seeds = jax.ShapeDtypeStruct((8,), jnp.uint32, sharding=NamedSharding(mesh, sharding.ROWS))
     with jax.set_mesh(mesh):

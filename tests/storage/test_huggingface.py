@@ -17,7 +17,6 @@ import safetensors.numpy
 
 from tests.golden.own_models import OURS, TEXTS, logits, own_model
 from transformer_jax.config import load_config
-from transformer_jax.data import pretrained_tokenizers
 from transformer_jax.errors import InputError
 from transformer_jax.layers.feed_forward import ACTIVATIONS
 from transformer_jax.layers.norm import Norm
@@ -26,6 +25,7 @@ from transformer_jax.models import param_shapes
 from transformer_jax.storage import huggingface
 from transformer_jax.storage.huggingface import configs
 from transformer_jax.storage.huggingface.folder import exported_config
+from transformer_jax.tokenizers import pretrained as pretrained_tokenizers
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 VARIANTS = ["gpt2", "llama-tied", "llama-long", "bert", "marian", "t5", "t5-v1.1", "flan-t5"]

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from tests.support import MICRO, assert_same_weights, finish, kept_steps, metrics, start, train_arguments, write_foreign
+from transformer_jax.parallel import hosts
 from transformer_jax.storage.run import RunFolder
-from transformer_jax.training import hosts
 
 STEPS = 60
 

@@ -7,20 +7,21 @@ import pytest
 from jax.sharding import NamedSharding
 
 from tests.support import MODERN, assert_trees_close, random_params, small_config
-from transformer_jax import sharding
-from transformer_jax.benchmark import synthetic
-from transformer_jax.benchmark.plan import collective_bytes
-from transformer_jax.benchmark.train import trainer_for
 from transformer_jax.config.schema import Config, OptimizerConfig, TrainConfig
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.attention import gpu, interpret
+from transformer_jax.parallel import sharding
+from transformer_jax.parallel.mesh import AXES, make_mesh
+from transformer_jax.tools import synthetic
+from transformer_jax.tools.benchmark.train import trainer_for
+from transformer_jax.tools.plan import collective_bytes
 from transformer_jax.training.costs import decoding_flops, step_flops
 
 needs_gpu_interpreter = pytest.mark.skipif(gpu.uninterpretable() is not None, reason=f"{gpu.uninterpretable()}")
 KERNELS = ["tpu", pytest.param("gpu", marks=needs_gpu_interpreter)]
-AXES = [{"data": 8}, {"fsdp": 8}, {"tensor": 4}, {"context": 4}]
-PAIRS = [{a: 2, b: 2} for i, a in enumerate(sharding.AXES) for b in sharding.AXES[:i]]
-TRIPLES = [{axis: 2 for axis in sharding.AXES if axis != left_out} for left_out in sharding.AXES]
+ALONE = [{"data": 8}, {"fsdp": 8}, {"tensor": 4}, {"context": 4}]
+PAIRS = [{a: 2, b: 2} for i, a in enumerate(AXES) for b in AXES[:i]]
+TRIPLES = [{axis: 2 for axis in AXES if axis != left_out} for left_out in AXES]
 
 
 def setup(mesh=(), rows=8, train=(), optimizer="adam", **model):
@@ -32,7 +33,7 @@ def setup(mesh=(), rows=8, train=(), optimizer="adam", **model):
         model, optimizer=OptimizerConfig(optimizer, learning_rate=0.02, warmup=0, epsilon=1e-3), train=train
     )
     axes = {"data": 1} | dict(mesh)
-    mesh = sharding.make_mesh(**axes, devices=jax.devices()[: np.prod(list(axes.values()))])
+    mesh = make_mesh(**axes, devices=jax.devices()[: np.prod(list(axes.values()))])
     batch = synthetic.training_batch(config, sentence_tokens=model.max_length // 3)
     batch = batch._replace(weights=batch.weights * (np.arange(model.max_length) <= 2 * np.arange(rows)[:, None]))
     return trainer_for(config, batch, mesh), jax.device_put(batch, NamedSharding(mesh, sharding.ROWS))
@@ -58,7 +59,7 @@ def gradients(trainer, batch, step=1):
 
 
 @pytest.mark.parametrize(
-    "mesh", [*AXES, TRIPLES[0], *(pytest.param(m, marks=pytest.mark.slow) for m in PAIRS + TRIPLES[1:])], ids=str
+    "mesh", [*ALONE, TRIPLES[0], *(pytest.param(m, marks=pytest.mark.slow) for m in PAIRS + TRIPLES[1:])], ids=str
 )
 def test_every_mesh_gives_the_one_device_losses(mesh):
     np.testing.assert_allclose(loss_curve(*setup(mesh)), one_device_curve(), rtol=2e-5)
@@ -78,7 +79,7 @@ def test_the_other_models_on_a_mesh(settings):
 
 
 @pytest.mark.parametrize(
-    "mesh", [TRIPLES[0], *(pytest.param(m, marks=pytest.mark.slow) for m in AXES + TRIPLES[1:])], ids=str
+    "mesh", [TRIPLES[0], *(pytest.param(m, marks=pytest.mark.slow) for m in ALONE + TRIPLES[1:])], ids=str
 )
 def test_every_mesh_gives_the_one_device_losses_through_a_kernel(mesh):
     with interpret("tpu"):

@@ -10,17 +10,18 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 
 from tests.support import assert_trees_close
-from transformer_jax import sharding
-from transformer_jax.benchmark import synthetic
-from transformer_jax.benchmark.train import trainer_for
 from transformer_jax.config import load_config
 from transformer_jax.kernels.loss import cross_entropy
 from transformer_jax.layers.positions import relative_bias
+from transformer_jax.parallel import sharding
+from transformer_jax.parallel.mesh import AXES
+from transformer_jax.tools import synthetic
+from transformer_jax.tools.benchmark.train import trainer_for
 
 
 def lowered_step(config):
     device = AbstractDevice("TPU v5 lite", 1, "tpu")
-    mesh = AbstractMesh((1, 2, 1, 2), sharding.AXES, (AxisType.Auto,) * 4, abstract_device=device)
+    mesh = AbstractMesh((1, 2, 1, 2), AXES, (AxisType.Auto,) * 4, abstract_device=device)
     batch = synthetic.training_batch(config)
     rows = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, sharding.ROWS)), batch

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from transformer_jax.inference import pictures
+    from transformer_jax.tools.pictures import draw as pictures
 
     pictures.file_format(args.output)
     model = options.load_model(args)

@@ -30,14 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.kind == "attention":
-        from transformer_jax.benchmark import attention
+        from transformer_jax.tools.benchmark import attention
 
         if args.plot:
             attention.plot(args.plot)
         rows = attention.run(args.cases or None)
     else:
         leads = options.join_hosts(args)
-        from transformer_jax.benchmark import decode, train
+        from transformer_jax.tools.benchmark import decode, train
         from transformer_jax.training.costs import parameter_count
         from transformer_jax.training.resolve import resolve_config
 

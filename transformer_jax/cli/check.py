@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from transformer_jax.benchmark import check
+    from transformer_jax.tools import check
 
     report: dict[str, Any] = {}
     try:
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print(report: dict[str, Any], as_json: bool) -> None:
-    from transformer_jax.benchmark.check import rows_of
+    from transformer_jax.tools.check import rows_of
 
     if as_json:
         print(json.dumps(report, indent=2), flush=True)

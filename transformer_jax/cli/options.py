@@ -93,7 +93,7 @@ def join_hosts(args: argparse.Namespace) -> bool:
     """Returns whether this is the host that speaks for all."""
     import jax
 
-    from transformer_jax.training import hosts
+    from transformer_jax.parallel import hosts
 
     hosts.join(args.coordinator, args.num_processes, args.process_id)
     if jax.distributed.is_initialized():

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     if args.devices > MAX_DEVICES:
         raise InputError(f"--devices {args.devices} is over the limit of {MAX_DEVICES}")
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(args.devices), JAX_ENABLE_COMPILATION_CACHE="false")
-    from transformer_jax.benchmark.plan import plan
+    from transformer_jax.tools.plan import plan
     from transformer_jax.training.chips import CHIPS
     from transformer_jax.training.resolve import resolve_config
 

@@ -57,7 +57,7 @@ def output_lines(path: str | None, input_path: str | None) -> Iterator[Callable[
 def refuse_model_file(path: str | None, model: str, tokenizer_files: Iterable[str]) -> None:
     """A command's output may be no file of its MODEL, nor one that training keeps beside it."""
     from transformer_jax import files
-    from transformer_jax.storage.folders import split_step
+    from transformer_jax.storage.model_io import split_step
     from transformer_jax.storage.run import RunFolder
 
     if path in STANDARD or not files.is_local(model):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from transformer_jax.config.request import Request, Values, flatten
 from transformer_jax.config.schema import DEFAULTS, KINDS, SHAPE, Config
 from transformer_jax.errors import InputError, first_line
-from transformer_jax.settings import accepts
+from transformer_jax.field_types import accepts
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict

@@ -4,9 +4,9 @@ import dataclasses
 import io
 from typing import Annotated, Any, Literal
 
-from transformer_jax.layers.config import TRAINING_FIELDS
+from transformer_jax.field_types import Count, Length, Natural, NonNegative, Positive, Rate, Seed, Settings, Share
+from transformer_jax.layers.layer_config import TRAINING_FIELDS
 from transformer_jax.models import ModelConfig
-from transformer_jax.settings import Count, Length, Natural, NonNegative, Positive, Rate, Seed, Settings, Share
 
 Axis = Annotated[int, "a whole number from 1, or -1 for the remaining devices", lambda x: x >= 1 or x == -1]
 Alpha = Annotated[float, "a number from 0 to 10", lambda x: 0 <= x <= 10]  # the penalty must fit a float32

@@ -17,9 +17,9 @@ from transformer_jax.data import packing
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.packing import Packing, ramps
 from transformer_jax.data.store import Summary, TokenStore, token_dtype, write_tokens
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError, is_out_of_memory
 from transformer_jax.models import ModelConfig
+from transformer_jax.tokenizers.base import Tokenizer
 
 log = logging.getLogger(__name__)
 

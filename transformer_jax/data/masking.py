@@ -5,10 +5,10 @@ import dataclasses
 import jax.numpy as jnp
 
 from transformer_jax.data.dataset import Batch
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds, fold
 from transformer_jax.models import ModelConfig
+from transformer_jax.tokenizers.base import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Int
 
-from transformer_jax import sharding
 from transformer_jax.data.dataset import Batch, Dataset
+from transformer_jax.parallel import sharding
 
 ROW_MULTIPLE = 8
 PREFETCH = 2

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from transformer_jax.data import unknown
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.shapes import Where, bucket, encode_within, padded
 from transformer_jax.models import EncoderOnly, ModelConfig
+from transformer_jax.tokenizers import unknown
+from transformer_jax.tokenizers.base import Tokenizer
 
 BATCH_TOKENS = 4096
 MASK_TEXT = "[MASK]"

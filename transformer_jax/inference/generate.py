@@ -13,9 +13,6 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from transformer_jax import sharding
-from transformer_jax.data import unknown
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding import sampling
 from transformer_jax.decoding.constraints import Constraints, right_aligned
 from transformer_jax.decoding.sampling import Sampling, State
@@ -24,6 +21,9 @@ from transformer_jax.inference.checks import OVERFLOW
 from transformer_jax.inference.pool import Pool, Queue, shape_for
 from transformer_jax.inference.shapes import Where, bucket, encode_within, padded
 from transformer_jax.models import DecoderOnly, ModelConfig
+from transformer_jax.parallel import sharding
+from transformer_jax.tokenizers import unknown
+from transformer_jax.tokenizers.base import Tokenizer
 
 DEFAULT_TOKENS = 128
 TRANSFORMERS_TOP_K = 50  # what a model that asks for sampling gets there, unless it names another

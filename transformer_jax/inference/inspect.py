@@ -10,11 +10,11 @@ import numpy as np
 from flax import traverse_util
 from jaxtyping import Array, Float, PyTree
 
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.shapes import bucket, padded
 from transformer_jax.models import ModelConfig, build
+from transformer_jax.tokenizers.base import Tokenizer
 
 BROKEN = "\ufffd"  # what a part of a character decodes to
 LONGEST_RUN = 12  # of tokens that end within a character

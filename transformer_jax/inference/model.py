@@ -13,9 +13,7 @@ from flax import linen as nn
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from transformer_jax import sharding
 from transformer_jax.config.schema import DecodeConfig, MeshConfig
-from transformer_jax.data import unknown
 from transformer_jax.data.corpus import Corpus, open_corpus
 from transformer_jax.data.dataset import evaluation_dataset
 from transformer_jax.decoding.sampling import Sampling
@@ -28,8 +26,11 @@ from transformer_jax.inference.sources import SourceReader
 from transformer_jax.inference.weights import DeviceWeights
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import build
-from transformer_jax.storage.folders import load_model
+from transformer_jax.parallel import sharding
+from transformer_jax.parallel.mesh import AXES, make_mesh
+from transformer_jax.storage.model_io import load_model
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tokenizers import unknown
 
 SCORING_TOKENS = 2048  # in a batch
 
@@ -46,7 +47,7 @@ class Model:
         self.tokenizer = saved.tokenizer
         self.decode = saved.decode
         self.columns = saved.columns
-        self.mesh = mesh or sharding.make_mesh(devices=jax.local_devices()[:1])
+        self.mesh = mesh or make_mesh(devices=jax.local_devices()[:1])
         self._tuner = Tuner(gradients=False, tune=tune, all_hosts=self.mesh.is_multi_process)
         self._copy: DeviceWeights | None = None
 
@@ -292,10 +293,10 @@ def load(
 def _mesh_from(sizes: Mapping[str, int]) -> Mesh:
     if not isinstance(sizes, Mapping):
         raise InputError(f'a mesh gives the size of each axis, as {{"tensor": 4}} does, and cannot be {sizes!r}')
-    if wrong := [axis for axis in sizes if axis not in sharding.AXES]:
-        raise InputError(f"a mesh has no axis {wrong[0]!r}: its axes are {', '.join(sharding.AXES)}")
+    if wrong := [axis for axis in sizes if axis not in AXES]:
+        raise InputError(f"a mesh has no axis {wrong[0]!r}: its axes are {', '.join(AXES)}")
     try:
         axes = MeshConfig(**sizes)
     except ValueError as error:
         raise InputError(f"mesh.{error}") from None
-    return sharding.make_mesh(**dataclasses.asdict(axes))
+    return make_mesh(**dataclasses.asdict(axes))

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from transformer_jax import sharding
 from transformer_jax.models import ModelConfig
+from transformer_jax.parallel import sharding
 
 State = Any  # a named tuple with `done` and a `cache`, whose arrays have the rows first
 

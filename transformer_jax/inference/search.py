@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from transformer_jax import sharding
 from transformer_jax.config.schema import DecodeConfig
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.beam import BeamSearch, State
 from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.pool import FEW_BEAMS, Pool, Queue, shape_for, sizing, with_free_rows
 from transformer_jax.inference.shapes import bucket, padded
-from transformer_jax.layers.cache import Cache
+from transformer_jax.layers.kv_cache import KVCache
 from transformer_jax.models import EncoderDecoder, ModelConfig
+from transformer_jax.parallel import sharding
+from transformer_jax.tokenizers.base import Tokenizer
 
 NARROW_WIDTHS = sorted(base << doublings for base in (16, 24) for doublings in range(12))
 # Once this share of a sample has outgrown its pools, the rest had better wait for roomy ones.
@@ -47,7 +47,7 @@ def translate_ids(
         tokenizer.end_id,
         decode.beams,
         decode.alpha,
-        follow=Cache.follow,
+        follow=KVCache.follow,
         lookahead=decode.lookahead,
         banned=tokenizer.banned_ids,
         vocabulary=tokenizer.vocab_size,

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Int
 
 from transformer_jax.data.store import MAX_TOKEN_CHARACTERS
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
+from transformer_jax.tokenizers.base import Tokenizer
 
 Where = Callable[[int], str]  # names the text at an index, for messages
 SMALLEST_BUCKET = 32

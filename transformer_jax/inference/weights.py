@@ -10,12 +10,13 @@ from flax import traverse_util
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from transformer_jax import sharding
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.loss import VOCABULARY_MULTIPLE
 from transformer_jax.layers.stack import unstack
 from transformer_jax.models import ModelConfig, param_shapes
-from transformer_jax.storage.folders import check_finite
+from transformer_jax.parallel import sharding
+from transformer_jax.storage.model_io import check_finite
+from transformer_jax.weights.partitioning import state_shardings
 
 
 class DeviceWeights:
@@ -67,14 +68,14 @@ def inference_variables(params: PyTree, config: ModelConfig, mesh: Mesh) -> PyTr
 
     params = cast(params)
     params = {k: part | {"layers": unstack(part["layers"])} if "layers" in part else part for k, part in params.items()}
-    return sharding.put({"params": params}, sharding.state_shardings({"params": params}, mesh))
+    return sharding.put({"params": params}, state_shardings({"params": params}, mesh))
 
 
 def with_output_matrix(variables: PyTree, config: ModelConfig, mesh: Mesh) -> PyTree:
     """Adds the output table as `[width, a round vocabulary]`, so that no step has to transpose or pad it."""
     params = variables["params"]
     table = params["embedding"]["tokens"] if config.tie_embeddings else params["head"]["unembedding"]
-    shardings = sharding.state_shardings(jax.eval_shape(_output_matrix, table), mesh)
+    shardings = state_shardings(jax.eval_shape(_output_matrix, table), mesh)
     return variables | {"decoding": jax.jit(_output_matrix, out_shardings=shardings)(table)}
 
 

@@ -10,9 +10,9 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from transformer_jax import sharding
 from transformer_jax.kernels import rows
 from transformer_jax.kernels.rows import choice
+from transformer_jax.parallel import sharding
 
 VOCABULARY_MULTIPLE = 128  # matrix units and tensor parallelism want round sizes
 

@@ -11,10 +11,10 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from transformer_jax import sharding
 from transformer_jax.kernels import rows
 from transformer_jax.kernels.dropout import Seeds, dropout, skip_rows
 from transformer_jax.kernels.rows import choice
+from transformer_jax.parallel import sharding
 
 Hidden = Float[Array, "batch length width"]
 Vector = Float[Array, " width"]

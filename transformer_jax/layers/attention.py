@@ -8,11 +8,11 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from transformer_jax import sharding
 from transformer_jax.kernels.attention import Ranges, attention_weights, dot_product_attention, key_ranges
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.layers.dense import dense
 from transformer_jax.layers.positions import Rotation
+from transformer_jax.parallel import sharding
 
 
 class KeyValues(NamedTuple):

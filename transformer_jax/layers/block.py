@@ -12,8 +12,8 @@ from jaxtyping import Array, Float
 from transformer_jax.kernels.dropout import Seeds, fold_optional
 from transformer_jax.kernels.norm import add
 from transformer_jax.layers.attention import KeyValues, MultiHeadAttention
-from transformer_jax.layers.config import LayerConfig
 from transformer_jax.layers.feed_forward import FeedForward
+from transformer_jax.layers.layer_config import LayerConfig
 from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import Rotation, relative_bias
 

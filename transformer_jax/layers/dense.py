@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from transformer_jax.sharding import compiler_sharded, mesh_of
+from transformer_jax.parallel.sharding import compiler_sharded, mesh_of
 
 
 def dense(features: int, use_bias: bool, dtype: DTypeLike, zero: bool = False) -> nn.Dense:

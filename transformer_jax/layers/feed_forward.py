@@ -9,8 +9,8 @@ from flax import linen as nn
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from transformer_jax import sharding
 from transformer_jax.layers.dense import dense
+from transformer_jax.parallel import sharding
 
 
 @jax.custom_jvp

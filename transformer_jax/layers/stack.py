@@ -14,8 +14,8 @@ from transformer_jax.kernels.attention import key_ranges
 from transformer_jax.kernels.dropout import Seeds, fold_optional
 from transformer_jax.layers.attention import KeyValues
 from transformer_jax.layers.block import REMAT_POLICIES, Block
-from transformer_jax.layers.cache import Cache
-from transformer_jax.layers.config import LayerConfig
+from transformer_jax.layers.kv_cache import KVCache
+from transformer_jax.layers.layer_config import LayerConfig
 from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import Rotation, relative_bias, segment_positions
 
@@ -95,14 +95,14 @@ class Stack(nn.Module):
         steps: int,
         memory: Float[Array, "batch keys width"] | None = None,
         memory_visible: Bool[Array, "batch keys"] | None = None,
-    ) -> Cache:
+    ) -> KVCache:
         """An empty cache with room for `steps` tokens in each beam."""
         c, slots = self.config, steps * beams
         # On a CPU, older XLA would convert a narrower cache, all of it, at every step.
         converts = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11, 2)
         dtype = jnp.float32 if converts else c.compute_dtype
         empty = jnp.zeros((batch, c.kv_heads or c.heads, slots, c.head_size), dtype)
-        cache = Cache(
+        cache = KVCache(
             layers=(KeyValues(empty, empty),) * self.depth,
             visible=jnp.zeros((batch, beams, slots), bool),
             slot_positions=jnp.zeros((batch, slots), jnp.int32),
@@ -116,8 +116,8 @@ class Stack(nn.Module):
         return cache._replace(memory=jax.tree.map(lambda x: x.astype(dtype), projected), memory_visible=memory_visible)
 
     def step(
-        self, x: Float[Array, "batch beams width"], cache: Cache
-    ) -> tuple[Float[Array, "batch beams width"], Cache]:
+        self, x: Float[Array, "batch beams width"], cache: KVCache
+    ) -> tuple[Float[Array, "batch beams width"], KVCache]:
         """One more token in each beam. The beams of a row are simply its queries. A row with no room left gives NaN."""
         position, full = cache.position[:, None], cache.is_full()
         cache, slot = cache.claim_slots()

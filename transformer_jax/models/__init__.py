@@ -1,6 +1,6 @@
 """`ModelConfig` and the three models."""
 
-from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.model_config import ModelConfig
 from transformer_jax.models.transformer import (
     DecoderOnly,
     EncoderDecoder,

@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
-from transformer_jax import sharding
 from transformer_jax.kernels.dropout import Seeds, dropout
 from transformer_jax.layers.dense import dense, lookup
 from transformer_jax.layers.feed_forward import ACTIVATIONS
 from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import sinusoidal_positions
-from transformer_jax.models.config import ZERO_VECTOR, ModelConfig
+from transformer_jax.models.model_config import ZERO_VECTOR, ModelConfig
+from transformer_jax.parallel import sharding
 
 
 def _table_init(config: ModelConfig) -> nn.initializers.Initializer:

@@ -10,12 +10,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from transformer_jax.kernels.dropout import Seeds, fold, fold_optional
 from transformer_jax.kernels.loss import Losses, cross_entropy
-from transformer_jax.layers.cache import Cache
 from transformer_jax.layers.dense import product
+from transformer_jax.layers.kv_cache import KVCache
 from transformer_jax.layers.positions import segment_positions
 from transformer_jax.layers.stack import Stack
-from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.embedding import Embedding, Head
+from transformer_jax.models.interface import OutputLayer
+from transformer_jax.models.model_config import ModelConfig
 
 Tokens = Int[Array, "batch length"]
 Hidden = Float[Array, "batch length width"]
@@ -44,6 +45,10 @@ class Transformer(nn.Module):
         logits = product(x, matrix.astype(x.dtype), jnp.float32)
         bias = self.head.bias
         return logits if bias is None else logits + jnp.pad(bias, (0, matrix.shape[1] - len(bias)))
+
+    def output_layer(self, hidden: Hidden) -> OutputLayer:
+        """The logits for hidden states, left as a product for the fused loss."""
+        return OutputLayer(self.head(hidden), self._table(), self.head.bias)
 
     def loss(
         self,
@@ -77,7 +82,9 @@ class Transformer(nn.Module):
             raise ValueError(f"{tokens.shape[1]} tokens are more than the model's {self.config.max_length} positions")
         return self.embedding(tokens, jnp.arange(tokens.shape[1])[None], types, seeds)
 
-    def step(self, tokens: Int[Array, "batch beams"], cache: Cache) -> tuple[Float[Array, "batch beams vocab"], Cache]:
+    def step(
+        self, tokens: Int[Array, "batch beams"], cache: KVCache
+    ) -> tuple[Float[Array, "batch beams vocab"], KVCache]:
         """For the models with a decoder: the logits after one more token in each beam."""
         # Rows that have finished keep stepping beside the others, and must not run off the position table.
         position = cache.position[:, None]
@@ -114,7 +121,7 @@ class EncoderDecoder(Transformer):
         x = self._embed(target, target_segment_ids, fold_optional(dropout_seeds, 2))
         return self.decoder(x, target_segment_ids, memory, source_segment_ids, fold_optional(dropout_seeds, 3))[0]
 
-    def start(self, source: Tokens, segment_ids: Tokens, beams: int, steps: int) -> Cache:
+    def start(self, source: Tokens, segment_ids: Tokens, beams: int, steps: int) -> KVCache:
         """Encodes one sentence per row, and returns a cache with room for `steps` calls of `step`."""
         return self.decoder.start(len(source), beams, steps, self.encode(source, segment_ids), segment_ids != 0)
 
@@ -135,7 +142,7 @@ class DecoderOnly(Transformer):
 
     def prefill(
         self, tokens: Tokens, lengths: Int[Array, " batch"], steps: int
-    ) -> tuple[Float[Array, "batch vocab"], Cache]:
+    ) -> tuple[Float[Array, "batch vocab"], KVCache]:
         """Reads prompts padded at the end. Returns the next logits, and a cache with room for `steps` more tokens."""
         batch, width = tokens.shape
         cache = self.decoder.start(batch, 1, width + steps)

@@ -16,13 +16,13 @@ from jaxtyping import PyTree
 
 from transformer_jax import files
 from transformer_jax.config.schema import DecodeConfig
-from transformer_jax.data import stored_tokenizers
-from transformer_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from transformer_jax.errors import InputError, first_line, is_out_of_memory
-from transformer_jax.layers.config import EXECUTION_FIELDS
+from transformer_jax.layers.layer_config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.storage.upgrade import FORMAT, upgrade
+from transformer_jax.tokenizers import stored as stored_tokenizers
+from transformer_jax.tokenizers.base import SentencePieceTokenizer, Tokenizer
 
 DESCRIPTION, WEIGHTS = "model.json", "params.safetensors"
 

@@ -11,11 +11,11 @@ import filelock
 from jaxtyping import PyTree
 
 from transformer_jax import files
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.storage import native
 from transformer_jax.storage.native import Description, Finish, reading
 from transformer_jax.storage.validations import Validations
+from transformer_jax.tokenizers.base import Tokenizer
 
 
 def averaged_steps(last: int, count: int, every: int) -> list[int]:

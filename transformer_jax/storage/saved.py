@@ -5,8 +5,8 @@ import dataclasses
 from jaxtyping import PyTree
 
 from transformer_jax.config.schema import DecodeConfig
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.models import ModelConfig
+from transformer_jax.tokenizers.base import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from transformer_jax.errors import InputError
+from transformer_jax.parallel import hosts
 from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.validations import Validations
-from transformer_jax.training import hosts
 from transformer_jax.training.job import Job
 from transformer_jax.training.reporting import Reporter
 from transformer_jax.training.selection import is_out_of_patience, steps_to_keep

@@ -7,10 +7,10 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from transformer_jax import sharding
 from transformer_jax.config.schema import Config
 from transformer_jax.data.stream import ROW_MULTIPLE
 from transformer_jax.errors import InputError
+from transformer_jax.parallel import sharding
 
 
 def check_fit(config: Config, mesh: Mesh, rows: int, widths: tuple[int, int], resuming: bool = False) -> None:

@@ -9,19 +9,20 @@ from typing import Any, NamedTuple
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from transformer_jax import files, sharding
+from transformer_jax import files
 from transformer_jax.config.request import Request, flatten
 from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.data.dataset import Dataset, training_dataset
 from transformer_jax.data.store import train_tokenizer
 from transformer_jax.data.stream import batch_rows
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
-from transformer_jax.settings import MAX_INT
+from transformer_jax.field_types import MAX_INT
+from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage import native
-from transformer_jax.storage.folders import load_model
+from transformer_jax.storage.model_io import load_model
 from transformer_jax.storage.native import Description, RunRecord
 from transformer_jax.storage.run import RunFolder
+from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.training import resolve
 from transformer_jax.training.corpora import Corpora, columns_of_base, open_corpora, with_sentence_splitting
 from transformer_jax.training.validation import Validator
@@ -178,11 +179,11 @@ def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
 def _make_mesh(config: Config, request: Request) -> Mesh:
     """A stored mesh gives way to the default where this machine has other devices."""
     try:
-        return sharding.make_mesh(**dataclasses.asdict(config.mesh))
+        return make_mesh(**dataclasses.asdict(config.mesh))
     except InputError:
         if request.config_given or any(key.startswith("mesh.") for key in request.chosen):
             raise
-        return sharding.make_mesh(**dataclasses.asdict(MeshConfig()))
+        return make_mesh(**dataclasses.asdict(MeshConfig()))
 
 
 def _describe(dataset: Dataset, max_length: int) -> None:

@@ -11,9 +11,10 @@ from transformer_jax.config.request import Request
 from transformer_jax.data.masking import masking_for
 from transformer_jax.data.stream import device_batches, step_rows
 from transformer_jax.errors import InputError, memory_advice
+from transformer_jax.parallel import hosts
 from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.run import RunFolder
-from transformer_jax.training import costs, hosts, selection
+from transformer_jax.training import costs, selection
 from transformer_jax.training.callback import StepCallback
 from transformer_jax.training.fit import check_fit, check_state_fits
 from transformer_jax.training.job import Job, prepare

@@ -11,10 +11,10 @@ from transformer_jax.config.relevance import refuse_ignored
 from transformer_jax.config.request import Request, Values, flatten
 from transformer_jax.config.schema import DEFAULTS, KINDS, SHAPE, Config
 from transformer_jax.errors import InputError
-from transformer_jax.layers.config import EXECUTION_FIELDS
+from transformer_jax.layers.layer_config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig
 from transformer_jax.storage import native
-from transformer_jax.storage.folders import load_model, split_step
+from transformer_jax.storage.model_io import load_model, split_step
 from transformer_jax.storage.native import Description, RunRecord
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.saved import SavedModel

@@ -12,7 +12,6 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from transformer_jax import sharding
 from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch
 from transformer_jax.data.masking import Masking
@@ -20,7 +19,9 @@ from transformer_jax.kernels.devices import compiler_options
 from transformer_jax.kernels.dropout import Seeds, fold
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import build, initial_params
+from transformer_jax.parallel import sharding
 from transformer_jax.training.optimizers import make_optimizer, schedule
+from transformer_jax.weights.partitioning import state_shardings
 
 
 class TrainState(NamedTuple):
@@ -59,7 +60,7 @@ class Trainer:
     @functools.cached_property
     def abstract_state(self) -> TrainState:
         shapes = jax.eval_shape(self._initial_state)
-        shardings = sharding.state_shardings(shapes, self.mesh)
+        shardings = state_shardings(shapes, self.mesh)
         return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
 
     def initial_state(self, params: PyTree | None = None) -> TrainState:

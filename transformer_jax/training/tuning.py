@@ -11,8 +11,8 @@ from transformer_jax import files
 from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch, Dataset
 from transformer_jax.kernels.tuning import Rows, Tuner
+from transformer_jax.parallel import hosts
 from transformer_jax.storage.run import RunFolder
-from transformer_jax.training import hosts
 from transformer_jax.training.step import Trainer, Update
 
 CRASHES = ".kernel-crashes"

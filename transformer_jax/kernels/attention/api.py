@@ -14,7 +14,7 @@ from transformer_jax.kernels.attention.choice import choose
 from transformer_jax.kernels.attention.meshes import Layout, Operands
 from transformer_jax.kernels.attention.ranges import Pattern, Ranges, key_ranges
 from transformer_jax.kernels.dropout import Seeds
-from transformer_jax.sharding import compiler_sharded, mesh_of
+from transformer_jax.parallel.sharding import compiler_sharded, mesh_of
 
 
 def dot_product_attention(

@@ -16,10 +16,10 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
-from transformer_jax import sharding
 from transformer_jax.kernels.attention.ranges import Ranges, span
 from transformer_jax.kernels.dropout import skip_rows
-from transformer_jax.sharding import mesh_of
+from transformer_jax.parallel import sharding
+from transformer_jax.parallel.sharding import mesh_of
 
 Axes = tuple[str, ...]
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from transformer_jax.sharding import compiler_sharded
+from transformer_jax.parallel.sharding import compiler_sharded
 
 COMPARE_ALL_UP_TO = 512  # ids are matched pair by pair while the shorter side has no more than this
 

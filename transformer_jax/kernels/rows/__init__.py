@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from transformer_jax import sharding
 from transformer_jax.kernels import devices, mosaic
+from transformer_jax.parallel import sharding
 
 THREADS = 128  # a program is one warpgroup, whose threads share each row evenly
 MAX_WIDTH = 2048  # wider rows do not fit in registers

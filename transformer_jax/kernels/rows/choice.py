@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from transformer_jax import sharding
 from transformer_jax.kernels.tuning import XLA, Problem, active_tuner
 from transformer_jax.kernels.tuning.inputs import normal
+from transformer_jax.parallel import sharding
 
 Shape = tuple[int, int, int]  # one device's rows, their length and the model's width
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from transformer_jax.data import pipelines
-from transformer_jax.data.conventions import INVISIBLE, SPACES
+from transformer_jax.tokenizers import pipelines
+from transformer_jax.tokenizers.conventions import INVISIBLE, SPACES
 
 
 def in_pipeline(content: bytes) -> bytes:

@@ -12,15 +12,16 @@ from etils import epath
 from jaxtyping import PyTree
 
 from transformer_jax.config.schema import DecodeConfig
-from transformer_jax.data import pretrained_tokenizers, stored_tokenizers
-from transformer_jax.data.conventions import IMPORTED, Conventions
-from transformer_jax.data.pretrained_tokenizers import MARIAN_FILES, PIPELINE, read_bytes, read_json
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
-from transformer_jax.models.config import ZERO_VECTOR
+from transformer_jax.models.model_config import ZERO_VECTOR
 from transformer_jax.storage.huggingface import configs, generation, marian, tensors, tokenizer_files
 from transformer_jax.storage.huggingface.families import MARIAN, Family
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tokenizers import pretrained as pretrained_tokenizers
+from transformer_jax.tokenizers import stored as stored_tokenizers
+from transformer_jax.tokenizers.conventions import IMPORTED, Conventions
+from transformer_jax.tokenizers.pretrained import MARIAN_FILES, PIPELINE, read_bytes, read_json
 
 # In the config.json of our exports: the settings that transformers has no words for.
 DECODE_KEY = "transformer_jax_decode"

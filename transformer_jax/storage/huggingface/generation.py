@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from transformer_jax.config.schema import DecodeConfig
-from transformer_jax.data.pretrained_tokenizers import read_json
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
+from transformer_jax.field_types import Count, Natural, NonNegative, Positive, Share, accepts, describe
 from transformer_jax.models import ModelConfig
-from transformer_jax.settings import Count, Natural, NonNegative, Positive, Share, accepts, describe
 from transformer_jax.storage.huggingface import configs
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.pretrained import read_json
 
 log = logging.getLogger(__name__)
 

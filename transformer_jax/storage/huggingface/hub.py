@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformer_jax.data import pretrained_tokenizers
 from transformer_jax.errors import InputError
 from transformer_jax.storage.huggingface import configs, generation, tensors
 from transformer_jax.storage.huggingface.folder import CHAT_TEMPLATES
+from transformer_jax.tokenizers import pretrained as pretrained_tokenizers
 
 
 def download(name: str) -> Path:

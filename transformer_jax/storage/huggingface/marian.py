@@ -7,7 +7,7 @@ from flax import traverse_util
 from jaxtyping import PyTree
 
 from transformer_jax.models import ModelConfig
-from transformer_jax.models.config import ZERO_VECTOR
+from transformer_jax.models.model_config import ZERO_VECTOR
 
 PAD_LOGIT = -1e4  # keeps an added <pad> out of the softmax, and fits in float16
 

@@ -11,10 +11,10 @@ import safetensors
 from flax import traverse_util
 from jaxtyping import PyTree
 
-from transformer_jax.data.pretrained_tokenizers import read_json
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.huggingface.families import Family
+from transformer_jax.tokenizers.pretrained import read_json
 
 FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -3,13 +3,13 @@
 import json
 from typing import Any
 
-from transformer_jax.data import conventions
-from transformer_jax.data.pretrained_tokenizers import MARIAN_FILES, PIPELINE, SETTINGS
-from transformer_jax.data.tokenizer import LANGUAGE_TAG, MASK, SPACE_MARK, SentencePieceTokenizer, Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
-from transformer_jax.models.config import ZERO_VECTOR
+from transformer_jax.models.model_config import ZERO_VECTOR
 from transformer_jax.storage.huggingface import cleaning
+from transformer_jax.tokenizers import conventions
+from transformer_jax.tokenizers.base import LANGUAGE_TAG, MASK, SPACE_MARK, SentencePieceTokenizer, Tokenizer
+from transformer_jax.tokenizers.pretrained import MARIAN_FILES, PIPELINE, SETTINGS
 
 PAD = "<pad>"
 

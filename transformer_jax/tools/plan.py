@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 
-from transformer_jax import sharding
-from transformer_jax.benchmark import synthetic
-from transformer_jax.benchmark.train import trainer_for
 from transformer_jax.config.schema import Config
+from transformer_jax.parallel.mesh import make_mesh
+from transformer_jax.tools import synthetic
+from transformer_jax.tools.benchmark.train import trainer_for
 from transformer_jax.training import costs
 from transformer_jax.training.chips import CHIPS
 
@@ -26,7 +26,7 @@ def plan(config: Config, devices: int, chip: str) -> dict[str, Any]:
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
     # The CPU compiler knows no accelerator's kernels.
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, dtype=dtype, attention="xla"))
-    mesh = sharding.make_mesh(**dataclasses.asdict(config.mesh), devices=jax.devices()[:devices])
+    mesh = make_mesh(**dataclasses.asdict(config.mesh), devices=jax.devices()[:devices])
     batch = synthetic.training_batch(config)
     compiled: Any = trainer_for(config, batch, mesh).compile(batch)
     memory, flops = compiled.memory_analysis(), costs.step_flops(config, batch)

@@ -9,11 +9,11 @@ from typing import Any
 import sentencepiece
 from etils import epath
 
-from transformer_jax.data import pipelines
-from transformer_jax.data.conventions import IMPORTED, Conventions
-from transformer_jax.data.pipelines import Template
-from transformer_jax.data.tokenizer import SPACE_MARK, Tokenizer
 from transformer_jax.errors import InputError
+from transformer_jax.tokenizers import pipelines
+from transformer_jax.tokenizers.base import SPACE_MARK, Tokenizer
+from transformer_jax.tokenizers.conventions import IMPORTED, Conventions
+from transformer_jax.tokenizers.pipelines import Template
 
 PIPELINE = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"

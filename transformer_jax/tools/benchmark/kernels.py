@@ -9,8 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer_jax.benchmark import attention
-from transformer_jax.benchmark.workloads import ATTENTION, AttentionCase, attention_flops
 from transformer_jax.kernels import devices, mosaic, rows
 from transformer_jax.kernels.attention import interpret, selection
 from transformer_jax.kernels.attention.call import Call, Kernel
@@ -22,6 +20,8 @@ from transformer_jax.kernels.rows.choice import loss_problem, norm_problem
 from transformer_jax.kernels.tuning import XLA, Problem, cache
 from transformer_jax.kernels.tuning.crashes import CrashLog
 from transformer_jax.kernels.tuning.trials import NO_COMPILATION, Trial, implementation_of, run_trials
+from transformer_jax.tools.benchmark import attention
+from transformer_jax.tools.workloads import ATTENTION, AttentionCase, attention_flops
 
 REFERENCE = "float32"
 PLAIN_JAX = "jax.nn"

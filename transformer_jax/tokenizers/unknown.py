@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.tokenizers.base import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Literal
 
-from transformer_jax.layers.config import LayerConfig
-from transformer_jax.settings import Count, Length, Natural
+from transformer_jax.field_types import Count, Length, Natural
+from transformer_jax.layers.layer_config import LayerConfig
 
 ZERO_VECTOR = -1  # the token id whose embedding is zero
 

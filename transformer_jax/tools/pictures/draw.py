@@ -56,7 +56,7 @@ def _page(maps: Mapping[str, AttentionMap]) -> bytes:
 
 
 def _font_families(maps: Mapping[str, AttentionMap], form: str) -> list[str]:
-    from transformer_jax.inference.fonts import families_for
+    from transformer_jax.tools.pictures.fonts import families_for
 
     tokens = [token for found in maps.values() for token in (*found.queries, *found.keys)]
     families, missing = families_for("".join(map(_label, tokens)))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 from transformer_jax.layers.attention import KeyValues
 
 
-class Cache(NamedTuple):
+class KVCache(NamedTuple):
     """A ring of slots that all beams of a row share.
 
     Keys never move. Each step appends those of every beam, and `visible` says which slots are a beam's ancestors.
@@ -29,7 +29,7 @@ class Cache(NamedTuple):
         """Whether the next step would overwrite keys that a row still sees."""
         return lax.dynamic_slice_in_dim(self.visible, self.next_slot, self.visible.shape[1], 2).any((1, 2))
 
-    def claim_slots(self) -> tuple["Cache", Int[Array, ""]]:
+    def claim_slots(self) -> tuple["KVCache", Int[Array, ""]]:
         """Gives each beam the slot for its next token. Returns the first of them too."""
         (batch, beams, slots), slot = self.visible.shape, self.next_slot
         own = jnp.broadcast_to(jnp.eye(beams, dtype=bool), (batch, beams, beams))
@@ -41,11 +41,11 @@ class Cache(NamedTuple):
             next_slot=(self.next_slot + beams) % slots,
         ), slot
 
-    def follow(self, parents: Int[Array, "batch beams"]) -> "Cache":
+    def follow(self, parents: Int[Array, "batch beams"]) -> "KVCache":
         """The cache after each beam is replaced by a child of `parents`."""
         return self._replace(visible=jnp.take_along_axis(self.visible, parents[..., None], axis=1))
 
-    def replace_rows(self, rows: Int[Array, " n"], new: "Cache") -> "Cache":
+    def replace_rows(self, rows: Int[Array, " n"], new: "KVCache") -> "KVCache":
         """Puts the rows of `new` in place of `rows`, with their ring turned to go on at this one's next slot."""
 
         def put(old: Any, rows_now: Any, ring_axis: int | None = None) -> Any:
@@ -66,7 +66,7 @@ class Cache(NamedTuple):
             memory_visible=put(self.memory_visible, new.memory_visible),
         )
 
-    def shrink(self, steps: int, source_width: int) -> "Cache":
+    def shrink(self, steps: int, source_width: int) -> "KVCache":
         """Keeps the newest `steps` tokens of each beam, and the start of the source."""
         _, beams, slots = self.visible.shape
         newest = (self.next_slot + jnp.arange(-steps * beams, 0)) % slots

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from transformer_jax.benchmark import decode, kernels, train
-from transformer_jax.benchmark.attention import call_of, on_cpu
-from transformer_jax.benchmark.workloads import ATTENTION
 from transformer_jax.config import Config, load_config
 from transformer_jax.config.recipes import read_request
 from transformer_jax.errors import DeviceLostError, first_line, is_out_of_memory
 from transformer_jax.inference.model import load
 from transformer_jax.kernels.attention import interpret, selection
+from transformer_jax.tools.benchmark import decode, kernels, train
+from transformer_jax.tools.benchmark.attention import call_of, on_cpu
+from transformer_jax.tools.workloads import ATTENTION
 from transformer_jax.training import costs, loop
 
 log = logging.getLogger(__name__)

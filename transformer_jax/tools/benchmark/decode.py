@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer_jax import sharding
-from transformer_jax.benchmark import synthetic
 from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.errors import InputError, memory_advice
 from transformer_jax.inference.model import Model
+from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.timing import median_ms
+from transformer_jax.tools import synthetic
 from transformer_jax.training import costs
 
 SENTENCE, PROMPT = 32, 128  # tokens in, and as many out
@@ -25,7 +25,7 @@ def run(config: Config, batches: Sequence[int] = (), profile: str | None = None)
     if config.model.kind == "encoder":
         raise InputError("an encoder-only model does not decode")
     one_device = config.mesh == MeshConfig() and jax.process_count() == 1  # as `translate` and `generate` by default
-    mesh = None if one_device else sharding.make_mesh(**dataclasses.asdict(config.mesh))
+    mesh = None if one_device else make_mesh(**dataclasses.asdict(config.mesh))
     translates = config.model.kind == "encoder-decoder"
     saved = SavedModel(
         config.model,

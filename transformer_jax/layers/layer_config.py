@@ -5,9 +5,9 @@ from typing import Literal
 
 import jax.numpy as jnp
 
+from transformer_jax.field_types import Count, Positive, Rate, Settings
 from transformer_jax.kernels.devices import prefers_bfloat16
 from transformer_jax.layers.attention import head_size
-from transformer_jax.settings import Count, Positive, Rate, Settings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from transformer_jax.benchmark import workloads
 from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch
 from transformer_jax.data.stream import batch_rows
-from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.models import ModelConfig, param_shapes
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tools import workloads
 
 SENTENCE_TOKENS = 30  # WMT's mean
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import sentencepiece
 
-from transformer_jax.data.conventions import Conventions, clean
 from transformer_jax.errors import InputError
+from transformer_jax.tokenizers.conventions import Conventions, clean
 
 log = logging.getLogger(__name__)
 

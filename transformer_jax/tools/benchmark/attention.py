@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from transformer_jax.benchmark.workloads import ATTENTION, AttentionCase, attention_flops
 from transformer_jax.errors import DeviceLostError, InputError
 from transformer_jax.kernels.attention import dot_product_attention, key_ranges, selection
 from transformer_jax.kernels.attention.call import Call
@@ -20,6 +19,7 @@ from transformer_jax.kernels.devices import prefers_bfloat16
 from transformer_jax.kernels.tuning import Rows, Tuner
 from transformer_jax.kernels.tuning.trials import relative_error
 from transformer_jax.timing import median_ms
+from transformer_jax.tools.workloads import ATTENTION, AttentionCase, attention_flops
 
 # A function of q, k, v and a description of the mask, and that description, which is made once outside the timing.
 Candidate = tuple[Callable[..., Array], Any]

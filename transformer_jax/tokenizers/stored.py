@@ -2,11 +2,12 @@
 
 from etils import epath
 
-from transformer_jax.data import conventions, pretrained_tokenizers
-from transformer_jax.data.conventions import Conventions
-from transformer_jax.data.pretrained_tokenizers import read_bytes, read_json
-from transformer_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from transformer_jax.errors import InputError
+from transformer_jax.tokenizers import conventions
+from transformer_jax.tokenizers import pretrained as pretrained_tokenizers
+from transformer_jax.tokenizers.base import SentencePieceTokenizer, Tokenizer
+from transformer_jax.tokenizers.conventions import Conventions
+from transformer_jax.tokenizers.pretrained import read_bytes, read_json
 
 
 def load(folder: epath.Path) -> Tokenizer:

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from etils import epath
 
-from transformer_jax.data import pretrained_tokenizers
 from transformer_jax.errors import InputError
+from transformer_jax.tokenizers import pretrained as pretrained_tokenizers
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 KINDS = ["gpt2", "llama-long", "bert", "marian", "t5"]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from transformer_jax.data.conventions import INVISIBLE, SPACES
+from transformer_jax.tokenizers.conventions import INVISIBLE, SPACES
 
 Spec = dict[str, Any]
 

@@ -5,7 +5,7 @@ import pytest
 import transformer_jax as tj
 from tests.golden.variants import HERE, variant
 from tests.support import assert_refused, tokenizer
-from transformer_jax.data import unknown
+from transformer_jax.tokenizers import unknown
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "marian", "t5"])

@@ -8,14 +8,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from transformer_jax import sharding
-from transformer_jax.benchmark import synthetic
 from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch
 from transformer_jax.data.masking import masking_for
 from transformer_jax.errors import memory_advice
+from transformer_jax.parallel import hosts, sharding
+from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.timing import median_ms
-from transformer_jax.training import costs, hosts
+from transformer_jax.tools import synthetic
+from transformer_jax.training import costs
 from transformer_jax.training.fit import check_fit
 from transformer_jax.training.loop import MEMORY_ADVICE
 from transformer_jax.training.step import Trainer
@@ -33,7 +34,7 @@ def trainer_for(config: Config, batch: Batch, mesh: Mesh) -> Trainer:
 def run(
     config: Config, sentence_tokens: int = synthetic.SENTENCE_TOKENS, profile: str | None = None
 ) -> list[dict[str, Any]]:
-    mesh = sharding.make_mesh(**dataclasses.asdict(config.mesh))
+    mesh = make_mesh(**dataclasses.asdict(config.mesh))
     on_host = synthetic.training_batch(config, sentence_tokens)
     model, trainer, tuner = config.model, trainer_for(config, on_host, mesh), tuner_for(config, on_host)
     batch = sharding.put(on_host, jax.tree.map(lambda _: NamedSharding(mesh, sharding.ROWS), on_host))

@@ -9,9 +9,10 @@ import jax
 import pytest
 
 from tests.support import ROOT, finish, start
-from transformer_jax.benchmark import check, kernels
 from transformer_jax.errors import DeviceLostError
 from transformer_jax.kernels.attention import interpret, tpu
+from transformer_jax.tools import check
+from transformer_jax.tools.benchmark import kernels
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 from tests.support import FIXTURES, MICRO, assert_refused, finish, start
-from transformer_jax.benchmark.plan import collective_bytes
+from transformer_jax.tools.plan import collective_bytes
 
 
 def test_benchmark_train_reports_consistent_figures(command, tmp_path):

@@ -1,1 +1,0 @@
-"""Speed and memory, measured on the machine at hand."""

@@ -1,0 +1,77 @@
+"""What training and decoding ask of a module, ours or a user's own. Nothing here knows a `ModelConfig`.
+
+A module is any Linen module whose call gives logits `[batch, length, vocab]`. Its inputs come by name:
+
+    one sequence    __call__(tokens, segment_ids, dropout_seeds=None)
+    a translator    __call__(source, target, source_segment_ids, target_segment_ids, dropout_seeds=None)
+
+That is enough to train and to decode. Further methods make either faster:
+
+    hidden(the same inputs) and output_layer(hidden)       the fused loss, which never holds all the logits
+    prefill(tokens, lengths, steps) and step(...)          a language model's cache
+    start(source, segment_ids, beams, steps) and step(...)   a translator's cache
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from transformer_jax.errors import InputError
+from transformer_jax.kernels.dropout import Seeds
+
+AUXILIARY_LOSSES = "losses"  # the collection into which any submodule may sow terms of the training loss
+
+
+class OutputLayer(NamedTuple):
+    """The logits `features @ table.T + bias`, not yet multiplied out."""
+
+    features: Float[Array, "batch length width"]
+    table: Float[Array, "vocab width"]
+    bias: Float[Array, " vocab"] | None = None
+
+
+class Outputs(NamedTuple):
+    """Of one pass over a batch."""
+
+    logits: Float[Array, "batch length vocab"] | OutputLayer
+    auxiliary_loss: Float[Array, ""] | None  # the sum of all that was sown into "losses", if anything was
+
+
+def initial_params(module: nn.Module, key: PRNGKeyArray, inputs: Mapping[str, Any]) -> PyTree:
+    """A module's parameters as plain dicts of arrays. `inputs` are those of any batch."""
+    variables = nn.meta.unbox(module.init(key, **inputs))
+    if others := sorted(set(variables) - {"params", AUXILIARY_LOSSES}):
+        raise InputError(
+            f"{type(module).__name__} has variables in {others[0]!r}, but only its 'params' can be trained and saved"
+        )
+    return variables["params"]
+
+
+def forward(
+    module: nn.Module, variables: PyTree, inputs: Mapping[str, Any], dropout_seeds: Seeds | None = None
+) -> Outputs:
+    """Runs a module on a batch. With seeds it runs as in training, and also has Flax's "dropout" stream."""
+
+    def call(module: Any) -> Any:
+        if has_output_layer(module):
+            return OutputLayer(*module.output_layer(module.hidden(**inputs, dropout_seeds=dropout_seeds)))
+        return module(**inputs, dropout_seeds=dropout_seeds)
+
+    rngs = None if dropout_seeds is None else {"dropout": jax.random.key(dropout_seeds[0])}
+    logits, sown = module.apply(variables, method=call, rngs=rngs, mutable=AUXILIARY_LOSSES)
+    terms = [jnp.sum(term, dtype=jnp.float32) for term in jax.tree.leaves(sown)]
+    return Outputs(logits, sum(terms[1:], terms[0]) if terms else None)
+
+
+def has_output_layer(module: nn.Module) -> bool:
+    """Whether `output_layer` stands for the module's call. It does not in a subclass that changes only the call."""
+    for cls in type(module).__mro__:
+        if "output_layer" in vars(cls):
+            return hasattr(module, "hidden")
+        if "__call__" in vars(cls) or "logits" in vars(cls):
+            return False
+    return False

@@ -1,0 +1,1 @@
+"""Several devices and hosts: the mesh, the layout of arrays on it, and agreement among processes."""

@@ -1,0 +1,1 @@
+"""Tools around the library: benchmarks, `check`, `plan` and attention pictures."""

@@ -1,0 +1,73 @@
+"""What each parameter is for. This table is the only place that reads a parameter's name.
+
+Sharding, weight decay, Muon and the casts for inference all ask for a parameter's role.
+"""
+
+import dataclasses
+import enum
+import re
+from typing import Any
+
+import jax
+from jaxtyping import PyTree
+
+
+class Use(enum.Enum):
+    """How a model reads a parameter."""
+
+    MATRIX = enum.auto()  # in a matmul
+    MATMUL_BIAS = enum.auto()  # added to a matmul's result, in its precision
+    TOKEN_TABLE = enum.auto()  # a row for each token: looked up, or in the matmul that gives the logits
+    GAIN_OR_BIAS = enum.auto()  # of a norm, of the logits or of the attention scores, in float32
+    OTHER = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Role:
+    """A parameter's use, and the logical names of its last axes.
+
+    The names are "embed" (the model's width), "heads", "mlp" (the feed-forward width) and "vocab".
+    """
+
+    use: Use
+    axes: tuple[str | None, ...] = ()
+    is_layer_matrix: bool = False  # a matrix for each layer of a stack, `[layers, rows, columns]`
+
+    @property
+    def decays(self) -> bool:
+        """Whether weight decay applies."""
+        return self.use not in (Use.MATMUL_BIAS, Use.GAIN_OR_BIAS)
+
+    @property
+    def in_matmul(self) -> bool:
+        """Whether inference may keep it in the precision of the matmuls."""
+        return self.use in (Use.MATRIX, Use.MATMUL_BIAS, Use.TOKEN_TABLE)
+
+
+# By the end of a parameter's path. The first match wins. The last rows also serve Flax's own layers.
+ROLES = {
+    "(query|key|value)/kernel": Role(Use.MATRIX, ("embed", "heads")),
+    "(query|key|value)/bias": Role(Use.MATMUL_BIAS, ("heads",)),
+    "out/kernel": Role(Use.MATRIX, ("heads", "embed")),
+    "(up|gate)/kernel": Role(Use.MATRIX, ("embed", "mlp")),
+    "(up|gate)/bias": Role(Use.MATMUL_BIAS, ("mlp",)),
+    "down/kernel": Role(Use.MATRIX, ("mlp", "embed")),
+    "(out|down|transform)/bias": Role(Use.MATMUL_BIAS),
+    "tokens|unembedding|embedding": Role(Use.TOKEN_TABLE, ("vocab", "embed")),
+    "output_matrix": Role(Use.TOKEN_TABLE, ("embed", "vocab")),
+    "positions": Role(Use.OTHER, (None, "embed")),
+    "kernel": Role(Use.MATRIX, (None, "embed")),
+    "scale|bias|relative_bias": Role(Use.GAIN_OR_BIAS),
+}
+
+
+def roles(params: PyTree) -> PyTree[Role]:
+    """The role of each array in a tree of parameters, or in an optimizer state that mirrors one."""
+    return jax.tree.map_with_path(_role, params)
+
+
+def _role(path: tuple[Any, ...], array: Any) -> Role:
+    name = "/" + jax.tree_util.keystr(path, simple=True, separator="/")
+    role = next((role for ending, role in ROLES.items() if re.search(f"/({ending})$", name)), Role(Use.OTHER))
+    is_layer_matrix = role.use is Use.MATRIX and "/layers/" in name and array.ndim == 3
+    return dataclasses.replace(role, is_layer_matrix=is_layer_matrix)
