@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ from transformer_jax.inference.shapes import Where, encode_within, line_number
 from transformer_jax.inference.sources import SourceReader
 from transformer_jax.inference.weights import DeviceWeights
 from transformer_jax.kernels.tuning import Tuner
-from transformer_jax.models import build
+from transformer_jax.models import ModelConfig, build
 from transformer_jax.parallel import sharding
 from transformer_jax.parallel.mesh import AXES, make_mesh
 from transformer_jax.storage.model_io import load_model
@@ -41,7 +41,14 @@ class Model:
     To change a weight, put a new array in `params`. From the first call on, those that are there are read-only.
     """
 
-    def __init__(self, saved: SavedModel, mesh: Mesh | None = None, tune: bool = True) -> None:
+    def __init__(
+        self,
+        saved: SavedModel,
+        mesh: Mesh | None = None,
+        tune: bool = True,
+        module: Callable[[ModelConfig], nn.Module] | None = None,
+    ) -> None:
+        self._build = module or build
         self.config = saved.config
         self.params = saved.params
         self.tokenizer = saved.tokenizer
@@ -53,7 +60,7 @@ class Model:
 
     @property
     def module(self) -> nn.Module:
-        return build(self.config)
+        return self._build(self.config)
 
     @property
     def _weights(self) -> DeviceWeights:
