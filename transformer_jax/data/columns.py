@@ -5,17 +5,17 @@ import re
 from collections.abc import Sequence
 
 from transformer_jax.data.column_names import PROMPT_PARTS, language, role, side
+from transformer_jax.data.example_format import ExampleFormat
 from transformer_jax.data.tables import Layout, Picked
 
-TEXT_COUNTS = {"encoder-decoder": (2,), "decoder": (1, 2), "encoder": (1,)}
 ANY_PROMPT = "any prompt,its answer"  # binds no names, as each file may have other parts of a prompt
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """How a corpus is to be read: the user's settings, and the columns that an earlier header bound."""
 
-    kind: str  # of the model
+    example_format: ExampleFormat
     columns: str = ""
     header: bool | None = None
     encoding: str = "utf-8"
@@ -25,7 +25,7 @@ class Request:
     @property
     def counts(self) -> tuple[int, ...]:
         """How many texts an example may have."""
-        return TEXT_COUNTS[self.kind]
+        return self.example_format.text_counts
 
     @property
     def bound_names(self) -> str:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from transformer_jax.data import corpus_files, demo, tfds
-from transformer_jax.data.columns import Request, is_by_number, spell_columns, split_columns
+from transformer_jax.data.columns import ReadOptions, is_by_number, spell_columns, split_columns
 from transformer_jax.data.corpus_files import PLAIN_TEXT_ADVICE, TABLE_SUFFIXES, suffix
+from transformer_jax.data.example_format import DOCUMENTS_ONLY, DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS, ExampleFormat
 from transformer_jax.data.layout import guess_layout, refuse_table_as_text
 from transformer_jax.data.legacy import stored_layout, stored_table
 from transformer_jax.data.lines import check_encoding, read_lines
@@ -21,7 +22,7 @@ from transformer_jax.errors import InputError
 log = logging.getLogger(__name__)
 
 DOCUMENT_CHARACTERS = 2**21  # a longer file is read as several documents, which bounds memory
-PAIR_ROLES = {"encoder-decoder": ("source", "target"), "decoder": ("prompt", "answer")}
+_FORMATS = {"encoder-decoder": TRANSLATION_PAIRS, "decoder": DOCUMENTS_OR_PROMPTS, "encoder": DOCUMENTS_ONLY}
 
 
 class Example(NamedTuple):
@@ -44,7 +45,7 @@ class Corpus:
     columns: str = ""  # what its first header bound: `trained_on` for the corpora that a model of it is scored on
     reading: tuple[object, ...] = ()  # all that decides the examples, apart from the files' content
     is_running_text: bool = False
-    request: Request | None = None
+    request: ReadOptions | None = None
     first_layout: Layout | None = None  # of its tables
     absolute_name: str = ""  # opens the same files from any folder
 
@@ -57,6 +58,16 @@ class Corpus:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
+    def columns_in_direction_of(self, trained_on: str) -> str | None:
+        """The `data.columns` that turns this table round, if a model was trained on its two columns the other way."""
+        if not (self.first_layout and self.request):
+            return None
+        names = split_columns(dataclasses.replace(self.request, bound=self.columns).bound_names)
+        model = dataclasses.replace(self.request, columns="", bound=trained_on)
+        if len(names) == 2 and model.find_by_name(names) == ((1,), (0,)):
+            return ",".join(reversed(names))
+        return None
+
     def with_prefix(self, prefix: str) -> "Corpus":
         """The same pairs with `prefix` before each source."""
 
@@ -68,19 +79,22 @@ class Corpus:
 
 def open_corpus(
     name: str,
-    kind: str,
+    example_format: ExampleFormat | str,
     columns: str = "",
     header: bool | None = None,
     encoding: str = "utf-8",
     trained_on: str = "",
     legacy: bool = False,
 ) -> Corpus:
-    """The corpus for a model of that kind. A missing file or an unclear form is refused here; the log says the rest.
+    """The corpus of examples in that format. A missing file or an unclear form is refused here; the log says the rest.
 
     `trained_on` is the `columns` of the corpus that a model learned from, and applies unless `columns` is given.
     `legacy` gives the examples and the fingerprint that a run stored in format 1 or 2 had.
     """
-    request = Request(kind, columns, header, check_encoding(encoding), legacy, bound="" if columns else trained_on)
+    if isinstance(example_format, str):
+        example_format = _FORMATS[example_format]
+    bound = "" if columns else trained_on
+    request = ReadOptions(example_format, columns, header, check_encoding(encoding), legacy, bound)
     if (count := len(split_columns(columns))) and count not in request.counts:
         wanted = " or ".join(map(str, request.counts))
         advice = "; A+B,C joins two into one prompt" if count > 2 and 2 in request.counts else ""
@@ -100,7 +114,7 @@ def open_validation(name: str, train: Corpus) -> Corpus:
     return _open(name, request, train)
 
 
-def _open(name: str, request: Request, train: Corpus | None = None) -> Corpus:
+def _open(name: str, request: ReadOptions, train: Corpus | None = None) -> Corpus:
     """With `train`, the request is that corpus's, so settings that do not apply here are no mistake."""
     sources: list[Table | Path] = []
     if name.startswith(("tfds:", "demo:")):
@@ -131,10 +145,10 @@ def _open(name: str, request: Request, train: Corpus | None = None) -> Corpus:
     return dataclasses.replace(corpus, reading=reading, request=request, absolute_name=absolute_name)
 
 
-def _from_sources(name: str, sources: Sequence[Table | Path], request: Request) -> Corpus:
+def _from_sources(name: str, sources: Sequence[Table | Path], request: ReadOptions) -> Corpus:
     """Tables, whose first header binds the columns of the rest, and files of running text."""
     is_demo = name.startswith("demo:")
-    if is_demo and request.kind == "encoder" and not request.columns:
+    if is_demo and not request.example_format.takes_pairs and not request.columns:
         request = dataclasses.replace(request, columns="en")
     parts: list[tuple[str, Callable[[], Rows]]] = []
     readings = []
@@ -158,7 +172,7 @@ def _from_sources(name: str, sources: Sequence[Table | Path], request: Request) 
                 request = dataclasses.replace(request, bound=bound or request.bound)
     if documents := sum(isinstance(source, Path) for source in sources):
         log.info(f"{name}: {documents:,} file(s) of running text, each read as a document.")
-    read = functools.partial(_examples, parts, request.kind)
+    read = functools.partial(_examples, parts, request.example_format.strips)
     return Corpus(
         name, read, columns=bound, reading=tuple(readings), is_running_text=bool(documents), first_layout=first
     )
@@ -175,7 +189,7 @@ def _refuse_mixed_forms(name: str, sources: Sequence[Table | Path]) -> None:
         )
 
 
-def _check_first_row(name: str, layout: Layout, first: Layout, request: Request) -> None:
+def _check_first_row(name: str, layout: Layout, first: Layout, request: ReadOptions) -> None:
     """Refuses what would be a header of unknown words, such as `Ziel,Quelle` after `Quelle,Ziel`."""
     row = layout.possible_header
     is_reordered = row != first.possible_header and sorted(row) == sorted(first.possible_header)
@@ -183,7 +197,7 @@ def _check_first_row(name: str, layout: Layout, first: Layout, request: Request)
         raise InputError(f"{name}: {list(row)} may be the first file's header in another order; set {HEADER_SETTING}")
 
 
-def _check_shard(name: str, layout: Layout, first: Layout, request: Request) -> None:
+def _check_shard(name: str, layout: Layout, first: Layout, request: ReadOptions) -> None:
     """Refuses a shard that is not read as the first is: by the same names or, with no header, from the same places."""
     _check_first_row(name, layout, first, request)
     if any(layout.names):
@@ -197,14 +211,13 @@ def _check_shard(name: str, layout: Layout, first: Layout, request: Request) -> 
         )
 
 
-def _examples(parts: Sequence[tuple[str, Callable[[], Rows]]], kind: str) -> Iterator[Example]:
-    strips = kind == "encoder-decoder"
+def _examples(parts: Sequence[tuple[str, Callable[[], Rows]]], strips: bool) -> Iterator[Example]:
     for origin, rows in parts:
         for line, texts in rows():
-            yield Example([texts[0].strip(), texts[1].strip()] if strips else texts, origin, line)
+            yield Example([text.strip() for text in texts] if strips else texts, origin, line)
 
 
-def _source(path: Path, request: Request, as_text: bool) -> Table | Path:
+def _source(path: Path, request: ReadOptions, as_text: bool) -> Table | Path:
     """The table in a file, or the file itself if it is running text."""
     must_be_table = 1 not in request.counts or bool(request.columns or request.header or request.bound)
     if request.legacy:
@@ -224,13 +237,14 @@ def _source(path: Path, request: Request, as_text: bool) -> Table | Path:
     return path
 
 
-def _describe(layout: Layout, request: Request) -> str:
+def _describe(layout: Layout, request: ReadOptions) -> str:
     """What is read of a table, what was assumed, and the settings that change it."""
 
     def label(column: int) -> str:
         return repr(layout.names[column][:30]) if layout.names[column] else f"column {column + 1}"
 
-    roles = PAIR_ROLES[request.kind] if len(layout.picked) == 2 else ("text",)
+    pair_roles = request.example_format.pair_roles
+    roles = pair_roles if pair_roles and len(layout.picked) == 2 else ("text",)
     uses = [f"{' + '.join(map(label, parts))} as the {role}" for parts, role in zip(layout.picked, roles, strict=True)]
     description = f"reading {' and '.join(uses)}"
     if layout.dialect and layout.dialect.delimiter in (";", "|"):
@@ -250,7 +264,7 @@ def _describe(layout: Layout, request: Request) -> str:
 
 
 def _from_aligned(
-    name: str, sources: list[Path], targets: list[Path], request: Request, as_text: bool, inherits: bool
+    name: str, sources: list[Path], targets: list[Path], request: ReadOptions, as_text: bool, inherits: bool
 ) -> Corpus:
     files = sources + targets
     if 2 not in request.counts or (not (as_text or request.legacy) and any(suffix(f) in TABLE_SUFFIXES for f in files)):
@@ -269,8 +283,9 @@ def _from_aligned(
         text = corpus_files.head(path, request.encoding)
         if corpus_files.share_with_tabs(text) == 1 and "\n" in text.strip():
             raise InputError(f"{path}: its lines have tabs, so this is a table, not one side. {PLAIN_TEXT_ADVICE}")
-    first, second = PAIR_ROLES[request.kind]
-    advice = " For two running texts, use a * pattern." if request.kind == "decoder" else ""
+    assert request.example_format.pair_roles
+    first, second = request.example_format.pair_roles
+    advice = " For two running texts, use a * pattern." if request.example_format.takes_documents else ""
     log.info(
         f"{name}: aligned files. Line n of the first is the {first}, and line n of the second its {second}.{advice}"
     )
@@ -278,7 +293,7 @@ def _from_aligned(
         (f"{pair[0]},{pair[1]}", functools.partial(_read_aligned, pair, request.encoding))
         for pair in zip(sources, targets, strict=True)
     ]
-    return Corpus(name, functools.partial(_examples, parts, request.kind), columns=bound)
+    return Corpus(name, functools.partial(_examples, parts, request.example_format.strips), columns=bound)
 
 
 def _read_aligned(paths: Sequence[Path], encoding: str) -> Rows:

@@ -14,7 +14,7 @@ from typing import Any
 
 from transformer_jax.data import column_names as known
 from transformer_jax.data.column_names import is_known, language, role, side
-from transformer_jax.data.columns import Request, find_columns, spell_columns, split_columns
+from transformer_jax.data.columns import ReadOptions, find_columns, spell_columns, split_columns
 from transformer_jax.data.corpus_files import PLAIN_TEXT_ADVICE
 from transformer_jax.data.tables import (
     COLUMNS_SETTING,
@@ -46,7 +46,7 @@ PHRASE_REPEATS = 20  # more than a source has translations
 EVERYDAY_WORDS = ("he", "hi", "it", "no")  # as well as the codes of languages
 
 
-def guess_layout(table: Table, request: Request) -> Layout | None:
+def guess_layout(table: Table, request: ReadOptions) -> Layout | None:
     """The layout that `request` and the first rows show, or None for an empty table. Refuses an unclear one."""
     if isinstance(table, RecordTable):
         if not (records := sample(table.records())):
@@ -103,7 +103,7 @@ def _tsv_dialect(table: DelimitedTable) -> Dialect:
     return Dialect("\t", quoted=evens_rows or quotes_every_cell(table), padded=False)
 
 
-def _csv_dialect(table: DelimitedTable, request: Request) -> Dialect:
+def _csv_dialect(table: DelimitedTable, request: ReadOptions) -> Dialect:
     """The delimiter that gives the most rows the same width, unless the header, or else most rows, lack it."""
     samples = {d: sample(table.rows(Dialect(d, padded=False)), until_broken=True) for d in ",;\t|"}
     widths = {d: [len(cells) for _, cells in rows if len(cells) > 1] for d, rows in samples.items()}
@@ -122,7 +122,7 @@ def _csv_dialect(table: DelimitedTable, request: Request) -> Dialect:
     return Dialect(best, padded=is_padded)
 
 
-def _find_start(name: str, rows: list[Row], request: Request) -> tuple[int, bool]:
+def _find_start(name: str, rows: list[Row], request: ReadOptions) -> tuple[int, bool]:
     """The index of the first row below any titles, and whether it is a header. One that is half like one is refused."""
     body = _padded([cells for _, cells in rows], max(len(cells) for _, cells in rows))
     widths = [len(_filled(cells)) for cells in body]
@@ -168,7 +168,9 @@ def _find_start(name: str, rows: list[Row], request: Request) -> tuple[int, bool
     raise InputError(f"{name}, line {rows[0][0]}: {_filled(body[0])} may be a title, a header or an example. {advice}")
 
 
-def _pick(where: str, names: Sequence[str], body: list[Cells], all_rows: Iterable[Cells], request: Request) -> Picked:
+def _pick(
+    where: str, names: Sequence[str], body: list[Cells], all_rows: Iterable[Cells], request: ReadOptions
+) -> Picked:
     """The columns that are asked for or bound, or else those that their names and cells point to."""
     if picked := request.find(names):
         return picked
@@ -199,7 +201,7 @@ def _list_columns(names: Sequence[str], body: list[Cells]) -> str:
 
 
 def _by_meaning(
-    names: Sequence[str], body: list[Cells], all_rows: Iterable[Cells], text: list[int], request: Request
+    names: Sequence[str], body: list[Cells], all_rows: Iterable[Cells], text: list[int], request: ReadOptions
 ) -> Picked | None:
     """A named prompt and answer, a named document, two named sides, or else all the columns that hold `text`."""
     counts = request.counts

@@ -6,7 +6,7 @@ Such a run recorded no layout, so resuming it on the same examples takes these r
 import re
 from pathlib import Path
 
-from transformer_jax.data.columns import Request, find_columns, is_by_number, split_columns
+from transformer_jax.data.columns import ReadOptions, find_columns, is_by_number, split_columns
 from transformer_jax.data.json_records import read_json_lines
 from transformer_jax.data.layout import TITLE_ROWS, quotes_every_cell
 from transformer_jax.data.tables import DelimitedTable, Dialect, Layout, RecordTable, Table, sample
@@ -30,7 +30,7 @@ def stored_table(path: Path, encoding: str) -> Table | None:
     return DelimitedTable(path, encoding, extension == ".csv") if extension in (".csv", ".tsv") else None
 
 
-def stored_layout(table: Table, request: Request) -> Layout | None:
+def stored_layout(table: Table, request: ReadOptions) -> Layout | None:
     dialect = None
     if isinstance(table, DelimitedTable):
         dialects = map(Dialect, ",;\t") if table.is_csv else [Dialect("\t", quotes_every_cell(table))]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from transformer_jax.config.schema import Config
-from transformer_jax.data.columns import Request, split_columns
 from transformer_jax.data.corpus import Corpus, open_corpus, open_validation
 from transformer_jax.data.holdout import hold_out
 from transformer_jax.errors import InputError
@@ -61,14 +60,7 @@ def _find_again(key: str, names: list[str], opener: Callable[[str], Corpus]) -> 
 
 def columns_of_base(corpus: Corpus, kind: str, base_columns: str) -> str | None:
     """`data.columns` for a table that has the two columns of a model's own training the other way round."""
-    names = split_columns(Request(kind, bound=corpus.columns).bound_names)
-    if (
-        corpus.first_layout
-        and len(names) == 2
-        and Request(kind, bound=base_columns).find_by_name(names) == ((1,), (0,))
-    ):
-        return ",".join(reversed(names))
-    return None
+    return corpus.columns_in_direction_of(base_columns)
 
 
 def with_sentence_splitting(config: Config, corpus: Corpus) -> Config:
