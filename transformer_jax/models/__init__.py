@@ -8,6 +8,7 @@ from transformer_jax.models.transformer import (
     Transformer,
     build,
     initial_params,
+    is_builtin,
     param_shapes,
 )
 
@@ -19,5 +20,6 @@ __all__ = [
     "Transformer",
     "build",
     "initial_params",
+    "is_builtin",
     "param_shapes",
 ]

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import errors
 from flax import linen as nn
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from transformer_jax.errors import InputError
+from transformer_jax.errors import InputError, first_line
 from transformer_jax.kernels.dropout import Seeds
 
 AUXILIARY_LOSSES = "losses"  # the collection into which any submodule may sow terms of the training loss
@@ -43,12 +44,14 @@ class Outputs(NamedTuple):
 
 def initial_params(module: nn.Module, key: PRNGKeyArray, inputs: Mapping[str, Any]) -> PyTree:
     """A module's parameters as plain dicts of arrays. `inputs` are those of any batch."""
-    variables = nn.meta.unbox(module.init(key, **inputs))
-    if others := sorted(set(variables) - {"params", AUXILIARY_LOSSES}):
+    try:
+        variables = module.init(key, **inputs, mutable="params")
+    except (errors.ScopeCollectionNotFound, errors.ScopeVariableNotFoundError) as error:
         raise InputError(
-            f"{type(module).__name__} has variables in {others[0]!r}, but only its 'params' can be trained and saved"
-        )
-    return variables["params"]
+            f"{type(module).__name__} keeps variables outside 'params', such as batch statistics, "
+            f"which cannot be trained or saved: {first_line(error)}"
+        ) from None
+    return nn.meta.unbox(variables["params"])
 
 
 def forward(

@@ -36,3 +36,9 @@ class ModelConfig(LayerConfig):
         super().__post_init__()
         if not ZERO_VECTOR <= self.start_token < self.vocab_size:
             raise ValueError(f"start_token must be -1 or a token below {self.vocab_size}, not {self.start_token}")
+
+    @property
+    def stacks(self) -> dict[str, int]:
+        """The depth of each stack of layers that the model has: its "encoder", its "decoder" or both."""
+        depths = {"encoder": self.encoder_layers, "decoder": self.decoder_layers}
+        return {name: depths[name] for name in self.kind.split("-")}

@@ -185,6 +185,11 @@ def build(config: ModelConfig) -> Transformer:
     return {"encoder-decoder": EncoderDecoder, "decoder": DecoderOnly, "encoder": EncoderOnly}[config.kind](config)
 
 
+def is_builtin(module: nn.Module) -> bool:
+    """Whether a module is one of our three models, with no part replaced."""
+    return type(module) in (EncoderDecoder, DecoderOnly, EncoderOnly)
+
+
 def initial_params(config: ModelConfig, key: PRNGKeyArray) -> PyTree:
     tokens = [jnp.zeros((1, 1), jnp.int32)] * (2 if config.kind == "encoder-decoder" else 1)
     return build(dataclasses.replace(config, attention="xla")).init(key, *tokens)["params"]
