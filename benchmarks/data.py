@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from transformer_jax.config.recipes import read_request
+from transformer_jax.config.recipes import read_draft
 from transformer_jax.data.stream import device_batches, step_rows
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage.run import RunFolder
@@ -25,12 +25,10 @@ def main(folder, source, target, pairs):
     for name, path in {"source": source, "target": target}.items():
         with Path(path).open("rb") as lines, (folder / name).open("wb") as out:
             out.writelines(itertools.islice(itertools.cycle(lines), int(pairs)))
-    request = read_request(
-        "base", {"data.train": f"{folder}/source,{folder}/target", "train.batch_tokens": BATCH_TOKENS}
-    )
+    draft = read_draft("base", {"data.train": f"{folder}/source,{folder}/target", "train.batch_tokens": BATCH_TOKENS})
     for attempt in "preparing", "finding it prepared":
         began = time.perf_counter()
-        job = prepare(request, RunFolder(folder))
+        job = prepare(draft, RunFolder(folder))
         print(f"{attempt}: {time.perf_counter() - began:.1f} s, peak memory {peak_memory() >> 20:,} MiB")
 
     dataset, began = job.dataset, time.perf_counter()

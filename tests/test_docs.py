@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import FIXTURES, ROOT
 from transformer_jax.config.recipes import RECIPES
-from transformer_jax.config.schema import KINDS
+from transformer_jax.config.schema import SETTING_TYPES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -33,10 +33,10 @@ def test_a_pages_snippets_run_and_its_links_lead_somewhere(page, tmp_path, monke
         exec(snippet, namespace)
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
-    assert set(re.findall(r"--config\.([a-z]+\.[a-z_0-9]+)", text)) <= KINDS.keys()
+    assert set(re.findall(r"--config\.([a-z]+\.[a-z_0-9]+)", text)) <= SETTING_TYPES.keys()
 
 
 def test_the_manual_names_every_setting_and_recipe():
     text = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-    names = [key.partition(".")[2] for key in KINDS] + [path.stem for path in RECIPES.glob("*.py")]
+    names = [key.partition(".")[2] for key in SETTING_TYPES] + [path.stem for path in RECIPES.glob("*.py")]
     assert [name for name in names if f"`{name}`" not in text] == []

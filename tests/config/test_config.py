@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.support import config_file
-from transformer_jax.config import load_config
-from transformer_jax.config.recipes import RECIPES
+from transformer_jax.config import load_config, recipe
+from transformer_jax.config.recipes import RECIPES, read_draft
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
 
@@ -93,3 +93,31 @@ def test_a_files_corpus_is_not_validated_on_its_recipes(tmp_path):
     assert load_config(str(config_file(tmp_path, "demo", "config.data.train = 'a,b'"))).data.val == ""
     mine = str(config_file(tmp_path, "demo", "config.data.update(train='a,b', val=0.1)"))
     assert load_config(mine).data.val == load_config(mine, {"data.train": "c,d"}).data.val == 0.1
+
+
+def test_a_config_dict_counts_as_the_file_that_returns_it(tmp_path):
+    path = config_file(tmp_path, "demo", "config.train.epochs = 3", "config.model.width = config.model.width")
+    config = recipe("demo")
+    config.train.epochs = 3
+    config.model.width = config.model.width
+    before = config.to_dict()
+    draft = read_draft(config, {"train.seed": "5"})
+    assert draft == read_draft(path, {"train.seed": "5"})
+    assert draft.from_file == {"train.epochs": 3, "train.steps": None, "model.width": config.model.width}
+    assert draft.recipe == "demo" and config.to_dict() == before and config.train.assigned == {"epochs"}
+
+
+def test_all_of_a_plain_dict_is_chosen():
+    draft = read_draft({"model": {"width": 512, "heads": 4}, "train.steps": 7})
+    assert draft.chosen == {"model.width": 512, "model.heads": 4, "train.steps": 7}
+    assert draft.config().model == ModelConfig(heads=4)
+
+
+def test_a_typo_in_a_config_dict_is_named():
+    config = recipe("tiny")
+    config.model.widht = 64
+    for given in (config, {"model": {"widht": 64}}):
+        with pytest.raises(InputError, match=r"^there is no setting model\.widht; did you mean model\.width\?"):
+            load_config(given)
+    with pytest.raises(InputError, match="or a ConfigDict, not ModelConfig"):
+        load_config(ModelConfig())

@@ -26,7 +26,7 @@ from tests.support import (
     start,
     train_arguments,
 )
-from transformer_jax.config.schema import KINDS
+from transformer_jax.config.schema import SETTING_TYPES
 from transformer_jax.data import demo
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.layers.layer_config import LayerConfig
@@ -154,7 +154,7 @@ EXCEPTIONS = [
 
 
 def test_every_setting_has_a_case():
-    assert CASES.keys() == KINDS.keys()
+    assert CASES.keys() == SETTING_TYPES.keys()
 
 
 class Seen(BaseException):

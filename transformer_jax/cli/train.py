@@ -23,17 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from transformer_jax.config.recipes import read_request
+    from transformer_jax.config.recipes import read_draft
 
     name = args.config or DEFAULT_RECIPE
     workdir = args.workdir or f"runs/{Path(name).stem}"
-    request = read_request(name, args.overrides)
+    draft = read_draft(name, args.overrides)
     if args.workdir and not args.config:
-        request = dataclasses.replace(request, config_given=False)
+        draft = dataclasses.replace(draft, config_given=False)
     leads = options.join_hosts(args)
     from transformer_jax.training.loop import train
 
-    if stopped_by := train(request, workdir):
+    if stopped_by := train(draft, workdir):
         return 128 + stopped_by
     if leads and _translates_the_demo(workdir):
         _show_demo(workdir)

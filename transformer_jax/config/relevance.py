@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from transformer_jax.config.request import Request, Values
-from transformer_jax.config.schema import DEFAULTS, KINDS, Config
+from transformer_jax.config.draft import ConfigDraft, Values
+from transformer_jax.config.schema import DEFAULTS, Config, section_keys
 from transformer_jax.errors import InputError
 
 
@@ -16,10 +16,6 @@ class Rule(NamedTuple):
     causes: tuple[str, ...]
     reason: str
     in_files: bool = True  # false for what recipes set in case it applies, and so copies of them do too
-
-
-def _section(name: str) -> tuple[str, ...]:
-    return tuple(key for key in KINDS if key.startswith(f"{name}."))
 
 
 def _has_a_windowed_layer(config: Config) -> bool:
@@ -35,7 +31,7 @@ RULES = (
     Rule(("model.encoder_layers",), lambda c: c.model.kind != "decoder", _KIND, "this model is a decoder alone"),
     Rule(("model.decoder_layers",), lambda c: c.model.kind != "encoder", _KIND, "this model is an encoder alone"),
     Rule(
-        ("model.start_token", *_BLEU, *_section("decode")),
+        ("model.start_token", *_BLEU, *section_keys("decode")),
         lambda c: c.model.kind == "encoder-decoder",
         _KIND,
         "it is for a translator, whose model.kind is encoder-decoder",
@@ -90,10 +86,10 @@ RULES = (
 _OFF = {"train.bleu_sentences": 0, "decode.split_sentences": False, "model.attention": "xla"}
 
 _RUN_ONLY = (
-    *(key for key in _section("data") if key != "data.max_length"),
+    *(key for key in section_keys("data") if key != "data.max_length"),
     *("train.epochs", "train.log_every", "train.eval_every", "train.patience", *_BLEU),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.average"),
-    *_section("decode"),
+    *section_keys("decode"),
     *("model.start_token", "model.zero_outputs"),
 )
 
@@ -101,15 +97,15 @@ _RUN_ONLY = (
 UNREAD = {
     "train": ((), ""),
     "plan": (
-        (*_RUN_ONLY, *_section("kernels"), "model.attention", "model.row_kernels"),
+        (*_RUN_ONLY, *section_keys("kernels"), "model.attention", "model.row_kernels"),
         "compiles one training step on the XLA path, for no real device or text",
     ),
     "benchmark train": (_RUN_ONLY, "times one training step, on random tokens"),
     "benchmark decode": (
         (
-            *_section("data"),
-            *_section("optimizer"),
-            *(key for key in _section("train") if key != "train.init_from"),
+            *section_keys("data"),
+            *section_keys("optimizer"),
+            *(key for key in section_keys("train") if key != "train.init_from"),
             *("model.dropout", "model.attention_dropout", "model.zero_outputs"),
             *("model.remat", "model.row_kernels", "model.scan_layers"),
             *("decode.extra_length", "decode.split_sentences", "kernels.repeatable"),
@@ -119,23 +115,23 @@ UNREAD = {
 }
 
 
-def refuse_ignored(request: Request, config: Config, command: str = "train", accepted: Values = DEFAULTS) -> None:
+def refuse_ignored(draft: ConfigDraft, config: Config, command: str = "train", accepted: Values = DEFAULTS) -> None:
     """Raises for a setting that the user chose and that would change nothing in `config`.
 
     A config file serves several commands, and the command line may make another model of it. So one of its settings
     is at fault only where the file itself makes it meaningless. `accepted` are the values that a run already has.
     """
     unread, instead = UNREAD[command]
-    for key, value in request.chosen.items():
+    for key, value in draft.chosen.items():
         if any(key in values and values[key] == value for values in (DEFAULTS, _OFF, accepted)):
             continue
-        on_command_line = key in request.from_command
+        on_command_line = key in draft.from_command
         if key in unread:
             if on_command_line:
                 raise InputError(f"{key} has no effect here: `{command}` {instead}. Leave it out.")
             continue
         for rule in RULES:
-            is_overruled = any(cause in request.from_command for cause in rule.causes)
+            is_overruled = any(cause in draft.from_command for cause in rule.causes)
             applies = on_command_line or (rule.in_files and not is_overruled)
             if key in rule.keys and applies and not rule.holds(config):
                 raise InputError(f"{key}={value} would have no effect: {rule.reason}")

@@ -116,10 +116,17 @@ class Config:
 
 SECTIONS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)}
 _FIELDS = {f"{name}.{field.name}": field for name, cls in SECTIONS.items() for field in dataclasses.fields(cls)}
-KINDS: dict[str, Any] = {key: field.type for key, field in _FIELDS.items()}
+SETTING_TYPES: dict[str, Any] = {key: field.type for key, field in _FIELDS.items()}
 DEFAULTS: dict[str, Any] = {key: field.default for key, field in _FIELDS.items()}
+
+
+def section_keys(name: str) -> tuple[str, ...]:
+    """Returns the full names of the settings in one section, such as "train"."""
+    return tuple(key for key in SETTING_TYPES if key.startswith(f"{name}."))
+
+
 # What a model's weights are bound to, so that fine-tuning cannot change it.
-SHAPE = tuple(key for key in KINDS if key.startswith("model.") and key.removeprefix("model.") not in TRAINING_FIELDS)
+SHAPE = tuple(key for key in section_keys("model") if key.removeprefix("model.") not in TRAINING_FIELDS)
 
 # Far beyond any real job. Past these, a slip of the finger would hang it before anything could refuse it.
 LIMITS = {

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from transformer_jax import files
-from transformer_jax.config.request import Request, flatten
+from transformer_jax.config.draft import ConfigDraft, flatten
 from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.data.dataset import Dataset, training_dataset
 from transformer_jax.data.store import train_tokenizer
@@ -53,15 +53,15 @@ class _OpenRun(NamedTuple):
     initial_params: PyTree | None
 
 
-def prepare(request: Request, run: RunFolder, may_begin: bool = True) -> Job:
+def prepare(draft: ConfigDraft, run: RunFolder, may_begin: bool = True) -> Job:
     """Finds the run in its folder, or begins it there."""
     stored = run.description()
-    chosen = request.chosen
+    chosen = draft.chosen
     if stored and stored.run and run.has_trained():
-        opened = _resume(request, run, stored)
+        opened = _resume(draft, run, stored)
         changed = [key for key, value in chosen.items() if stored.run.settings.get(key, value) != value]
     else:
-        opened = _begin(request, run, stored, may_begin)
+        opened = _begin(draft, run, stored, may_begin)
         changed = list(chosen)
     config, description, mesh, corpora, tokenizer, initial_params = opened
 
@@ -86,15 +86,15 @@ def prepare(request: Request, run: RunFolder, may_begin: bool = True) -> Job:
     )
 
 
-def _begin(request: Request, run: RunFolder, stored: Description | None, may_begin: bool) -> _OpenRun:
+def _begin(draft: ConfigDraft, run: RunFolder, stored: Description | None, may_begin: bool) -> _OpenRun:
     """A new run. It takes the place of a `stored` one, which never trained."""
     before = stored.run if stored else None
-    if stored and not request.config_given:
-        request = resolve.for_restart(request, stored, run)
-    restarted = None if request.config_given else before
-    config, base = resolve.for_new_run(request, restarted=restarted)
-    mesh = _make_mesh(config, request)
-    corpora = open_corpora(config, restarted, request.chosen)
+    if stored and not draft.config_given:
+        draft = resolve.for_restart(draft, stored, run)
+    restarted = None if draft.config_given else before
+    config, base = resolve.for_new_run(draft, restarted=restarted)
+    mesh = _make_mesh(config, draft)
+    corpora = open_corpora(config, restarted, draft.chosen)
     if (
         base
         and not config.data.columns
@@ -102,14 +102,14 @@ def _begin(request: Request, run: RunFolder, stored: Description | None, may_beg
     ):
         log.info(f"{config.train.init_from} was trained the other way round, so this run takes data.columns={columns}.")
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, columns=columns))
-        corpora = open_corpora(config, restarted, request.chosen)
+        corpora = open_corpora(config, restarted, draft.chosen)
     if not base or base.decode.split_sentences is not None:  # T5's is None: each call's prefix decides
         config = with_sentence_splitting(config, corpora.train)
-    chosen = sorted({*request.chosen, *(restarted.chosen if restarted else ())})
+    chosen = sorted({*draft.chosen, *(restarted.chosen if restarted else ())})
     places = dict(corpora.absolute_names)
     if base and not config.train.init_from.startswith("hf:"):
         places["train.init_from"] = str(files.absolute(resolve.locate_base(config.train.init_from, restarted)))
-    record = RunRecord(flatten(config), request.recipe, chosen, corpora.train.fingerprint, places)
+    record = RunRecord(flatten(config), draft.recipe, chosen, corpora.train.fingerprint, places)
 
     is_begun = before is not None and _identity(before) == _identity(record)
     if not (is_begun or may_begin):
@@ -132,12 +132,12 @@ def _begin(request: Request, run: RunFolder, stored: Description | None, may_beg
     return _OpenRun(config, description, mesh, corpora, tokenizer, base.params if base else None)
 
 
-def _resume(request: Request, run: RunFolder, stored: Description) -> _OpenRun:
+def _resume(draft: ConfigDraft, run: RunFolder, stored: Description) -> _OpenRun:
     record = stored.run
     assert record
-    config = resolve.for_resumed_run(request, stored, run)
-    mesh = _make_mesh(config, request)
-    corpora = _same_corpora(config, request, run, record)
+    config = resolve.for_resumed_run(draft, stored, run)
+    mesh = _make_mesh(config, draft)
+    corpora = _same_corpora(config, draft, run, record)
     if stored.decode.split_sentences is not None:
         config = with_sentence_splitting(config, corpora.train)
     tokenizer = native.read_tokenizer(run.path, stored)
@@ -151,13 +151,13 @@ def _resume(request: Request, run: RunFolder, stored: Description) -> _OpenRun:
     return _OpenRun(config, description, mesh, corpora, tokenizer, initial_params)
 
 
-def _same_corpora(config: Config, request: Request, run: RunFolder, record: RunRecord) -> Corpora:
+def _same_corpora(config: Config, draft: ConfigDraft, run: RunFolder, record: RunRecord) -> Corpora:
     """Where neither the run nor the user names the training text, it may still be the recipe's own."""
-    is_named = record.is_complete or "data.train" in request.chosen
+    is_named = record.is_complete or "data.train" in draft.chosen
     try:
-        corpora = open_corpora(config, record, request.chosen)
+        corpora = open_corpora(config, record, draft.chosen)
     except InputError:
-        if is_named or (request.config_given and config.data.train):
+        if is_named or (draft.config_given and config.data.train):
             raise
         raise resolve.not_stored(run) from None
     if corpora.train.fingerprint == record.fingerprint:
@@ -176,12 +176,12 @@ def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
         raise InputError(f"model.{error}") from None
 
 
-def _make_mesh(config: Config, request: Request) -> Mesh:
+def _make_mesh(config: Config, draft: ConfigDraft) -> Mesh:
     """A stored mesh gives way to the default where this machine has other devices."""
     try:
         return make_mesh(**dataclasses.asdict(config.mesh))
     except InputError:
-        if request.config_given or any(key.startswith("mesh.") for key in request.chosen):
+        if draft.config_given or any(key.startswith("mesh.") for key in draft.chosen):
             raise
         return make_mesh(**dataclasses.asdict(MeshConfig()))
 

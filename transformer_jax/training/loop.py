@@ -7,7 +7,7 @@ import os
 import jax
 import numpy as np
 
-from transformer_jax.config.request import Request
+from transformer_jax.config.draft import ConfigDraft
 from transformer_jax.data.masking import masking_for
 from transformer_jax.data.stream import device_batches, step_rows
 from transformer_jax.errors import InputError, memory_advice
@@ -31,7 +31,7 @@ MEMORY_ADVICE = (
 )
 
 
-def train(request: Request, workdir: str | os.PathLike) -> int:
+def train(draft: ConfigDraft, workdir: str | os.PathLike) -> int:
     """Trains, or goes on training, in a run folder. Returns 0 when finished, or the signal that stopped it early."""
     run = RunFolder(workdir)
     with contextlib.ExitStack() as stack, memory_advice(MEMORY_ADVICE):
@@ -39,7 +39,7 @@ def train(request: Request, workdir: str | os.PathLike) -> int:
         def lock_and_prepare() -> Job:
             if hosts.is_leader():
                 stack.enter_context(run.locked())
-            return prepare(request, run, may_begin=hosts.is_leader())
+            return prepare(draft, run, may_begin=hosts.is_leader())
 
         job = hosts.leader_first(lock_and_prepare)
         progress = _agreed_progress(job, run)
