@@ -11,7 +11,7 @@ import pytest
 from hypothesis import strategies as st
 
 from transformer_jax.kernels import dropout
-from transformer_jax.kernels.attention import blockwise, dispatch, dot_product_attention, interpret, selection
+from transformer_jax.kernels.attention import blockwise, dispatch, dot_product_attention, interpret, registry
 from transformer_jax.kernels.attention.call import Call
 from transformer_jax.kernels.attention.verify import output_and_gradients
 
@@ -47,20 +47,20 @@ def running(path, detect_races=True):
             stack.enter_context(mock.patch.object(blockwise, "attend", functools.partial(blockwise.attend, block=48)))
             yield "xla"
         elif path == "cudnn":
-            if why := selection.obstacle("cudnn", call()):
+            if why := registry.unsupported("cudnn", call()):
                 pytest.skip(why)
             yield "cudnn"
         elif not ON_CPU:
-            if selection.kernel_name() != path:
+            if registry.kernel_name() != path:
                 pytest.skip(f"the {path} kernel does not run on this accelerator")
             yield "pallas"
         elif path == "gpu":
-            if why := selection.module("gpu").uninterpretable():
+            if why := registry.module("gpu").uninterpretable():
                 pytest.skip(why)
             stack.enter_context(interpret("gpu"))
             yield "pallas"
         else:
-            tpu = selection.module("tpu")
+            tpu = registry.module("tpu")
             stack.enter_context(mock.patch.object(tpu, "variants", lambda _: [tpu.Variant(128, 128, 2, chunk=256)]))
             stack.enter_context(interpret("tpu", detect_races=detect_races))
             yield "pallas"

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from tests.kernels.attention_reference import ON_CPU, assert_close, call, jit, mask_options, random_arrays, reference
-from transformer_jax.kernels.attention import dispatch, dot_product_attention, interpret, key_ranges, selection, splash
+from transformer_jax.kernels.attention import dispatch, dot_product_attention, interpret, key_ranges, registry, splash
 from transformer_jax.kernels.attention.meshes import Operands
 from transformer_jax.kernels.attention.ranges import Pattern
 from transformer_jax.kernels.attention.verify import output_and_gradients
@@ -52,7 +52,7 @@ def test_long_rows_get_large_blocks_and_one_backward_kernel(chip):
 
     mesh = AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=AbstractDevice(chip, 1, "tpu"))
     with jax.sharding.use_abstract_mesh(mesh):
-        kernels = selection.candidates("splash", call(dim=128, length=4096, pattern=Pattern(causal=True)))
+        kernels = registry.candidates("splash", call(dim=128, length=4096, pattern=Pattern(causal=True)))
         assert kernels[0].variant == splash.Variant(1024, 1024, fused_backward=True)
         for kernel in kernels:
             both = functools.partial(output_and_gradients, functools.partial(attend, kernel))

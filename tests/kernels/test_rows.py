@@ -20,7 +20,7 @@ from transformer_jax.models import build
 from transformer_jax.parallel.mesh import make_mesh
 
 ON_CPU = jax.default_backend() == "cpu"
-WHY_NOT = mosaic.uninterpretable() if ON_CPU else rows.obstacle(jnp.bfloat16)
+WHY_NOT = mosaic.uninterpretable() if ON_CPU else rows.unsupported(jnp.bfloat16)
 pytestmark = pytest.mark.skipif(WHY_NOT is not None, reason=str(WHY_NOT))
 
 ROUNDING = 6e-3  # a few roundings to bfloat16

@@ -17,7 +17,7 @@ from transformer_jax.config import Config, load_config
 from transformer_jax.config.recipes import read_draft
 from transformer_jax.errors import DeviceLostError, first_line, is_out_of_memory
 from transformer_jax.inference.model import load
-from transformer_jax.kernels.attention import interpret, selection
+from transformer_jax.kernels.attention import interpret, registry
 from transformer_jax.tools.benchmark import decode, kernels, train
 from transformer_jax.tools.benchmark.attention import call_of, on_cpu
 from transformer_jax.tools.workloads import ATTENTION
@@ -178,4 +178,4 @@ def _translator(through_pallas: bool) -> Row:
 
 
 def _can_run(implementation: str) -> bool:
-    return not selection.obstacle(implementation, call_of(ATTENTION["sentences"]))
+    return not registry.unsupported(implementation, call_of(ATTENTION["sentences"]))

@@ -9,8 +9,8 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from transformer_jax.kernels.attention import checks, dense, dispatch, meshes
+from transformer_jax.kernels.attention.autotune import choose
 from transformer_jax.kernels.attention.call import Call
-from transformer_jax.kernels.attention.choice import choose
 from transformer_jax.kernels.attention.meshes import Layout, Operands
 from transformer_jax.kernels.attention.ranges import Pattern, Ranges, key_ranges
 from transformer_jax.kernels.dropout import Seeds

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from transformer_jax.kernels.attention import blockwise, dense, meshes, selection
+from transformer_jax.kernels.attention import blockwise, dense, meshes, registry
 from transformer_jax.kernels.attention.call import Kernel
 from transformer_jax.kernels.attention.meshes import Layout, Operands
 from transformer_jax.kernels.attention.ranges import key_ranges
@@ -29,7 +29,7 @@ def fits_one_block(queries: int, keys: int) -> bool:
 
 def attend(x: Operands, kernel: Kernel, layout: Layout | None, options: Options) -> Array:
     """Attention by that kernel. `x.seeds` has one seed a row."""
-    if kernel == selection.XLA:
+    if kernel == registry.XLA:
         kernel = Kernel("xla", "dense" if fits_one_block(x.q.shape[1], x.k.shape[1]) else "blockwise")
     return _attend(x, kernel, layout, options)
 
@@ -51,7 +51,7 @@ def _on_one_device(kernel: Kernel, options: Options, x: Operands) -> Array:
     if kernel.implementation == "xla":
         path: Any = dense if kernel.variant == "dense" else blockwise
         return path.attend(x.q, x.k, x.v, x.ranges and x.ranges.keys, x.seeds, x.mask, x.bias, **options._asdict())
-    attend = functools.partial(selection.module(kernel.implementation).attend, x.q, x.k, x.v, x.ranges)
+    attend = functools.partial(registry.module(kernel.implementation).attend, x.q, x.k, x.v, x.ranges)
     if kernel.implementation == "cudnn":
         return attend(scale=options.scale, mask=x.mask, variant=kernel.variant)
     return attend(x.seeds, **options._asdict(), variant=kernel.variant)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from transformer_jax.kernels.attention import dispatch, selection
+from transformer_jax.kernels.attention import dispatch, registry
 from transformer_jax.kernels.attention.call import Call, Kernel
 from transformer_jax.kernels.attention.meshes import Operands
 from transformer_jax.kernels.attention.ranges import key_ranges
@@ -28,10 +28,10 @@ def attention_problem(call: Call, kernels: Sequence[Kernel], ids: SegmentIds | N
         def attend(q: Array, k: Array, v: Array) -> Array:
             return dispatch.attend(Operands(q, k, v, ranges, seeds, None, None), kernel, None, options)
 
-        with selection.interpret(interpreting.value) if interpreting.value else contextlib.nullcontext():
+        with registry.interpret(interpreting.value) if interpreting.value else contextlib.nullcontext():
             return output_and_gradients(attend, *arrays) if gradients else attend(*arrays[:3])
 
-    candidates = {str(kernel): functools.partial(run, kernel) for kernel in (*kernels, selection.XLA)}
+    candidates = {str(kernel): functools.partial(run, kernel) for kernel in (*kernels, registry.XLA)}
     return Problem("attention", _describe(call, ids), candidates, functools.partial(_inputs, call, ids), gradients)
 
 

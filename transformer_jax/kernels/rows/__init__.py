@@ -26,7 +26,7 @@ VOCABULARY_MULTIPLE = math.prod(VOCABULARY_TILE)
 MAX_VOCABULARY = 48 * VOCABULARY_MULTIPLE  # a token's logits must fit in shared memory
 
 
-def obstacle(dtype: DTypeLike) -> str | None:
+def unsupported(dtype: DTypeLike) -> str | None:
     """Why no row kernel can run on the target, or None."""
     if devices.kernel_name() != "gpu":
         return "they need a Hopper GPU"
@@ -67,7 +67,7 @@ def place(x: Array, batch: int, length: int) -> Placement | None:
     """Where row kernels run for `x`, which holds `batch` rows of `length` tokens, or None if they cannot."""
     mesh, interpreted = sharding.mesh_of(x), bool(devices.interpreting.value)
     with jax.sharding.use_abstract_mesh(mesh):  # the mesh says which kind of device this is for
-        if obstacle(x.dtype):
+        if unsupported(x.dtype):
             return None
     if sharding.on_our_mesh():
         even = math.prod(sharding.token_shards(batch, length)) * mesh.shape["tensor"] == mesh.size

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from transformer_jax.errors import DeviceLostError, InputError
-from transformer_jax.kernels.attention import dot_product_attention, key_ranges, selection
+from transformer_jax.kernels.attention import dot_product_attention, key_ranges, registry
 from transformer_jax.kernels.attention.call import Call
 from transformer_jax.kernels.attention.ranges import Pattern
 from transformer_jax.kernels.attention.verify import output_and_gradients
@@ -83,7 +83,7 @@ def fits_densely(case: AttentionCase) -> bool:
 
 def implementations(case: AttentionCase) -> list[str]:
     """Those that can run the case here, and "dense" (JAX's plain attention) if it fits."""
-    names = [name for name in (*selection.FUSED, "xla") if not selection.obstacle(name, call_of(case))]
+    names = [name for name in (*registry.FUSED, "xla") if not registry.unsupported(name, call_of(case))]
     return [*names, "dense"] if fits_densely(case) else names
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from transformer_jax.kernels import devices, mosaic, rows
-from transformer_jax.kernels.attention import interpret, selection
+from transformer_jax.kernels.attention import interpret, registry
 from transformer_jax.kernels.attention.call import Call, Kernel
 from transformer_jax.kernels.attention.ranges import Pattern
 from transformer_jax.kernels.attention.verify import SegmentIds, attention_problem, output_and_gradients
@@ -74,15 +74,15 @@ def _hard_cases() -> Iterator[tuple[str, Problem]]:
         calls["more segments than expected"] = usual._replace(pattern=packed, most_segments=1)
     for case, call in calls.items():
         ids = None if call.pattern.segments == "none" else (_segments(batch, call.queries), _segments(batch, call.keys))
-        yield case, _attention_problem(call, selection.candidates("auto", call), ids)
+        yield case, _attention_problem(call, registry.candidates("auto", call), ids)
     if not interpreter:
         call, ones = calls["more segments than expected"], np.ones((batch, length), np.int32)
-        yield "one segment a row", _attention_problem(call, selection.candidates("auto", call), (ones, ones))
+        yield "one segment a row", _attention_problem(call, registry.candidates("auto", call), (ones, ones))
     if devices.kernel_name() == "tpu":  # as if the row did not fit in VMEM
         call = calls["causal"]
-        in_chunks = Kernel("pallas", selection.module("pallas").Variant(tile=128, block=128, chunk=256))
+        in_chunks = Kernel("pallas", registry.module("pallas").Variant(tile=128, block=128, chunk=256))
         yield "keys in chunks", _attention_problem(call, [in_chunks], None)
-    if not rows.obstacle(dtype):
+    if not rows.unsupported(dtype):
         shape = (1, 16, 128) if interpreter else (4, 256, 768)
         yield "LayerNorm", norm_problem(add_norm, shape, adds=True, centred=True, epsilon=1e-5, rate=0.1)
         yield "RMSNorm", norm_problem(add_norm, shape, adds=False, centred=False, epsilon=1e-5, rate=0.0)
@@ -125,7 +125,7 @@ def _best_variants(trials: Mapping[str, Trial]) -> dict[str, Trial]:
 
 def _workload_problem(case: AttentionCase) -> Problem:
     call, ids = attention.call_of(case), case.segments()
-    problem = attention_problem(call, selection.candidates("auto", call), None if ids is None else (ids, ids), True)
+    problem = attention_problem(call, registry.candidates("auto", call), None if ids is None else (ids, ids), True)
     if not attention.fits_densely(case):
         return problem
 

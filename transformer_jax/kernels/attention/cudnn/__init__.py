@@ -1,7 +1,7 @@
 """NVIDIA's fused attention, in whichever of its modes expresses the mask.
 
-`rows` runs whole rows: unmasked, causal, with a causal window, or under a dense mask. `ragged` runs the segments of
-packed and padded rows. `binding` calls the library for both.
+`whole_rows` runs rows that are unmasked, causal, causal with a window, or under a dense mask. `ragged` runs the
+segments of packed and padded rows. `binding` calls the library for both.
 """
 
 from typing import Literal, NamedTuple
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from transformer_jax.kernels.attention.call import Call
-from transformer_jax.kernels.attention.cudnn import binding, ragged, rows
+from transformer_jax.kernels.attention.cudnn import binding, ragged, whole_rows
 from transformer_jax.kernels.attention.cudnn.binding import Options
 from transformer_jax.kernels.attention.ranges import Pattern, Ranges
 from transformer_jax.kernels.devices import compute_capability
@@ -96,12 +96,14 @@ def attend(
             mask = covered if mask is None else mask & covered
         # The mask says it all, but only the causal mode makes cuDNN skip the blocks above the diagonal.
         causal = pattern.causal and queries == keys and not pattern.irregular
-        return rows.attend_under_mask(q, k, v, jnp.ones((1, 1, 1, 1), bool) if mask is None else mask, scale, causal)
+        if mask is None:
+            mask = jnp.ones((1, 1, 1, 1), bool)
+        return whole_rows.attend_under_mask(q, k, v, mask, scale, causal)
     options = Options(scale, pattern.causal, _window(pattern, queries, keys))
     if variant == UNPACKED:
-        return rows.attend_unpacked(q, k, v, ranges, options)
+        return whole_rows.attend_unpacked(q, k, v, ranges, options)
     if variant.segments is None:
-        return rows.attend(q, k, v, None, options)
+        return whole_rows.attend(q, k, v, None, options)
     return ragged.attend(q, k, v, ranges, variant.segments, options)
 
 

@@ -1,4 +1,4 @@
-"""Which implementations can serve a call."""
+"""The implementations of attention, and which of them can serve a call on the target device."""
 
 import contextlib
 import importlib
@@ -21,30 +21,33 @@ CUDNN_OVERTAKES = 4096  # on an H100, cuDNN was the faster on unsegmented rows f
 def candidates(requested: str, call: Call) -> list[Kernel]:
     """The kernels that can serve a call, with the best guess first.
 
-    An implementation that is asked for by name but cannot run raises, and says why.
+    Raises:
+        InputError: If an implementation is requested by name but cannot run. The message says why.
     """
     if requested not in IMPLEMENTATIONS:
         raise InputError(f"the attention implementation must be one of {', '.join(IMPLEMENTATIONS)}, not {requested!r}")
     if requested != "auto":
-        if why := obstacle(requested, call):
-            raise InputError(f"attention implementation {requested!r} cannot run: {why}")
-        return _variants(requested, call)
+        if reason := unsupported(requested, call):
+            raise InputError(f"attention implementation {requested!r} cannot run: {reason}")
+        return _kernels_of(requested, call)
     if call.mask or (target().platform == "cpu" and not interpreting.value):
         return [XLA]
-    names = [name for name in FUSED if not obstacle(name, call)]
-    if call.pattern in (Pattern(), Pattern(causal=True)) and call.keys >= CUDNN_OVERTAKES:
-        names.sort(key=lambda name: name != "cudnn")
-    return [kernel for name in (*names, "xla") for kernel in _variants(name, call)]
+    names = [name for name in FUSED if not unsupported(name, call)]
+    at_most_causal = call.pattern in (Pattern(), Pattern(causal=True))
+    if "cudnn" in names and at_most_causal and call.keys >= CUDNN_OVERTAKES:
+        names.remove("cudnn")
+        names.insert(0, "cudnn")
+    return [kernel for name in (*names, "xla") for kernel in _kernels_of(name, call)]
 
 
-def _variants(implementation: str, call: Call) -> list[Kernel]:
+def _kernels_of(implementation: str, call: Call) -> list[Kernel]:
     if implementation == "xla":
         return [XLA]
     return [Kernel(implementation, variant) for variant in module(implementation).variants(call)]
 
 
-def obstacle(implementation: str, call: Call) -> str | None:
-    """Why an implementation cannot serve a call, or None if it can."""
+def unsupported(implementation: str, call: Call) -> str | None:
+    """The reason why an implementation cannot serve a call, or None if it can."""
     if implementation == "xla":
         return None
     if call.bias:
@@ -64,7 +67,9 @@ def module(implementation: str) -> ModuleType:
     Each has `unsupported(call)`, `variants(call)` and `attend`.
     """
     name = kernel_name() if implementation == "pallas" else implementation
-    return importlib.import_module(f"{__package__}.{'hosted' if name == interpreting.value == 'gpu' else name}")
+    if name == "gpu" and interpreting.value == "gpu":
+        name = "gpu.interpreter"
+    return importlib.import_module(f"{__package__}.{name}")
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from transformer_jax.kernels.attention import (
     cudnn,
     gpu,
     interpret,
-    selection,
+    registry,
 )
 from transformer_jax.kernels.attention.ranges import Pattern
 
@@ -52,7 +52,7 @@ def pretend(kind, capability):
 )
 def test_the_candidates_of_auto_come_in_the_likeliest_order(device, changes, names):
     with pretend(*device):
-        found = selection.candidates("auto", call(**PACKED | changes))
+        found = registry.candidates("auto", call(**PACKED | changes))
     assert list(dict.fromkeys(kernel.implementation for kernel in found)) == [*names, "xla"]
     assert len(set(map(str, found))) == len(found)
 
@@ -70,7 +70,7 @@ def test_the_candidates_of_auto_come_in_the_likeliest_order(device, changes, nam
 )
 def test_asking_for_what_cannot_run_says_why(device, name, changes, reason):
     with pretend(*device), pytest.raises(ValueError, match=f"'{name}' cannot run: .*{reason}"):
-        selection.candidates(name, call(**PACKED | changes))
+        registry.candidates(name, call(**PACKED | changes))
 
 
 def test_only_known_kernels_are_interpreted():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from transformer_jax.kernels.attention import selection
+from transformer_jax.kernels.attention import registry
 from transformer_jax.kernels.attention.call import Call, Kernel
 from transformer_jax.kernels.attention.verify import SegmentIds, attention_problem
 from transformer_jax.kernels.tuning import Rows, active_tuner
@@ -13,8 +13,8 @@ def choose(implementation: str, call: Call) -> Kernel:
     tuner = active_tuner()
     if tuner and call.pattern.segments != "none":
         call = call._replace(most_segments=tuner.rows.most_segments if tuner.rows else 1)
-    kernels = selection.candidates(implementation, call)
-    if tuner is None or call.mask or kernels == [selection.XLA]:
+    kernels = registry.candidates(implementation, call)
+    if tuner is None or call.mask or kernels == [registry.XLA]:
         return kernels[0]
     problem = attention_problem(call, kernels, _segment_ids(call, tuner.rows), tuner.gradients)
     return {str(kernel): kernel for kernel in kernels}[tuner.choose(problem, implementation)]
