@@ -19,7 +19,7 @@ from transformer_jax.inference.model import Model
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.model_io import load_model
 from transformer_jax.storage.saved import SavedModel
-from transformer_jax.tokenizers.base import SentencePieceTokenizer
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
 ROOT = Path(__file__).parents[1]
 MICRO = ROOT / "tests" / "micro_config.py"

@@ -18,7 +18,7 @@ from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.dataset import evaluation_dataset
 from transformer_jax.storage.model_io import export_model, load_model
 from transformer_jax.tokenizers import pipelines
-from transformer_jax.tokenizers.base import SentencePieceTokenizer
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
 CLEAN = "The café sat 10² on\u200d the\u200c mat."
 NOISY = " The\u00a0cafe\u0301  s\u00adat\t10² \u200b on\u200d the\u200c\u202fm\ufeffat.\u3000"

@@ -9,7 +9,7 @@ import numpy as np
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.models import ModelConfig, build, param_shapes
 from transformer_jax.storage.saved import SavedModel
-from transformer_jax.tokenizers.base import SentencePieceTokenizer
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
 CORPUS = ["The cat sat on the mat...", "A dog runs in the park, and the other cat watches the dog.", "aaaa  baaa\n\n"]
 TEXTS = ["The dog sat on the other mat.", " a  b\t…²🙂\n", "aaaaaaa baaaa.....\n\n\n", ""]

@@ -25,7 +25,7 @@ from transformer_jax.models import param_shapes
 from transformer_jax.storage import huggingface
 from transformer_jax.storage.huggingface import configs
 from transformer_jax.storage.huggingface.folder import exported_config
-from transformer_jax.tokenizers import pretrained as pretrained_tokenizers
+from transformer_jax.tokenizers import pretrained
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 VARIANTS = ["gpt2", "llama-tied", "llama-long", "bert", "marian", "t5", "t5-v1.1", "flan-t5"]
@@ -80,7 +80,7 @@ def test_import_then_export_returns_equal_tensors(name, tmp_path):
     again = huggingface.load(tmp_path)
     assert_same(again, golden(name))
     for file in (GOLDEN / name).iterdir():
-        assert file.name not in pretrained_tokenizers.FILES or (tmp_path / file.name).read_bytes() == file.read_bytes()
+        assert file.name not in pretrained.FILES or (tmp_path / file.name).read_bytes() == file.read_bytes()
     assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
 
 

@@ -17,7 +17,7 @@ from tests.golden.own_models import CORPUS, OURS, TEXTS, logits, own_model
 from transformer_jax.data import demo
 from transformer_jax.storage import huggingface
 from transformer_jax.storage.model_io import export_model, load_model
-from transformer_jax.tokenizers.base import SentencePieceTokenizer
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
 PEER = os.environ.get("PEER_PYTHON")
 pytestmark = [

@@ -6,14 +6,14 @@ import pytest
 from etils import epath
 
 from transformer_jax.errors import InputError
-from transformer_jax.tokenizers import pretrained as pretrained_tokenizers
+from transformer_jax.tokenizers.loading import load_pretrained_tokenizer
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 KINDS = ["gpt2", "llama-long", "bert", "marian", "t5"]
 
 
 def load(folder):
-    return pretrained_tokenizers.load(epath.Path(GOLDEN / folder))
+    return load_pretrained_tokenizer(epath.Path(GOLDEN / folder))
 
 
 def copied(name, tmp_path):

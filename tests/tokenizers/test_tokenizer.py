@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tests.support import tokenizer
 from transformer_jax.data import demo
 from transformer_jax.errors import InputError
-from transformer_jax.tokenizers.base import SentencePieceTokenizer
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
 LINES = [english for english, _ in demo.pairs("val")[:20]]
 

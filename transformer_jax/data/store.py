@@ -14,8 +14,9 @@ from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.errors import InputError
 from transformer_jax.progress import progress_bar
 from transformer_jax.tokenizers import unknown
-from transformer_jax.tokenizers.base import SentencePieceTokenizer, Tokenizer
+from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import clean
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
 BLOCK_CHARACTERS = 2**22
 CORES = min(os.cpu_count() or 1, 16)  # a block has a text for each

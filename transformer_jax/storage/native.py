@@ -21,8 +21,9 @@ from transformer_jax.layers.layer_config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.storage.upgrade import FORMAT, upgrade
-from transformer_jax.tokenizers import stored as stored_tokenizers
-from transformer_jax.tokenizers.base import SentencePieceTokenizer, Tokenizer
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.loading import load_tokenizer
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
 DESCRIPTION, WEIGHTS = "model.json", "params.safetensors"
 
@@ -119,7 +120,7 @@ def _digest(content: bytes) -> str:
 
 def read_tokenizer(folder: epath.Path, description: Description) -> Tokenizer:
     """The folder's tokenizer, if it is the one that the weights were trained with."""
-    tokenizer = stored_tokenizers.load(folder)
+    tokenizer = load_tokenizer(folder)
     for path in altered_tokenizer_files(folder, description):
         problem = "not the tokenizer file that this model was trained with" if path.exists() else "missing"
         raise InputError(f"{path} is {problem}")

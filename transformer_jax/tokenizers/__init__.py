@@ -1,1 +1,10 @@
-"""Tokenizers: text to token ids and back."""
+"""Tokenizers turn text into token ids and back.
+
+base.py         the interface
+trained.py      the SentencePiece tokenizer that a run trains on its corpus
+pretrained.py   what the two tokenizers of Hugging Face models share: tokenizer_json.py and marian.py
+pipelines.py    reading and amending the content of a tokenizer.json
+loading.py      which of these a folder holds
+conventions.py  how text is handled beyond the vocabulary, such as cleaning
+unknown.py      counting the characters that a pretrained tokenizer lacks
+"""

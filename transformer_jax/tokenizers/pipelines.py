@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformer_jax.tokenizers.conventions import INVISIBLE, SPACES
+from transformer_jax.tokenizers.pretrained import Template
 
 Spec = dict[str, Any]
 
@@ -21,13 +22,6 @@ _BERT_OPTIONS = {  # in tokenizer_config.json: (in the normaliser, default)
     "strip_accents": ("strip_accents", None),
     "tokenize_chinese_chars": ("handle_chinese_chars", True),
 }
-
-
-class Template(NamedTuple):
-    """The special tokens around a single text."""
-
-    before: list[int]
-    after: list[int]
 
 
 def stages(stage: Spec | None) -> Iterator[Spec]:

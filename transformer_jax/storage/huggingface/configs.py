@@ -8,8 +8,8 @@ from typing import Any
 from transformer_jax.errors import InputError
 from transformer_jax.layers.layer_config import TRAINING_FIELDS
 from transformer_jax.models import ModelConfig
+from transformer_jax.reading import read_json
 from transformer_jax.storage.huggingface.families import BERT, FAMILIES, LLAMA, T5, Family
-from transformer_jax.tokenizers.pretrained import read_json
 
 FILE = "config.json"
 

@@ -15,13 +15,13 @@ from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
 from transformer_jax.models.model_config import ZERO_VECTOR
+from transformer_jax.reading import read_bytes, read_json
 from transformer_jax.storage.huggingface import configs, generation, marian, tensors, tokenizer_files
 from transformer_jax.storage.huggingface.families import MARIAN, Family
 from transformer_jax.storage.saved import SavedModel
-from transformer_jax.tokenizers import pretrained as pretrained_tokenizers
-from transformer_jax.tokenizers import stored as stored_tokenizers
 from transformer_jax.tokenizers.conventions import IMPORTED, Conventions
-from transformer_jax.tokenizers.pretrained import MARIAN_FILES, PIPELINE, read_bytes, read_json
+from transformer_jax.tokenizers.loading import load_pretrained_tokenizer, read_sentencepiece
+from transformer_jax.tokenizers.pretrained import MARIAN_FILES, PIPELINE
 
 # In the config.json of our exports: the settings that transformers has no words for.
 DECODE_KEY = "transformer_jax_decode"
@@ -50,7 +50,7 @@ def load(folder: Path) -> SavedModel:
             config = dataclasses.replace(config, start_token=settings.get("decoder_start_token_id", config.start_token))
     except (TypeError, ValueError) as error:
         raise InputError(f"{folder}: its decoding settings cannot be used: {error}") from None
-    tokenizer = pretrained_tokenizers.load(epath.Path(folder), conventions)
+    tokenizer = load_pretrained_tokenizer(epath.Path(folder), conventions)
     if tokenizer.vocab_size > config.vocab_size:
         raise InputError(
             f"{folder}: the tokenizer has {tokenizer.vocab_size} pieces, but the model only {config.vocab_size} rows"
@@ -74,7 +74,7 @@ def _from_marian(saved: SavedModel, folder: Path, exported: bool) -> SavedModel:
         config, params = marian.without_added_pad(config, params)
         if config.start_token == ZERO_VECTOR or (exported and (folder / PIPELINE).exists()):
             cleans = bool(tokenizer.conventions and tokenizer.conventions.clean_sources)
-            tokenizer = stored_tokenizers.read_sentencepiece(target, Conventions(clean_sources=cleans))
+            tokenizer = read_sentencepiece(target, Conventions(clean_sources=cleans))
     return dataclasses.replace(saved, config=config, params=params, tokenizer=tokenizer)
 
 

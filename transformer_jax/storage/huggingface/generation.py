@@ -10,9 +10,9 @@ from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.errors import InputError
 from transformer_jax.field_types import Count, Natural, NonNegative, Positive, Share, accepts, describe
 from transformer_jax.models import ModelConfig
+from transformer_jax.reading import read_json
 from transformer_jax.storage.huggingface import configs
 from transformer_jax.tokenizers.base import Tokenizer
-from transformer_jax.tokenizers.pretrained import read_json
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 from transformer_jax.errors import InputError
 from transformer_jax.storage.huggingface import configs, generation, tensors
 from transformer_jax.storage.huggingface.folder import CHAT_TEMPLATES
-from transformer_jax.tokenizers import pretrained as pretrained_tokenizers
+from transformer_jax.tokenizers import pretrained
 
 
 def download(name: str) -> Path:
@@ -17,7 +17,7 @@ def download(name: str) -> Path:
     # The config goes first, so that a model we cannot run is refused before gigabytes arrive.
     configs.read(_fetch(huggingface_hub.hf_hub_download, name, filename=configs.FILE))
     weights = tensors.FILE, tensors.INDEX, "model-*.safetensors"
-    wanted = [configs.FILE, generation.FILE, *weights, *pretrained_tokenizers.FILES, CHAT_TEMPLATES]
+    wanted = [configs.FILE, generation.FILE, *weights, *pretrained.FILES, CHAT_TEMPLATES]
     folder = _fetch(huggingface_hub.snapshot_download, name, allow_patterns=wanted)
     tensors.weight_files(folder)
     return folder

@@ -13,8 +13,8 @@ from jaxtyping import PyTree
 
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig, param_shapes
+from transformer_jax.reading import read_json
 from transformer_jax.storage.huggingface.families import Family
-from transformer_jax.tokenizers.pretrained import read_json
 
 FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -8,8 +8,9 @@ from transformer_jax.models import ModelConfig
 from transformer_jax.models.model_config import ZERO_VECTOR
 from transformer_jax.storage.huggingface import cleaning
 from transformer_jax.tokenizers import conventions
-from transformer_jax.tokenizers.base import LANGUAGE_TAG, MASK, SPACE_MARK, SentencePieceTokenizer, Tokenizer
+from transformer_jax.tokenizers.base import SPACE_MARK, Tokenizer
 from transformer_jax.tokenizers.pretrained import MARIAN_FILES, PIPELINE, SETTINGS
+from transformer_jax.tokenizers.trained import LANGUAGE_TAG, MASK, SentencePieceTokenizer
 
 PAD = "<pad>"
 

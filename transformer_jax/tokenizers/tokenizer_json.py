@@ -1,0 +1,63 @@
+"""The tokenizer of most Hugging Face models: a `tokenizer.json`, run by the tokenizers library."""
+
+from collections.abc import Sequence
+
+from etils import epath
+
+from transformer_jax.errors import InputError
+from transformer_jax.tokenizers import pipelines
+from transformer_jax.tokenizers.base import SPACE_MARK
+from transformer_jax.tokenizers.conventions import Conventions
+from transformer_jax.tokenizers.pretrained import PIPELINE, PretrainedTokenizer
+
+
+class PipelineTokenizer(PretrainedTokenizer):
+    """A tokenizer that runs the pipeline of a `tokenizer.json`: normaliser, pre-tokeniser, model and decoder."""
+
+    def __init__(self, files: dict[str, bytes], folder: epath.Path, conventions: Conventions | None) -> None:
+        super().__init__(files, folder, conventions)
+        spec = self._json(PIPELINE)
+        try:
+            self._amend(spec)
+            self._special = {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}
+            original_names = pipelines.hide_special_pieces(spec, self._special)
+            lost_its_template = original_names and not conventions  # as a unigram model did in format 2
+            template = None if lost_its_template else pipelines.template(spec)
+            self._pipeline, self._encode_options = pipelines.compiled(spec)
+            ids = {original_names.get(piece, piece): i for piece, i in self._pipeline.get_vocab().items()}
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"{folder / PIPELINE} is damaged: {error!r}") from None
+        self._set_vocabulary(ids, template, self._special.values())
+        self.unknown_id = spec["model"].get("unk_id", ids.get(spec["model"].get("unk_token")))
+        self._is_bpe = "merges" in spec["model"]
+        self._is_byte_level = (spec.get("decoder") or {}).get("type") == "ByteLevel"
+
+    def _amend(self, spec: pipelines.Spec) -> None:
+        if not self.conventions:  # format 2 took the file as it is
+            return
+        pipelines.apply_settings(spec, self._settings)
+        if self.conventions.clean_sources:  # `clean_source` does it instead, and spares the targets
+            steps = pipelines.without_cleaning(spec.get("normalizer"))
+            spec["normalizer"] = {"type": "Sequence", "normalizers": steps} if steps else None
+
+    def _may_be_special(self, piece: str) -> bool:
+        return piece in self._special
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encodings = self._pipeline.encode_batch(list(texts), add_special_tokens=False, **self._encode_options)
+        return [list(encoding.ids) for encoding in encodings]
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        texts = [self._pipeline.decode(self._text_ids(ids)) for ids in sequences]
+        if self._is_bpe:  # transformers cleans up no spaces after byte-pair encoding
+            return texts
+        return [self._clean_up_spaces(text) for text in texts]
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        pieces = super().pieces(ids)
+        if self._is_byte_level:
+            # Byte-level pieces are unreadable outside ASCII, so those that are whole characters are shown as text.
+            for index, text in enumerate(self.decode([[i] for i in ids])):
+                if text and "\ufffd" not in text:
+                    pieces[index] = text.replace(" ", SPACE_MARK)
+        return pieces
