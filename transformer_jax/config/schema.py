@@ -4,26 +4,39 @@ import dataclasses
 import io
 from typing import Annotated, Any, Literal
 
+from pydantic import AfterValidator, Field
+
 from transformer_jax.field_types import Count, Length, Natural, NonNegative, Positive, Rate, Seed, Settings, Share
 from transformer_jax.layers.layer_config import TRAINING_FIELDS
 from transformer_jax.models import ModelConfig
 
-Axis = Annotated[int, "a whole number from 1, or -1 for the remaining devices", lambda x: x >= 1 or x == -1]
-Alpha = Annotated[float, "a number from 0 to 10", lambda x: 0 <= x <= 10]  # the penalty must fit a float32
-Tokens = Annotated[int, "a whole number from 0 to 1,000,000", lambda x: 0 <= x <= 10**6]  # these are added to lengths
-Beams = Annotated[int, "a whole number from 1 to 64", lambda x: 1 <= x <= 64]
-HeldOut = Annotated[float, "a share above 0 and below 1", lambda x: 0 < x < 1]
+
+def _not_zero(size: int) -> int:
+    if size == 0:
+        raise ValueError("an axis cannot be empty")
+    return size
 
 
-def _is_text_encoding(name: str) -> bool:
+def _text_encoding(name: str) -> str:
     try:
         io.TextIOWrapper(io.BytesIO(), name)
-    except (LookupError, ValueError):
-        return False
-    return True
+    except LookupError as error:
+        raise ValueError(error) from None
+    return name
 
 
-Encoding = Annotated[str, "one of Python's text encodings, such as utf-8, utf-16 or shift_jis", _is_text_encoding]
+Axis = Annotated[
+    int, Field(ge=-1, description="a whole number from 1, or -1 for the remaining devices"), AfterValidator(_not_zero)
+]
+Encoding = Annotated[
+    str,
+    Field(description="one of Python's text encodings, such as utf-8, utf-16 or shift_jis"),
+    AfterValidator(_text_encoding),
+]
+Alpha = Annotated[float, Field(ge=0, le=10, description="a number from 0 to 10")]  # the penalty must fit a float32
+Tokens = Annotated[int, Field(ge=0, le=10**6, description="a whole number from 0 to 1,000,000")]  # added to lengths
+Beams = Annotated[int, Field(ge=1, le=64, description="a whole number from 1 to 64")]
+HeldOut = Annotated[float, Field(gt=0, lt=1, description="a share above 0 and below 1")]
 
 
 @dataclasses.dataclass(frozen=True)
