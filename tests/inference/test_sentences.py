@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from transformer_jax.inference.sentences import SINGLE_SHARE, join_sentences, single_sentence_share, split_sentences
+from transformer_jax.tasks.sentences import SINGLE_SHARE, join_sentences, single_sentence_share, split_sentences
 
 SPEECH = [
     'The minister said: "We have looked at every one of the proposals that the committee put before us last spring.',

@@ -6,14 +6,14 @@ import io
 import json
 import logging
 import zlib
-from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from transformer_jax import files
 from transformer_jax.data import packing
+from transformer_jax.data.batches import Batch
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.packing import Packing, ramps
 from transformer_jax.data.store import Summary, TokenStore, token_dtype, write_tokens
@@ -24,12 +24,6 @@ from transformer_jax.tokenizers.base import Tokenizer
 log = logging.getLogger(__name__)
 
 CACHE_VERSION = 2
-
-
-class Batch(NamedTuple):
-    inputs: dict[str, Any]  # the model's keyword arguments, each [rows, width]
-    labels: Int[Any, "rows width"]
-    weights: Float[Any, "rows width"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,10 +19,8 @@ from transformer_jax.data.dataset import evaluation_dataset
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.errors import InputError
 from transformer_jax.inference import encoder, generate, inspect, score, search, translate
-from transformer_jax.inference.bleu import Scorer
 from transformer_jax.inference.checks import checked_path, checked_text, checked_texts, require_finite
 from transformer_jax.inference.shapes import Where, encode_within, line_number
-from transformer_jax.inference.sources import SourceReader
 from transformer_jax.inference.weights import DeviceWeights
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import ModelConfig, build
@@ -30,6 +28,8 @@ from transformer_jax.parallel import sharding
 from transformer_jax.parallel.mesh import AXES, make_mesh
 from transformer_jax.storage.model_io import load_model
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tasks.bleu import Scorer
+from transformer_jax.tasks.sources import SourceReader
 from transformer_jax.tokenizers import unknown
 
 SCORING_TOKENS = 2048  # in a batch

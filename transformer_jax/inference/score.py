@@ -17,10 +17,10 @@ from transformer_jax.data.corpus import Example
 from transformer_jax.data.dataset import Batch, Dataset
 from transformer_jax.data.masking import Masking, masking_for
 from transformer_jax.data.stream import device_batches
-from transformer_jax.inference.bleu import Scorer
-from transformer_jax.inference.sources import SourceReader
 from transformer_jax.kernels.dropout import fold
 from transformer_jax.models import ModelConfig, build
+from transformer_jax.tasks.bleu import Scorer
+from transformer_jax.tasks.sources import SourceReader
 from transformer_jax.tokenizers.base import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -8,10 +8,10 @@ from jaxtyping import PyTree
 
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.inference.search import translate_ids
-from transformer_jax.inference.sentences import join_sentences
 from transformer_jax.inference.shapes import Where, encode_within
-from transformer_jax.inference.sources import SourceReader
 from transformer_jax.models import ModelConfig
+from transformer_jax.tasks.sentences import join_sentences
+from transformer_jax.tasks.sources import SourceReader
 from transformer_jax.tokenizers.base import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from transformer_jax.config.schema import Config
 from transformer_jax.data.corpus import Corpus, open_corpus, open_validation
 from transformer_jax.data.holdout import hold_out
 from transformer_jax.errors import InputError
-from transformer_jax.inference.sentences import SINGLE_SHARE, single_sentence_share
 from transformer_jax.storage.native import RunRecord
+from transformer_jax.tasks.sentences import SINGLE_SHARE, single_sentence_share
 
 log = logging.getLogger(__name__)
 

@@ -13,11 +13,11 @@ from transformer_jax.config.schema import Config
 from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.dataset import Dataset, evaluation_dataset
 from transformer_jax.errors import memory_advice
-from transformer_jax.inference.bleu import Scorer
 from transformer_jax.inference.model import Model
 from transformer_jax.inference.score import likelihood
 from transformer_jax.parallel import hosts, sharding
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tasks.bleu import Scorer
 from transformer_jax.tokenizers.base import Tokenizer
 
 FRAME_TOKENS = 2  # at most a start and an end

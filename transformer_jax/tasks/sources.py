@@ -4,7 +4,7 @@ import dataclasses
 
 import regex
 
-from transformer_jax.inference.sentences import split_sentences
+from transformer_jax.tasks.sentences import split_sentences
 from transformer_jax.tokenizers.base import Tokenizer
 
 # A prefix may be written in the line. Only what no ordinary text starts with counts: "Note:", "error:" or "[sic]" would

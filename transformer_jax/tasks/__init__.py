@@ -1,0 +1,44 @@
+"""A task is the one place that knows what an example means: how it is read, framed, packed, learned and scored."""
+
+import dataclasses
+from typing import Any
+
+from transformer_jax.models import ModelConfig
+from transformer_jax.tasks.language_model import LanguageModel
+from transformer_jax.tasks.loss import Loss
+from transformer_jax.tasks.masked_language_model import MASK_RATE, MaskedLanguageModel
+from transformer_jax.tasks.task import Prompt, Task
+from transformer_jax.tasks.translation import Translation
+from transformer_jax.tokenizers.base import Tokenizer
+
+__all__ = ["LanguageModel", "Loss", "MaskedLanguageModel", "Prompt", "Task", "Translation", "task_class", "task_for"]
+
+_TASKS: dict[str, type[Task]] = {task.kind: task for task in (Translation, LanguageModel, MaskedLanguageModel)}
+
+
+def task_class(kind: str) -> type[Task]:
+    """The class of the task for a `model.kind`. It has what is needed before a tokenizer exists."""
+    return _TASKS[kind]
+
+
+def task_for(
+    model: ModelConfig,
+    tokenizer: Tokenizer,
+    label_smoothing: float = 0.0,
+    rdrop: float = 0.0,
+    mask_rate: float = MASK_RATE,
+) -> Task:
+    """The task of a model with this tokenizer. The other arguments are the `train` settings of the same names."""
+    task = task_class(model.kind)
+    offered = {
+        "tokenizer": tokenizer,
+        "max_length": model.max_length,
+        "vocab_size": model.vocab_size,
+        "start_token": model.start_token,
+        "row_kernels": model.row_kernels,
+        "label_smoothing": label_smoothing,
+        "rdrop": rdrop,
+        "mask_rate": mask_rate,
+    }
+    settings: dict[str, Any] = {field.name: offered[field.name] for field in dataclasses.fields(task)}
+    return task(**settings)

@@ -1,0 +1,75 @@
+"""Language modelling: a decoder predicts each next token, of a document or of the answer to a prompt.
+
+          a document                 a prompt and its answer
+input     START A   dog .            START 2+2 =  4
+label     A     dog .   END          2+2   =   4  END
+weight    1     1   1   1            0     0   1  1
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from transformer_jax.data import packing
+from transformer_jax.data.batches import Batch
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS
+from transformer_jax.data.packed import PackedRows
+from transformer_jax.data.store import TokenStore
+from transformer_jax.tasks.likelihood import Likelihood
+from transformer_jax.tasks.samples import document_lines, tokenizer_sample
+from transformer_jax.tasks.task import Prompt, Task
+from transformer_jax.tasks.texts import Where, encode_within
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LanguageModel(Task):
+    """The task of a decoder, on documents or on pairs of a prompt and an answer."""
+
+    kind = "decoder"
+    example_format = DOCUMENTS_OR_PROMPTS
+
+    @classmethod
+    def train_tokenizer(cls, corpus: Corpus, vocab_size: int) -> Tokenizer:
+        lines = document_lines(text for example in corpus.read() for text in example.texts)
+        return SentencePieceTokenizer.train(tokenizer_sample(lines, corpus.name), vocab_size, sentences=False)
+
+    def frame(self, ids: Sequence[list[int]]) -> tuple[list[int], list[int]]:
+        if len(ids) == 2:
+            prompt, answer = ids
+            return self.tokenizer.as_prompt(prompt), [*answer, self.tokenizer.end_id]
+        document = self.tokenizer.as_document(ids[0])
+        return document[:1], document[1:]
+
+    def prompts(self, texts: Sequence[str], where: Where, new_tokens: int = 0) -> list[Prompt]:
+        room = self.max_length - self.tokenizer.prompts_need_start - new_tokens
+        encoded = encode_within(self.tokenizer, texts, room, where)
+        return [Prompt(self.tokenizer.as_prompt(ids), None, self.tokenizer.end_ids) for ids in encoded]
+
+    def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
+        contexts, targets = store.lengths.T
+        sizes = self.pair_length(contexts, targets)
+        if store.summary.paired:
+            no_sources = np.zeros_like(sizes)
+            return packing.pack_whole(sizes, no_sources, *packing.row_widths(sizes, no_sources))
+        pack_documents = packing.pack_running if training else packing.pack_windows
+        return pack_documents(sizes, window, overhead=0)
+
+    def batch(self, rows: PackedRows) -> Batch:
+        tokens = rows.tokens()
+        if self._starts_every_window:
+            tokens = rows.with_first(tokens, self.tokenizer.start_id)
+        inputs = {"tokens": tokens, "segment_ids": rows.segment_ids}
+        return Batch(inputs, rows.tokens(shift=1), rows.is_target(shift=1).astype(np.float32))
+
+    @property
+    def _starts_every_window(self) -> bool:
+        """Whether the model was pretrained with a start token at the head of every row, even within a document."""
+        conventions = self.tokenizer.conventions
+        return bool(conventions and conventions.start_every_window and self.tokenizer.documents_need_start)
+
+    def validation_metrics(self, likelihood: Likelihood) -> dict[str, float]:
+        return super().validation_metrics(likelihood) | {"bits_per_byte": likelihood.bits_per_byte}

@@ -1,0 +1,79 @@
+"""The loss of any module on a batch: cross-entropy with label smoothing, R-Drop, and the module's auxiliary losses."""
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Float, PyTree
+
+from transformer_jax.data.batches import Batch
+from transformer_jax.errors import InputError
+from transformer_jax.kernels.dropout import Seeds, fold
+from transformer_jax.kernels.loss import Losses as Loss
+from transformer_jax.kernels.loss import cross_entropy
+from transformer_jax.models.interface import OutputLayer, forward
+from transformer_jax.tasks.label_smoothing import smoothed_cross_entropy
+
+
+def batch_loss(
+    module: nn.Module,
+    params: PyTree,
+    batch: Batch,
+    seeds: Seeds | None,
+    smoothing: float,
+    rdrop: float,
+    row_kernels: bool,
+) -> Loss:
+    """A module with an output layer gets the fused loss, and any other the plain one. They give the same numbers."""
+    rows = len(batch.labels)
+    inputs = batch.inputs
+    if rdrop:  # every row runs twice, under different dropout
+        inputs = {name: jnp.repeat(x, 2, axis=0) for name, x in inputs.items()}
+        if seeds is not None:
+            seeds = jnp.ravel(fold(seeds[:, None], jnp.arange(2)))
+
+    def by_pass(x: Array) -> Array:
+        """[rows * passes, ...] -> [rows, passes, ...]"""
+        return x.reshape(rows, -1, *x.shape[1:])
+
+    logits, auxiliary_loss = forward(module, {"params": params}, inputs, seeds)
+    if isinstance(logits, OutputLayer):
+        features = by_pass(logits.features)
+        loss = cross_entropy(
+            features, logits.table, logits.bias, batch.labels, batch.weights, smoothing, rdrop, row_kernels
+        )
+    else:
+        _check_logits(module, logits, (rows * (2 if rdrop else 1), batch.labels.shape[1]))
+        loss = plain_loss(by_pass(logits), batch.labels, batch.weights, smoothing, rdrop)
+    if auxiliary_loss is None:
+        return loss
+    # It counts once for each unit of weight, so the losses of a batch's parts add up to their weighted mean.
+    return loss._replace(objective=loss.objective + auxiliary_loss * batch.weights.sum())
+
+
+def _check_logits(module: nn.Module, logits: object, positions: tuple[int, int]) -> None:
+    shape = getattr(logits, "shape", None)
+    if shape is None or shape[:-1] != positions:
+        found = f"a {type(logits).__name__}" if shape is None else f"the shape {shape}"
+        rows, length = positions
+        raise InputError(f"{type(module).__name__} must return logits ({rows}, {length}, vocab), but returns {found}")
+
+
+def plain_loss(
+    logits: Float[Array, "rows passes length vocab"], labels: Array, weights: Array, smoothing: float, rdrop: float
+) -> Loss:
+    """The loss of logits that exist. With two passes it is their mean, plus the R-Drop term."""
+    logits = logits.astype(jnp.float32)
+    token_losses = smoothed_cross_entropy(logits, labels[:, None], smoothing).mean(axis=1)
+    log_probs = -smoothed_cross_entropy(logits, labels[:, None], 0.0).mean(axis=1)
+    if logits.shape[1] == 2:
+        token_losses += rdrop / 4 * symmetric_kl_divergence(logits[:, 0], logits[:, 1])
+    return Loss((token_losses * weights).sum(), -(log_probs * weights).sum())
+
+
+def symmetric_kl_divergence(
+    logits: Float[Array, "... vocab"], other_logits: Float[Array, "... vocab"]
+) -> Float[Array, "..."]:
+    """KL(p, q) + KL(q, p). R-Drop (Liang et al., 2021) adds it to make two passes under dropout agree."""
+    log_p = jax.nn.log_softmax(logits)
+    log_q = jax.nn.log_softmax(other_logits)
+    return ((jnp.exp(log_p) - jnp.exp(log_q)) * (log_p - log_q)).sum(-1)

@@ -1,0 +1,116 @@
+"""Masked language modelling, as in BERT (Devlin et al., 2019): an encoder restores the tokens that were hidden.
+
+input     START A MASK barks END
+label     START A dog  barks END
+weight    0     0 1    0     0
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from transformer_jax.data import packing
+from transformer_jax.data.batches import Batch
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.example_format import DOCUMENTS_ONLY
+from transformer_jax.data.packed import PackedRows
+from transformer_jax.data.store import TokenStore
+from transformer_jax.errors import InputError
+from transformer_jax.kernels.dropout import Seeds, fold
+from transformer_jax.tasks.likelihood import Likelihood
+from transformer_jax.tasks.samples import document_lines, tokenizer_sample
+from transformer_jax.tasks.task import FRAME_TOKENS, Prompt, Task
+from transformer_jax.tasks.texts import Where, encode_within
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
+
+MASK_TEXT = "[MASK]"  # how a user writes the mask token
+
+MASK_RATE = 0.15  # the share of the tokens that are scored
+MASKED_SHARE = 0.8  # of those, this share becomes the mask token
+CHANGED_SHARE = 0.9  # and up to this share a random token. The rest stay as they are
+DRAW_BITS = 24  # of a random number, as many as a float32 holds exactly
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MaskedLanguageModel(Task):
+    """The task of an encoder, on documents."""
+
+    kind = "encoder"
+    example_format = DOCUMENTS_ONLY
+
+    mask_rate: float = MASK_RATE
+
+    @classmethod
+    def train_tokenizer(cls, corpus: Corpus, vocab_size: int) -> Tokenizer:
+        lines = tokenizer_sample(document_lines(example.texts[0] for example in corpus.read()), corpus.name)
+        return SentencePieceTokenizer.train(lines, vocab_size, sentences=False, mask=True)
+
+    def frame(self, ids: Sequence[list[int]]) -> tuple[list[int], list[int]]:
+        return [self.tokenizer.start_id], [*ids[0], self.tokenizer.end_id]
+
+    def prompts(self, texts: Sequence[str], where: Where, new_tokens: int = 0) -> list[Prompt]:
+        """Each `[MASK]` in a text becomes the mask token."""
+        prompts = []
+        for index, text in enumerate(texts):
+            context, target = self.frame([self._encode_with_masks(text, where(index))])
+            prompts.append(Prompt(context + target, None, ()))
+        return prompts
+
+    def _encode_with_masks(self, text: str, place: str) -> list[int]:
+        room = self.max_length - FRAME_TOKENS
+        parts = text.replace(f" {MASK_TEXT}", MASK_TEXT).split(MASK_TEXT)  # a word's token has the space before it
+        ids, *later_parts = encode_within(self.tokenizer, parts, room, lambda _: place)
+        for part in later_parts:
+            if self.tokenizer.mask_id is None:
+                raise InputError(f"{place}: this model's tokenizer has no token for {MASK_TEXT}")
+            ids += [self.tokenizer.mask_id, *part]
+        if len(ids) > room:
+            raise InputError(f"{place}: {len(ids):,} tokens, but the model has room for {room:,} tokens")
+        return ids
+
+    def warn_unknown(self, texts: Sequence[str], where: Where) -> None:
+        super().warn_unknown([text.replace(MASK_TEXT, " ") for text in texts], where)
+
+    def check_tokenizer(self) -> None:
+        super().check_tokenizer()
+        if self.tokenizer.mask_id is None:
+            raise InputError("a masked language model needs a tokenizer with a mask token")
+
+    def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
+        text_lengths = store.lengths.sum(axis=1, dtype=np.int32) - FRAME_TOKENS
+        pack_documents = packing.pack_running if training else packing.pack_windows
+        return pack_documents(text_lengths, window, overhead=FRAME_TOKENS)
+
+    def batch(self, rows: PackedRows) -> Batch:
+        """Nothing is masked yet: the weights mark the tokens from which `augment` picks."""
+        # Each segment stands between START and END, which take the places of the tokens on either side of it.
+        tokens = rows.with_first(rows.tokens(), self.tokenizer.start_id)
+        tokens = rows.with_last(tokens, self.tokenizer.end_id)
+        is_text = (rows.segment_ids != 0) & ~np.isin(tokens, list(self.tokenizer.special_ids))
+        return Batch({"tokens": tokens, "segment_ids": rows.segment_ids}, tokens, is_text.astype(np.float32))
+
+    def augment(self, batch: Batch, seeds: Seeds) -> Batch:
+        """Picks the tokens to score, and hides most of them. It draws from the rows' seeds, so any mesh agrees."""
+        assert self.tokenizer.mask_id is not None  # `check_tokenizer` has seen to it
+        token_seeds = fold(seeds[:, None], jnp.arange(batch.labels.shape[1]))
+        pick_draw, change_draw, token_draw = (fold(token_seeds, draw) >> (32 - DRAW_BITS) for draw in range(3))
+        draws = 2**DRAW_BITS
+
+        is_scored = (pick_draw < self.mask_rate * draws) & (batch.weights > 0)
+        is_masked = change_draw < MASKED_SHARE * draws
+        random_token = (token_draw % self.tokenizer.vocab_size).astype(jnp.int32)
+        replacement = jnp.where(is_masked, self.tokenizer.mask_id, random_token)
+        is_changed = is_scored & (change_draw < CHANGED_SHARE * draws)
+        tokens = jnp.where(is_changed, replacement, batch.inputs["tokens"])
+        return Batch(batch.inputs | {"tokens": tokens}, batch.labels, is_scored * batch.weights)
+
+    def for_evaluation(self) -> Self:
+        return dataclasses.replace(super().for_evaluation(), mask_rate=MASK_RATE)
+
+    def metrics(self, likelihood: Likelihood) -> dict[str, float]:
+        """There are no bits per byte, as a masked model gives a text as a whole no probability."""
+        return {"perplexity": likelihood.perplexity}

@@ -1,0 +1,252 @@
+"""`Task`: what every task must say, and what all of them share."""
+
+import abc
+import dataclasses
+import functools
+import io
+import logging
+from collections.abc import Sequence
+from typing import BinaryIO, ClassVar, NamedTuple, Self
+
+import numpy as np
+from etils import epath
+from flax import linen as nn
+from jaxtyping import Int, PyTree
+
+from transformer_jax.data.batches import Batch
+from transformer_jax.data.corpus import Corpus, Example
+from transformer_jax.data.example_format import ExampleFormat
+from transformer_jax.data.packed import PackedCorpus, PackedRows, Tokens
+from transformer_jax.data.packing import Packing
+from transformer_jax.data.store import Summary, TokenStore, token_dtype
+from transformer_jax.data.token_cache import cached_tokens
+from transformer_jax.errors import InputError
+from transformer_jax.kernels.dropout import Seeds
+from transformer_jax.tasks.bleu import Scorer
+from transformer_jax.tasks.likelihood import Likelihood
+from transformer_jax.tasks.loss import Loss, batch_loss
+from transformer_jax.tasks.texts import MAX_TOKEN_CHARACTERS, Where
+from transformer_jax.tasks.tokenizing import Encoded, write_tokens
+from transformer_jax.tokenizers import unknown
+from transformer_jax.tokenizers.base import Tokenizer
+
+log = logging.getLogger(__name__)
+
+FRAME_TOKENS = 2  # framing adds at most a start and an end token to a text
+
+
+class Prompt(NamedTuple):
+    """A prompt is what a model is given at inference, framed as in training."""
+
+    tokens: list[int]  # a translator's source, the text that a language model continues, or an encoder's text
+    start_token: int | None  # the decoder's first input, where `tokens` go to an encoder
+    end_ids: tuple[int, ...]  # any of these ends the output
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task(abc.ABC):
+    """A task says what an example means, for training, validation and inference alike.
+
+    An example goes through `encode`, `pack`, `batch`, `augment` and `loss`. A user's text goes through `prompts`.
+    Tasks with the same settings and the same tokenizer object are equal, so one can be a static argument of `jax.jit`.
+    """
+
+    kind: ClassVar[str]  # the `model.kind` that has this task
+    example_format: ClassVar[ExampleFormat]  # how a corpus's columns are read
+    translates: ClassVar[bool] = False  # whether it searches for an output, which is compared with a reference
+
+    tokenizer: Tokenizer
+    max_length: int  # of a sequence, in tokens
+    vocab_size: int  # the model's, which may have rows that no token uses
+    label_smoothing: float = 0.0
+    rdrop: float = 0.0
+    row_kernels: bool = False  # whether the loss may use a Pallas kernel
+
+    # Before there is a tokenizer.
+
+    @classmethod
+    @abc.abstractmethod
+    def train_tokenizer(cls, corpus: Corpus, vocab_size: int) -> Tokenizer:
+        """A new tokenizer of at most `vocab_size` tokens, trained on an even sample of the corpus."""
+
+    @classmethod
+    def splits_sentences(cls, corpus: Corpus) -> bool | None:
+        """`decode.split_sentences` for a model trained on this corpus, or None where that setting means nothing."""
+        return None
+
+    @classmethod
+    def example_inputs(cls) -> dict[str, np.ndarray]:
+        """The smallest inputs with which a module can be initialised."""
+        return cls.synthetic_batch(vocab_size=3, sentence_ids=np.ones((1, 1), np.int32)).inputs
+
+    @classmethod
+    def synthetic_batch(cls, vocab_size: int, sentence_ids: Tokens) -> Batch:
+        """Full rows of random tokens. A task on sentences has these segment ids, and any other a document to a row."""
+        _, tokens, labels = random_tokens(vocab_size, sentence_ids.shape)
+        inputs = {"tokens": tokens, "segment_ids": np.ones(tokens.shape, np.int32)}
+        return Batch(inputs, labels, np.ones(labels.shape, np.float32))
+
+    @classmethod
+    def segment_ids(cls, batch: Batch) -> tuple[Tokens, Tokens]:
+        """The segment ids of a batch's sources and of its targets. With one sequence, the two are the same."""
+        ids = np.asarray(batch.inputs["segment_ids"])
+        return ids, ids
+
+    # From text to tokens.
+
+    def clean(self, text: str) -> str:
+        """A prompt, or an example's first text, spelt as the model reads it."""
+        return text
+
+    @abc.abstractmethod
+    def frame(self, ids: Sequence[list[int]]) -> tuple[list[int], list[int]]:
+        """The context and the target of an example, with their special tokens, from the tokens of its texts."""
+
+    @abc.abstractmethod
+    def prompts(self, texts: Sequence[str], where: Where, new_tokens: int = 0) -> list[Prompt]:
+        """Each text as the model is given it. One that is too long, or leaves no room for `new_tokens`, is refused."""
+
+    def warn_unknown(self, texts: Sequence[str], where: Where) -> None:
+        """Logs one warning if the tokenizer lacks some characters of these prompts."""
+        unknown.warn(self.tokenizer, list(map(self.clean, texts)), where)
+
+    def pair_length(self, context: int, target: int) -> int:
+        """How many positions of a row a pair with parts of these lengths takes. Its last token is only a label."""
+        return context + target - 1
+
+    def longest_pair_length(self, first: int, second: int) -> int:
+        """A bound on `pair_length` that holds for any tokenizer, from the lengths of the two texts before framing."""
+        return first + second + FRAME_TOKENS
+
+    def encode(self, examples: Sequence[Example], tallies: Sequence[unknown.Tally] = ()) -> list[Encoded]:
+        """Tokenises and frames some documents, or some pairs. Each side's unknown characters go to its tally."""
+        sides = [[self.clean(example.texts[0]) for example in examples]]
+        is_paired = len(examples[0].texts) == 2
+        if is_paired:
+            sides.append([example.texts[1] for example in examples])
+
+        most_characters = self.max_length * MAX_TOKEN_CHARACTERS if is_paired else None
+        encoders = self.tokenizer.encode, self.tokenizer.encode_targets
+        ids = []
+        for side, texts in enumerate(sides):
+            shortened = [text[:most_characters] for text in texts]
+            ids.append(encoders[side](shortened))
+            if tallies:
+                tallies[side].add(shortened, lambda index: examples[index].where, ids[side])
+        return list(map(self._encode_pair if is_paired else self._encode_document, *sides, *ids))
+
+    def _encode_pair(self, first: str, second: str, first_ids: list[int], second_ids: list[int]) -> Encoded:
+        context, target = self.frame((first_ids, second_ids))
+        is_empty = not (first.strip() and second.strip())
+        is_too_long = (
+            self.pair_length(len(context), len(target)) > self.max_length
+            or max(len(first), len(second)) > self.max_length * MAX_TOKEN_CHARACTERS
+        )
+        return Encoded(context, target, len(second.encode()), is_empty, is_too_long)
+
+    def _encode_document(self, text: str, ids: list[int]) -> Encoded:
+        context, target = self.frame((ids,))
+        text_bytes = len(text.encode())
+        if context[0] not in self.tokenizer.special_ids:  # with no start token, nothing predicts the first of the text
+            text_bytes -= len(self.tokenizer.decode([context])[0].encode())
+        return Encoded(context, target, text_bytes, is_empty=not text.strip(), is_too_long=False)
+
+    # From tokens to batches.
+
+    @abc.abstractmethod
+    def pack(self, store: TokenStore, window: int, training: bool) -> Packing:
+        """Which examples share a row. Documents are cut into segments of at most `window` positions."""
+
+    @abc.abstractmethod
+    def batch(self, rows: PackedRows) -> Batch:
+        """The inputs, labels and weights of some packed rows."""
+
+    def training_data(self, corpus: Corpus, max_length: int, cache: epath.Path) -> PackedCorpus:
+        """The corpus without its empty and overlong examples. It is prepared once into `cache`, then memory-mapped."""
+        self.check_tokenizer()
+        shortened = dataclasses.replace(self, max_length=max_length)
+        store, packing = cached_tokens(
+            cache,
+            settings=(corpus.fingerprint, self.kind, max_length, sorted(self.tokenizer.files().items())),
+            dtype=token_dtype(self.tokenizer),
+            write_tokens=functools.partial(shortened._write_tokens, corpus, keep_all=False),
+            pack=functools.partial(self.pack, window=max_length, training=True),
+        )
+        return self._packed(store, packing)
+
+    def evaluation_data(self, corpus: Corpus, window: int | None = None) -> PackedCorpus:
+        """Every example exactly once, in memory. Documents are scored in windows of `window` tokens."""
+        self.check_tokenizer()
+        out = io.BytesIO()
+        lengths, summary = self._write_tokens(corpus, out, keep_all=True)
+        store = TokenStore(np.frombuffer(out.getbuffer(), token_dtype(self.tokenizer)), lengths, summary)
+        return self._packed(store, self.pack(store, window or self.max_length, training=False))
+
+    def check_tokenizer(self) -> None:
+        """Refuses a tokenizer with which the model cannot be trained or scored."""
+        if self.tokenizer.vocab_size > self.vocab_size:
+            raise InputError(
+                f"the tokenizer has {self.tokenizer.vocab_size} pieces but the model only {self.vocab_size} rows"
+            )
+
+    def _write_tokens(self, corpus: Corpus, out: BinaryIO, keep_all: bool) -> tuple[np.ndarray, Summary]:
+        roles = self.example_format.pair_roles
+        return write_tokens(out, corpus, self.encode, self.tokenizer, roles, self.max_length, keep_all)
+
+    def _packed(self, store: TokenStore, packing: Packing) -> PackedCorpus:
+        if store.summary.unknown:
+            log.warning(store.summary.unknown)
+        return PackedCorpus(store, packing, self.batch)
+
+    # On the devices.
+
+    def augment(self, batch: Batch, seeds: Seeds) -> Batch:
+        """The batch with the task's own noise, drawn from each row's seed. Most tasks have none."""
+        return batch
+
+    def loss(self, module: nn.Module, params: PyTree, batch: Batch, seeds: Seeds | None = None) -> Loss:
+        """The loss of any module on a batch, summed with the batch's weights. `seeds` switch dropout on."""
+        return batch_loss(module, params, batch, seeds, self.label_smoothing, self.rdrop, self.row_kernels)
+
+    # Evaluation.
+
+    def for_evaluation(self) -> Self:
+        """The task without the settings of one run's training, so that the scores of any two runs compare."""
+        return dataclasses.replace(self, label_smoothing=0.0, rdrop=0.0, row_kernels=False)
+
+    def usable_held_out(self, held_out: Corpus, max_length: int) -> Corpus:
+        """Examples that were held out of the training corpus, without the pairs that training would drop."""
+
+        def is_usable(example: Example) -> bool:
+            if len(example.texts) == 1:
+                return True
+            first, second = example.texts
+            if not (first.strip() and second.strip()):
+                return False
+            [first_ids] = self.tokenizer.encode([self.clean(first)])
+            [second_ids] = self.tokenizer.encode_targets([second])
+            return self.longest_pair_length(len(first_ids), len(second_ids)) <= max_length
+
+        examples = list(filter(is_usable, held_out.read()))
+        return dataclasses.replace(held_out, read=lambda: iter(examples))
+
+    def metrics(self, likelihood: Likelihood) -> dict[str, float]:
+        """What `evaluate` reports of a corpus's likelihood."""
+        return {"perplexity": likelihood.perplexity, "bits_per_byte": likelihood.bits_per_byte}
+
+    def validation_metrics(self, likelihood: Likelihood) -> dict[str, float]:
+        """What a training run logs of the validation set's likelihood."""
+        return {"loss": likelihood.loss, "tokens": likelihood.tokens}
+
+    def output_scorer(self, references: Sequence[str], bleu_tokenizer: str = "auto") -> Scorer | None:
+        """What compares decoded outputs with these references, if the task has such scores."""
+        return None
+
+    def best_metric(self, has_outputs: bool) -> str:
+        """The score that picks the best checkpoint. `has_outputs` says whether validation decodes any."""
+        return "loss"
+
+
+def random_tokens(vocab_size: int, shape: tuple[int, ...]) -> Int[np.ndarray, "3 rows length"]:
+    """The sources, inputs and labels of a synthetic batch. Tokens 0 and 1 are left out, as they are special."""
+    return np.random.default_rng(0).integers(2, vocab_size, (3, *shape), np.int32)

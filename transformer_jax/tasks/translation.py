@@ -1,0 +1,137 @@
+"""Translation: the encoder reads a source, and the decoder predicts its target.
+
+source    A dog . END
+input     START Ein  Hund .
+label     Ein   Hund .    END
+"""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from transformer_jax.data import packing
+from transformer_jax.data.batches import Batch
+from transformer_jax.data.corpus import Corpus, Example
+from transformer_jax.data.example_format import TRANSLATION_PAIRS
+from transformer_jax.data.packed import PackedRows, Tokens
+from transformer_jax.data.store import TokenStore
+from transformer_jax.tasks.bleu import Scorer
+from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, tokenizer_sample
+from transformer_jax.tasks.sentences import SINGLE_SHARE, single_sentence_share
+from transformer_jax.tasks.sources import SourceReader
+from transformer_jax.tasks.task import FRAME_TOKENS, Prompt, Task, random_tokens
+from transformer_jax.tasks.texts import Where, encode_within
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.conventions import clean
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
+
+log = logging.getLogger(__name__)
+
+SAMPLED_SOURCES = 10_000  # at most this many decide whether a corpus is one of single sentences
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Translation(Task):
+    """The task of an encoder-decoder, on pairs of a source and a target."""
+
+    kind = "encoder-decoder"
+    example_format = TRANSLATION_PAIRS
+    translates = True
+
+    start_token: int  # the decoder's first input
+
+    @classmethod
+    def train_tokenizer(cls, corpus: Corpus, vocab_size: int) -> Tokenizer:
+        def pairs() -> Iterator[list[str]]:
+            """Both sides together, so that the sample favours neither language."""
+            for example in corpus.read():
+                source, target = example.texts
+                yield [clean(source[:LINE_CHARACTERS]), target[:LINE_CHARACTERS]]
+
+        return SentencePieceTokenizer.train(tokenizer_sample(pairs(), corpus.name), vocab_size, sentences=True)
+
+    @classmethod
+    def splits_sentences(cls, corpus: Corpus) -> bool:
+        sources = even_sample((example.texts[0] for example in corpus.read()), SAMPLED_SOURCES)
+        share = single_sentence_share(sources)
+        splits = share >= SINGLE_SHARE
+        log.info(
+            f"{share:.1%} of the sources are single sentences, so the model will translate a line "
+            f"{'sentence by sentence' if splits else 'whole'}. decode.split_sentences overrides that."
+        )
+        return splits
+
+    @classmethod
+    def synthetic_batch(cls, vocab_size: int, sentence_ids: Tokens) -> Batch:
+        source, target, labels = random_tokens(vocab_size, sentence_ids.shape)
+        inputs = _inputs(source, target, sentence_ids, sentence_ids)
+        return Batch(inputs, labels, np.ones(labels.shape, np.float32))
+
+    @classmethod
+    def segment_ids(cls, batch: Batch) -> tuple[Tokens, Tokens]:
+        return np.asarray(batch.inputs["source_segment_ids"]), np.asarray(batch.inputs["target_segment_ids"])
+
+    def clean(self, text: str) -> str:
+        return self.tokenizer.clean_source(text)
+
+    def frame(self, ids: Sequence[list[int]]) -> tuple[list[int], list[int]]:
+        source, target = ids
+        return self.tokenizer.as_source(source), self.tokenizer.as_target(target)
+
+    def prompts(self, texts: Sequence[str], where: Where, new_tokens: int = 0) -> list[Prompt]:
+        """The output has a row of its own, so `new_tokens` take no room from a source."""
+        room = self.max_length - len(self.tokenizer.as_source([]))
+        sources = encode_within(self.tokenizer, list(map(self.clean, texts)), room, where)
+        return [Prompt(self.tokenizer.as_source(ids), self.start_token, self.tokenizer.end_ids) for ids in sources]
+
+    def reader(self, prefix: str, model_splits: bool | None, split: bool | None) -> SourceReader:
+        """What cuts a user's line into the texts for `prompts`."""
+        return SourceReader(self.tokenizer, prefix, model_splits, split)
+
+    def pair_length(self, context: int, target: int) -> int:
+        return max(context, target)
+
+    def longest_pair_length(self, first: int, second: int) -> int:
+        return max(first, second) + FRAME_TOKENS
+
+    def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
+        sources, targets = store.lengths.T
+        return packing.pack_whole(targets, sources, *packing.row_widths(targets, sources))
+
+    def batch(self, rows: PackedRows) -> Batch:
+        source, source_segment_ids = rows.sources()
+        labels = rows.targets()
+        shifted_right = rows.with_first(np.roll(labels, 1, axis=1), self.start_token)
+        inputs = _inputs(source, shifted_right, source_segment_ids, rows.segment_ids)
+        return Batch(inputs, labels, (rows.segment_ids != 0).astype(np.float32))
+
+    def output_scorer(self, references: Sequence[str], bleu_tokenizer: str = "auto") -> Scorer:
+        return Scorer(references, bleu_tokenizer)
+
+    def best_metric(self, has_outputs: bool) -> str:
+        """A translator's loss can rise while its translations improve."""
+        return "chrf" if has_outputs else "loss"
+
+    def scorable_pairs(self, reader: SourceReader, pairs: Sequence[Example]) -> list[Example]:
+        """All but the paragraphs that the model takes only a sentence at a time: a likelihood needs its pair whole."""
+        scorable = []
+        left_out = []
+        for pair in pairs:
+            source, target = pair.texts
+            is_paragraph = len(reader.read(source)) > 1
+            if is_paragraph and self.encode([pair._replace(texts=(reader.prefix + source, target))])[0].is_too_long:
+                left_out.append(pair)
+            else:
+                scorable.append(pair)
+        if left_out:
+            log.warning(
+                f"Perplexity leaves out {len(left_out):,} pair(s) of several sentences that the model cannot take in "
+                f"one piece, the first in {left_out[0].where}. BLEU and chrF count them."
+            )
+        return scorable
+
+
+def _inputs(source: Tokens, target: Tokens, source_ids: Tokens, target_ids: Tokens) -> dict[str, Tokens]:
+    return {"source": source, "target": target, "source_segment_ids": source_ids, "target_segment_ids": target_ids}
