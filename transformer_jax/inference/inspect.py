@@ -7,58 +7,76 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import linen as nn
 from flax import traverse_util
 from jaxtyping import Array, Float, PyTree
 
 from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.shapes import bucket, padded
-from transformer_jax.models import ModelConfig, build
+from transformer_jax.tasks import Prompt, Task
 from transformer_jax.tokenizers.base import Tokenizer
 
 BROKEN = "\ufffd"  # what a part of a character decodes to
-LONGEST_RUN = 12  # of tokens that end within a character
+LONGEST_RUN = 12  # the most tokens in a row that can each end within a character
+BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")  # how SentencePiece names one
 
 
 class AttentionMap(NamedTuple):
+    """The weights of one attention sublayer in every layer, and a label for each query and key."""
+
     weights: Float[np.ndarray, "layers heads queries keys"]
     queries: list[str]
     keys: list[str]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _recorded(config: ModelConfig, variables: PyTree, tokens: Sequence[Array], lengths: Sequence[Array]) -> Any:
-    segment_ids = [(np.arange(x.shape[1]) < n[:, None]).astype(np.int32) for x, n in zip(tokens, lengths, strict=True)]
-    _, state = build(config).apply(variables, *tokens, *segment_ids, method="hidden", mutable="intermediates")
-    return state["intermediates"]
-
-
 def attention_maps(
-    config: ModelConfig, variables: PyTree, tokenizer: Tokenizer, *sequences: list[int]
+    task: Task, module: nn.Module, variables: PyTree, prompt: Prompt, output: list[int] | None = None
 ) -> dict[str, AttentionMap]:
-    """For one sequence, or a source and its translation. A translator's queries are named by the token they predict."""
-    if not all(sequences):
+    """The attention of each stack while it reads `prompt`, and while a translator's decoder writes `output`.
+
+    That decoder's queries are named by the token that they predict.
+    """
+    if not prompt.tokens or output == []:
         raise InputError("there is no text to attend to")
-    names = [token_labels(tokenizer, ids) for ids in sequences]
-    inputs, last_keys = list(sequences), names[-1]
-    if config.kind == "encoder-decoder":
-        inputs[1], last_keys = [config.start_token, *inputs[1][:-1]], ["<start>", *names[1][:-1]]
-    width = bucket(max(map(len, inputs)), config.max_length)
-    tokens, lengths = zip(*(padded([ids], 1, width) for ids in inputs), strict=True)
-    recorded = traverse_util.flatten_dict(_recorded(config, variables, tokens, lengths))
-    places = {
-        "encoder": ("encoder", "attention", names[0], names[0]),
-        "decoder": ("decoder", "attention", names[-1], last_keys),
-        "cross": ("decoder", "cross_attention", names[-1], names[0]),
-    }
-    maps = {
-        name: AttentionMap(np.asarray(weights[0])[:, 0, :, : len(queries), : len(keys)], queries, keys)
-        for name, (stack, layer, queries, keys) in places.items()
-        if (weights := recorded.get((stack, "layers", layer, "weights")))
-    }
-    for found in maps.values():
-        require_finite(found.weights)
+    sequences = [prompt.tokens]
+    prompt_labels = token_labels(task.tokenizer, prompt.tokens)
+    decoder_queries = decoder_keys = prompt_labels
+    if output is not None:
+        assert prompt.start_token is not None
+        sequences.append([prompt.start_token, *output[:-1]])
+        decoder_queries = token_labels(task.tokenizer, output)
+        decoder_keys = ["<start>", *decoder_queries[:-1]]
+
+    recorded = traverse_util.flatten_dict(_intermediates(module, variables, _inputs(task, sequences)))
+    maps = {}
+    for name, stack, sublayer, queries, keys in (
+        ("encoder", "encoder", "attention", prompt_labels, prompt_labels),
+        ("decoder", "decoder", "attention", decoder_queries, decoder_keys),
+        ("cross", "decoder", "cross_attention", decoder_queries, prompt_labels),
+    ):
+        for path, sown in recorded.items():
+            if path[-4:] == (stack, "layers", sublayer, "weights"):  # a user's module may hold one of ours
+                weights = np.asarray(sown[0])[:, 0, :, : len(queries), : len(keys)]
+                require_finite(weights)
+                maps[name] = AttentionMap(weights, queries, keys)
+    if not maps:
+        raise InputError(f"{type(module).__name__} records no attention weights: only this package's attention does")
     return maps
+
+
+def _inputs(task: Task, sequences: Sequence[list[int]]) -> dict[str, np.ndarray]:
+    """A batch of one row."""
+    length = bucket(max(map(len, sequences)), task.max_length)
+    tokens = [padded([ids], 1, length)[0] for ids in sequences]
+    segment_ids = [(np.arange(length)[None] < len(ids)).astype(np.int32) for ids in sequences]
+    return task.inputs(tokens, segment_ids)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _intermediates(module: nn.Module, variables: PyTree, inputs: dict[str, Array]) -> Any:
+    _, state = module.apply(variables, **inputs, mutable="intermediates")
+    return state.get("intermediates", {})
 
 
 def token_labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
@@ -66,7 +84,7 @@ def token_labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     labels = tokenizer.pieces(ids)
     next_character = 0
     for start, text in enumerate(tokenizer.decode([[token] for token in ids])):
-        if BROKEN not in text and re.fullmatch("<0x[0-9A-F]{2}>", labels[start]):
+        if BROKEN not in text and BYTE_TOKEN.fullmatch(labels[start]):
             labels[start] = text or labels[start]
         elif BROKEN in text and start >= next_character:
             runs = tokenizer.decode([ids[start : start + size] for size in range(1, LONGEST_RUN + 1)])

@@ -20,7 +20,7 @@ from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.errors import InputError
 from transformer_jax.inference import encoder, generate, inspect, score, search, translate
 from transformer_jax.inference.checks import checked_path, checked_text, checked_texts, require_finite
-from transformer_jax.inference.shapes import Where, encode_within, line_number
+from transformer_jax.inference.shapes import Where, line_number
 from transformer_jax.inference.weights import DeviceWeights
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import ModelConfig, build
@@ -28,6 +28,7 @@ from transformer_jax.parallel import sharding
 from transformer_jax.parallel.mesh import AXES, make_mesh
 from transformer_jax.storage.model_io import load_model
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tasks import Task, task_for
 from transformer_jax.tasks.bleu import Scorer
 from transformer_jax.tasks.sources import SourceReader
 from transformer_jax.tokenizers import unknown
@@ -61,6 +62,10 @@ class Model:
     @property
     def module(self) -> nn.Module:
         return self._build(self.config)
+
+    @property
+    def _task(self) -> Task:
+        return task_for(self.config, self.tokenizer)
 
     @property
     def _weights(self) -> DeviceWeights:
@@ -180,16 +185,16 @@ class Model:
     def hidden_states(self, texts: Iterable[str]) -> list[Float[np.ndarray, "tokens width"]]:
         """An encoder's last layer for each text, `[tokens, width]`, with its start and end tokens."""
         self.require("encoder", "giving hidden states")
-        sequences = encoder.masked_ids(self.config, self.tokenizer, checked_texts(texts, line_number), line_number)
+        texts = checked_texts(texts, line_number)
         with self._computing():
-            return list(encoder.hidden_states(self.config, self._weights.variables, sequences))
+            return encoder.hidden_states(self._task, self.module, self._weights.variables, texts, line_number)
 
     def fill_masks(self, texts: Iterable[str]) -> list[str]:
         """Each text with every `[MASK]` replaced by its likeliest token, and all else as it was."""
         self.require("encoder", "filling masks")
         texts = checked_texts(texts, line_number)
         with self._computing():
-            return encoder.fill_masks(self.config, self._weights.variables, self.tokenizer, texts, line_number)
+            return encoder.fill_masks(self._task, self.module, self._weights.variables, texts, line_number)
 
     def attention(self, text: str) -> dict[str, inspect.AttentionMap]:
         """The model's "encoder", "decoder" and "cross" attention, as far as it has them.
@@ -197,24 +202,22 @@ class Model:
         Each has `weights [layers, heads, queries, keys]` and the tokens `queries` and `keys`. A translator attends
         while it translates `text`, in one piece.
         """
-        config, tokenizer = self.config, self.tokenizer
+        task = self._task
         texts = [checked_text(text, "the text")]
 
         def where(_: int) -> str:
             return "the text"
 
+        [prompt] = task.prompts([task.clean(texts[0]).strip()] if task.translates else texts, where)
+        task.warn_unknown(texts, where)
+        output = None
         with self._computing():
-            if config.kind == "encoder":
-                sequences = encoder.masked_ids(config, tokenizer, texts, where)
-            elif config.kind == "decoder":
-                sequences = [tokenizer.as_prompt(encode_within(tokenizer, texts, config.max_length - 1, where)[0])]
-                unknown.warn(tokenizer, texts, where)
-            else:
-                [source] = translate.source_ids(config, tokenizer, [tokenizer.clean_source(texts[0]).strip()], where)
-                self._name_unknown(texts, "", where)
+            if task.translates:
                 variables = self._weights.decoding_variables
-                sequences = [source, search.translate_ids(config, variables, tokenizer, self.decode, {0: source})[0]]
-            return inspect.attention_maps(config, self._weights.variables, tokenizer, *sequences)
+                output = search.translate_ids(self.config, variables, self.tokenizer, self.decode, {0: prompt.tokens})[
+                    0
+                ]
+            return inspect.attention_maps(task, self.module, self._weights.variables, prompt, output)
 
     def evaluate(
         self,

@@ -62,7 +62,7 @@ class LanguageModel(Task):
         tokens = rows.tokens()
         if self._starts_every_window:
             tokens = rows.with_first(tokens, self.tokenizer.start_id)
-        inputs = {"tokens": tokens, "segment_ids": rows.segment_ids}
+        inputs = self.inputs([tokens], [rows.segment_ids])
         return Batch(inputs, rows.tokens(shift=1), rows.is_target(shift=1).astype(np.float32))
 
     @property

@@ -91,7 +91,7 @@ class MaskedLanguageModel(Task):
         tokens = rows.with_first(rows.tokens(), self.tokenizer.start_id)
         tokens = rows.with_last(tokens, self.tokenizer.end_id)
         is_text = (rows.segment_ids != 0) & ~np.isin(tokens, list(self.tokenizer.special_ids))
-        return Batch({"tokens": tokens, "segment_ids": rows.segment_ids}, tokens, is_text.astype(np.float32))
+        return Batch(self.inputs([tokens], [rows.segment_ids]), tokens, is_text.astype(np.float32))
 
     def augment(self, batch: Batch, seeds: Seeds) -> Batch:
         """Picks the tokens to score, and hides most of them. It draws from the rows' seeds, so any mesh agrees."""

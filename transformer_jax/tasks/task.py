@@ -75,6 +75,11 @@ class Task(abc.ABC):
         return None
 
     @classmethod
+    def inputs(cls, sequences: Sequence[Tokens], segment_ids: Sequence[Tokens]) -> dict[str, Tokens]:
+        """A module's keyword arguments, from the rows of each sequence that it reads and their segment ids."""
+        return {"tokens": sequences[0], "segment_ids": segment_ids[0]}
+
+    @classmethod
     def example_inputs(cls) -> dict[str, np.ndarray]:
         """The smallest inputs with which a module can be initialised."""
         return cls.synthetic_batch(vocab_size=3, sentence_ids=np.ones((1, 1), np.int32)).inputs
@@ -83,7 +88,7 @@ class Task(abc.ABC):
     def synthetic_batch(cls, vocab_size: int, sentence_ids: Tokens) -> Batch:
         """Full rows of random tokens. A task on sentences has these segment ids, and any other a document to a row."""
         _, tokens, labels = random_tokens(vocab_size, sentence_ids.shape)
-        inputs = {"tokens": tokens, "segment_ids": np.ones(tokens.shape, np.int32)}
+        inputs = cls.inputs([tokens], [np.ones(tokens.shape, np.int32)])
         return Batch(inputs, labels, np.ones(labels.shape, np.float32))
 
     @classmethod

@@ -64,9 +64,18 @@ class Translation(Task):
         return splits
 
     @classmethod
+    def inputs(cls, sequences: Sequence[Tokens], segment_ids: Sequence[Tokens]) -> dict[str, Tokens]:
+        return {
+            "source": sequences[0],
+            "target": sequences[1],
+            "source_segment_ids": segment_ids[0],
+            "target_segment_ids": segment_ids[1],
+        }
+
+    @classmethod
     def synthetic_batch(cls, vocab_size: int, sentence_ids: Tokens) -> Batch:
         source, target, labels = random_tokens(vocab_size, sentence_ids.shape)
-        inputs = _inputs(source, target, sentence_ids, sentence_ids)
+        inputs = cls.inputs([source, target], [sentence_ids, sentence_ids])
         return Batch(inputs, labels, np.ones(labels.shape, np.float32))
 
     @classmethod
@@ -104,7 +113,7 @@ class Translation(Task):
         source, source_segment_ids = rows.sources()
         labels = rows.targets()
         shifted_right = rows.with_first(np.roll(labels, 1, axis=1), self.start_token)
-        inputs = _inputs(source, shifted_right, source_segment_ids, rows.segment_ids)
+        inputs = self.inputs([source, shifted_right], [source_segment_ids, rows.segment_ids])
         return Batch(inputs, labels, (rows.segment_ids != 0).astype(np.float32))
 
     def output_scorer(self, references: Sequence[str], bleu_tokenizer: str = "auto") -> Scorer:
@@ -131,7 +140,3 @@ class Translation(Task):
                 f"one piece, the first in {left_out[0].where}. BLEU and chrF count them."
             )
         return scorable
-
-
-def _inputs(source: Tokens, target: Tokens, source_ids: Tokens, target_ids: Tokens) -> dict[str, Tokens]:
-    return {"source": source, "target": target, "source_segment_ids": source_ids, "target_segment_ids": target_ids}
