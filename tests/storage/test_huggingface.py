@@ -23,8 +23,7 @@ from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import Rotation
 from transformer_jax.models import param_shapes
 from transformer_jax.storage import huggingface
-from transformer_jax.storage.huggingface import configs
-from transformer_jax.storage.huggingface.folder import exported_config
+from transformer_jax.storage.huggingface.family_choice import choose_family
 from transformer_jax.tokenizers import pretrained
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -112,7 +111,7 @@ def test_our_models_come_back_with_the_same_weights_and_ids(name, tmp_path):
     ],
 )
 def test_recipes_have_a_family(recipe, family):
-    assert configs.choose(exported_config(load_config(recipe).model)).name == family
+    assert choose_family(load_config(recipe).model).name == family
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"], ids=["untied", "tied"])

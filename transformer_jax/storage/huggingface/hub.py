@@ -1,13 +1,24 @@
-"""Fetching a model by name."""
+"""Downloading a model from the Hugging Face Hub by name."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from transformer_jax.errors import InputError
-from transformer_jax.storage.huggingface import configs, generation, tensors
-from transformer_jax.storage.huggingface.folder import CHAT_TEMPLATES
+from transformer_jax.reading import read_json
+from transformer_jax.storage.huggingface import config_json, folder_layout
+from transformer_jax.storage.huggingface.safetensors_files import weight_files
 from transformer_jax.tokenizers import pretrained
+
+_NEEDED_FILES = [
+    folder_layout.CONFIG,
+    folder_layout.GENERATION_CONFIG,
+    folder_layout.WEIGHTS,
+    folder_layout.WEIGHTS_INDEX,
+    folder_layout.WEIGHT_SHARDS,
+    folder_layout.CHAT_TEMPLATES,
+    *pretrained.FILES,
+]
 
 
 def download(name: str) -> Path:
@@ -15,15 +26,15 @@ def download(name: str) -> Path:
     import huggingface_hub
 
     # The config goes first, so that a model we cannot run is refused before gigabytes arrive.
-    configs.read(_fetch(huggingface_hub.hf_hub_download, name, filename=configs.FILE))
-    weights = tensors.FILE, tensors.INDEX, "model-*.safetensors"
-    wanted = [configs.FILE, generation.FILE, *weights, *pretrained.FILES, CHAT_TEMPLATES]
-    folder = _fetch(huggingface_hub.snapshot_download, name, allow_patterns=wanted)
-    tensors.weight_files(folder)
+    config_path = _fetch(huggingface_hub.hf_hub_download, name, filename=folder_layout.CONFIG)
+    config_json.parse(read_json(config_path), config_path)
+    folder = _fetch(huggingface_hub.snapshot_download, name, allow_patterns=_NEEDED_FILES)
+    weight_files(folder)  # refuses a model whose weights are in another format
     return folder
 
 
 def _fetch(client: Callable[..., Any], name: str, **options: Any) -> Path:
+    """Calls one of huggingface_hub's download functions, and explains a failure."""
     from huggingface_hub import errors
 
     try:

@@ -1,0 +1,62 @@
+"""Writing a model as a Hugging Face folder."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import safetensors.numpy
+
+from transformer_jax.storage.huggingface import generation_settings
+from transformer_jax.storage.huggingface.config_json import from_model_config
+from transformer_jax.storage.huggingface.families.family import Family, Json
+from transformer_jax.storage.huggingface.family_choice import choose_family
+from transformer_jax.storage.huggingface.folder_layout import (
+    CHAT_TEMPLATES,
+    CONFIG,
+    DECODE_KEY,
+    GENERATION_CONFIG,
+    TEXT_KEY,
+    WEIGHTS,
+    json_bytes,
+)
+from transformer_jax.storage.huggingface.tensor_views import export_tensors
+from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tokenizers.conventions import Conventions
+
+
+def save(saved: SavedModel, folder: Path) -> None:
+    """Fills an empty folder. If no family can express the model, it raises InputError and writes nothing."""
+    folder = Path(folder)
+    family = choose_family(saved.config)
+    conventions = saved.tokenizer.conventions or Conventions()
+
+    files = family.tokenizer_files(saved.tokenizer, saved.config)
+    files[CONFIG] = json_bytes(_config_json(family, saved, conventions))
+    if family.generates:
+        config = family.exported_config(saved.config)
+        generation = generation_settings.for_export(family, config, saved.tokenizer, saved.decode)
+        files[GENERATION_CONFIG] = json_bytes(generation)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+
+    tensors = dict(export_tensors(family, saved.config, saved.params))
+    safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors makes its file private to the owner
+
+    for name, template in conventions.chat_templates.items():
+        path = (folder / CHAT_TEMPLATES).with_name(name)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(template.encode())
+
+
+def _config_json(family: Family, saved: SavedModel, conventions: Conventions) -> Json:
+    """The architecture, what was kept from an import, the special tokens, and our own settings."""
+    config = family.exported_config(saved.config)
+    kept = conventions.generation | conventions.config
+    return {
+        **from_model_config(family, config),
+        **conventions.config,
+        **generation_settings.special_token_ids(family, config, saved.tokenizer, kept),
+        DECODE_KEY: dataclasses.asdict(saved.decode),
+        TEXT_KEY: {"clean_sources": conventions.clean_sources, "start_every_window": conventions.start_every_window},
+    }

@@ -1,0 +1,79 @@
+"""What the families of encoder-decoders share: a start token for the decoder, beam search and cleaned sources."""
+
+import dataclasses
+
+from transformer_jax.config.schema import DecodeConfig
+from transformer_jax.models import ModelConfig
+from transformer_jax.models.model_config import ZERO_VECTOR
+from transformer_jax.storage.huggingface import source_cleaning
+from transformer_jax.storage.huggingface.families.family import Family, Json
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.pretrained import PIPELINE
+
+
+class EncoderDecoderFamily(Family):
+    kind = "encoder-decoder"
+    is_causal = None
+    marks_text_start = False
+    marks_text_end = True
+
+    def required_changes(self, config: ModelConfig) -> Json:
+        """transformers starts the decoder from a token."""
+        return {"start_token": 0} if config.start_token == ZERO_VECTOR else {}
+
+    def unapplied_generation(self, generation: Json) -> Json:
+        bad_words = generation.get("bad_words_ids", ())
+        return {
+            "do_sample": False,
+            "max_new_tokens": None,
+            "repetition_penalty": 1,
+            "no_repeat_ngram_size": 0,
+            "min_length": 0,
+            "min_new_tokens": 0,
+            "begin_suppress_tokens": [],
+            "bad_words_ids": [word for word in bad_words if len(word) == 1],  # beam search bans single tokens only
+        }
+
+    def apply_generation(
+        self, generation: Json, config: ModelConfig, decode: DecodeConfig
+    ) -> tuple[ModelConfig, DecodeConfig]:
+        beams = generation.get("num_beams", decode.beams)
+        decode = dataclasses.replace(decode, beams=beams, alpha=_alpha(generation, decode))
+        start_token = generation.get("decoder_start_token_id", config.start_token)
+        return dataclasses.replace(config, start_token=start_token), decode
+
+    def check_forced_token(self, token: int, tokenizer: Tokenizer) -> None:
+        super().check_forced_token(token, tokenizer)
+        if token in tokenizer.end_ids:
+            raise ValueError(f"forced_bos_token_id={token} is an end token, so every translation would be empty")
+
+    def special_token_ids(self, token_ids: Json, config: ModelConfig, tokenizer: Tokenizer) -> Json:
+        return {"pad_token_id": config.start_token} | token_ids | {"decoder_start_token_id": config.start_token}
+
+    def exported_generation(
+        self, generation: Json, config: ModelConfig, tokenizer: Tokenizer, decode: DecodeConfig
+    ) -> Json:
+        exported = generation | {"num_beams": decode.beams}
+        if _alpha(generation, decode) != decode.alpha:
+            exported["length_penalty"] = decode.alpha
+        if "max_new_tokens" not in generation:
+            exported.setdefault("max_length", config.max_length)
+        banned = self.banned_tokens(tokenizer) - {generation.get("forced_bos_token_id")}
+        rows_without_token = range(tokenizer.vocab_size, config.vocab_size)
+        exported.setdefault("suppress_tokens", sorted({*banned, *rows_without_token}))
+        return exported
+
+    def banned_tokens(self, tokenizer: Tokenizer) -> frozenset[int]:
+        """Export: the tokens that transformers should never generate."""
+        return tokenizer.banned_ids
+
+    def tokenizer_files(self, tokenizer: Tokenizer, config: ModelConfig) -> dict[str, bytes]:
+        files = super().tokenizer_files(tokenizer, config)
+        if source_cleaning.is_used_by(tokenizer) and PIPELINE in files:
+            files[PIPELINE] = source_cleaning.add_to_pipeline(files[PIPELINE])
+        return files
+
+
+def _alpha(generation: Json, decode: DecodeConfig) -> float:
+    """The exponent of our length penalty: their `length_penalty` if they name one, but never below zero."""
+    return max(generation.get("length_penalty", decode.alpha), 0)

@@ -1,0 +1,72 @@
+"""Loading a Hugging Face folder."""
+
+import dataclasses
+from pathlib import Path
+
+from etils import epath
+
+from transformer_jax.config.schema import DecodeConfig
+from transformer_jax.errors import InputError
+from transformer_jax.models import ModelConfig
+from transformer_jax.reading import read_bytes, read_json
+from transformer_jax.storage.huggingface import generation_settings
+from transformer_jax.storage.huggingface.config_json import kept_for_export, parse
+from transformer_jax.storage.huggingface.families.family import Family, Json
+from transformer_jax.storage.huggingface.folder_layout import CHAT_TEMPLATES, CONFIG, DECODE_KEY, TEXT_KEY
+from transformer_jax.storage.huggingface.tensor_views import import_params
+from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.conventions import IMPORTED
+from transformer_jax.tokenizers.loading import load_pretrained_tokenizer
+
+
+def load(folder: Path) -> SavedModel:
+    """The model with float32 NumPy parameters. Whatever we cannot compute exactly raises InputError."""
+    folder = Path(folder)
+    config_json = read_json(folder / CONFIG)
+    family, config = parse(config_json, folder / CONFIG)
+
+    generation = generation_settings.read(family, folder, config_json)
+    chat_templates = _read_chat_templates(folder)
+    try:
+        conventions = dataclasses.replace(
+            IMPORTED,
+            generation=generation,
+            config=kept_for_export(family, config_json),
+            chat_templates=chat_templates,
+            **config_json.get(TEXT_KEY, {}),
+        )
+        config, decode = family.apply_generation(generation, config, _decode_config(family, config_json))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{folder}: its decoding settings cannot be used: {error}") from None
+
+    tokenizer = load_pretrained_tokenizer(epath.Path(folder), conventions)
+    try:
+        _check_tokenizer(family, config, tokenizer)
+    except ValueError as error:
+        raise InputError(f"{folder}: {error}") from None
+
+    config, params = import_params(family, config, folder)
+    saved = SavedModel(config, params, tokenizer, decode)
+    return family.finish_import(saved, folder, is_our_export=DECODE_KEY in config_json)
+
+
+def _read_chat_templates(folder: Path) -> dict[str, str]:
+    """The templates other than the default one, by file name."""
+    return {path.name: read_bytes(path).decode(errors="replace") for path in sorted(folder.glob(CHAT_TEMPLATES))}
+
+
+def _decode_config(family: Family, config_json: Json) -> DecodeConfig:
+    if DECODE_KEY not in config_json:
+        return family.default_decode
+    older_exports = {"split_sentences": False}  # they lack this setting, and translated whole lines
+    return DecodeConfig(**(older_exports | config_json[DECODE_KEY]))
+
+
+def _check_tokenizer(family: Family, config: ModelConfig, tokenizer: Tokenizer) -> None:
+    if tokenizer.vocab_size > config.vocab_size:
+        raise ValueError(
+            f"the tokenizer has {tokenizer.vocab_size} pieces, but the model only {config.vocab_size} rows"
+        )
+    if "forced_bos_token_id" in tokenizer.generation:
+        family.check_forced_token(tokenizer.generation["forced_bos_token_id"], tokenizer)
