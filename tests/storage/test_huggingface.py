@@ -144,6 +144,8 @@ def test_marian_gets_a_last_pad_row_of_zeros_that_is_never_generated(tmp_path):
         ("marian", {"norm_epsilon": 1e-6, "kv_heads": 1}, "Marian cannot have kv_heads=1, norm_epsilon=1e-06;"),
         ("marian", {"tie_embeddings": False}, "Marian cannot have tie_embeddings=False;"),
         ("marian", {"head_dim": 4}, "Marian cannot have head_dim=4;"),
+        ("marian", {"positions": "rope"}, "Marian cannot have positions=rope;"),
+        ("marian", {"gated": True}, "T5 cannot have start_token=-1, .*, head=linear$"),
         ("t5", {"start_token": -1}, "T5 cannot have start_token=-1;"),
         ("t5", {"head": "linear"}, "T5 cannot have head=linear;"),
         ("llama", {"window": 8}, "Llama cannot have window=8;"),

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from transformer_jax.errors import InputError
 from transformer_jax.layers.layer_config import TRAINING_FIELDS
 from transformer_jax.models import ModelConfig
-from transformer_jax.storage.huggingface.families import FAMILIES
+from transformer_jax.storage.huggingface.families import find_family
 from transformer_jax.storage.huggingface.families.family import Family, Json
 
 # Their name: ours. An export uses the first that fits.
@@ -38,7 +38,7 @@ _KEPT_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "task_specific_par
 def parse(config_json: Json, path: Path) -> tuple[Family, ModelConfig]:
     """The family and the model that the config.json at `path` describes. What we lack is refused by name."""
     try:
-        family = _find_family(config_json)
+        family = find_family(config_json.get("model_type"), config_json.get("architectures") or ())
         return family, to_model_config(family, config_json)
     except (ValueError, TypeError, AttributeError) as error:  # the last two: a value of the wrong type
         raise InputError(f"{path}: {error}") from None
@@ -85,18 +85,6 @@ def explicit_fields(config: ModelConfig) -> Json:
         "head_dim": config.head_size,
         "attention_scale": config.attention_scale or config.head_size**-0.5,
     }
-
-
-def _find_family(config_json: Json) -> Family:
-    model_type = config_json.get("model_type")
-    family = next((family for family in FAMILIES if family.model_type == model_type), None)
-    if family is None:
-        known = ", ".join(family.model_type for family in FAMILIES)
-        raise ValueError(f"model_type {model_type!r} is not supported, only {known}")
-    for architecture in config_json.get("architectures") or ():
-        if architecture not in family.architectures:
-            raise ValueError(f"the architecture {architecture} is not supported, only {family.architectures[0]}")
-    return family
 
 
 def _read_fields(family: Family, config_json: Json) -> Json:

@@ -37,7 +37,9 @@ def _lost_fields(family: Family, config: ModelConfig) -> list[str]:
     before = explicit_fields(config)
     after = explicit_fields(to_model_config(family, from_model_config(family, config)))
 
-    ignored = {*TRAINING_FIELDS, *family.unused_fields, "zero_outputs", "window_pattern"}
+    ignored = {*TRAINING_FIELDS, *family.unused_fields, "zero_outputs"}
+    if after["window"] is None:
+        ignored.add("window_pattern")
     if config.positions != "rope":
         ignored.add("rope_base")
     if config.positions != "relative":

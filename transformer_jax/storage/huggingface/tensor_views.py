@@ -100,7 +100,7 @@ def _read_into(parts: list[np.ndarray], stored: StoredTensors, name: str) -> Non
 def _index_tensors(family: Family, config: ModelConfig, folder: Path) -> StoredTensors:
     """The folder's tensors under the names in the family's table, without duplicates or those that it ignores."""
     names = family.tensor_names(config)
-    top_modules = {name.partition(".")[0] for name in names.values()}
+    top_modules = {name.partition(".")[0] for name in (*names.values(), *family.duplicate_tensors)}
 
     def rename(name: str) -> str | None:
         if name.partition(".")[0] not in top_modules:

@@ -4,6 +4,8 @@ A family is a subclass of its architecture's base (`DecoderFamily`, `EncoderFami
 family that it resembles. `family.py` explains every table and hook.
 """
 
+from collections.abc import Sequence
+
 from transformer_jax.storage.huggingface.families import bert, gpt2, llama, marian, t5
 from transformer_jax.storage.huggingface.families.family import Family
 
@@ -15,6 +17,20 @@ FAMILIES: tuple[Family, ...] = (
     marian.Marian(),
     t5.T5(),
 )
+
+
+def find_family(model_type: str | None, architectures: Sequence[str]) -> Family:
+    """The family for those two keys of a config.json. Families that differ in their head may share a `model_type`."""
+    candidates = [family for family in FAMILIES if family.model_type == model_type]
+    if not candidates:
+        known = ", ".join(dict.fromkeys(family.model_type for family in FAMILIES))
+        raise ValueError(f"model_type {model_type!r} is not supported, only {known}")
+    for architecture in architectures:
+        known = ", ".join(family.architectures[0] for family in candidates)
+        candidates = [family for family in candidates if architecture in family.architectures]
+        if not candidates:
+            raise ValueError(f"the architecture {architecture} is not supported, only {known}")
+    return candidates[0]
 
 
 def families_of_kind(kind: str) -> list[Family]:

@@ -26,11 +26,11 @@ class Key(NamedTuple):
     """A key of config.json that holds one field. Several keys may hold the same field, and must then agree."""
 
     field: str
-    default: Any  # transformers' value for an absent key, or a function from the fields read so far to that value
+    default: Any  # the value for an absent or null key, or a function from the fields read so far to that value
 
 
 class Family(abc.ABC):
-    """The models of one `model_type`. Each hook's default suits a family that does nothing special."""
+    """The models that one class of transformers computes. A family overrides only the hooks that it needs."""
 
     name: ClassVar[str]  # for messages
     model_type: ClassVar[str]
