@@ -431,7 +431,7 @@ def test_a_json_array_is_read_a_row_at_a_time(write, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert in_order == [True] * 2000
-    assert peak < corpus.files[0].stat().st_size / 4
+    assert peak < corpus.location.files[0].stat().st_size / 4
 
 
 def test_a_json_array_that_is_cut_short_is_refused(read):

@@ -1,4 +1,9 @@
-"""`data.columns`: how users name columns, and how the first header binds them for the files that follow."""
+"""`data.columns`: how users name columns, and how the first header binds them for the files that follow.
+
+To bind is to remember which columns a model learns from, so that its other shards, its validation corpus and
+`evaluate` are read in the same direction. A binding is a string that runs store: the names, such as `de,en`, and then
+the user's numbers if there were any, as in `de,en|2,1`. The numbers serve for files that lack those names.
+"""
 
 import dataclasses
 import re
@@ -6,92 +11,101 @@ from collections.abc import Sequence
 
 from transformer_jax.data.column_names import PROMPT_PARTS, language, role, side
 from transformer_jax.data.example_format import ExampleFormat
-from transformer_jax.data.tables import Layout, Picked
+from transformer_jax.data.layout import TableLayout
+from transformer_jax.data.tables import Picked
 
 ANY_PROMPT = "any prompt,its answer"  # binds no names, as each file may have other parts of a prompt
+UNUSABLE_NAME = re.compile(r"^#?\d*$|[,|]")  # empty, a number, `#1` as in a JSON list, or with one of our separators
 
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """How a corpus is to be read: the user's settings, and the columns that an earlier header bound."""
+    """How a corpus is to be read: the task's format, the user's settings, and what an earlier header bound."""
 
     example_format: ExampleFormat
     columns: str = ""
     header: bool | None = None
     encoding: str = "utf-8"
-    legacy: bool = False
-    bound: str = ""  # what `bind` gave
-
-    @property
-    def counts(self) -> tuple[int, ...]:
-        """How many texts an example may have."""
-        return self.example_format.text_counts
+    legacy: bool = False  # by the rules of formats 1 and 2
+    bound: str = ""
 
     @property
     def bound_names(self) -> str:
-        return self.bound.partition("|")[0]
+        return names_of_binding(self.bound)
+
+    def bind(self, layout: TableLayout) -> str:
+        """The binding of a table. It is empty if the table has no names and the user gave no numbers."""
+        first_name = layout.names[layout.picked[0][0]]
+        if not self.columns and len(layout.picked) == 2 and role(first_name) in PROMPT_PARTS:
+            return ANY_PROMPT
+        names = spell_columns(layout.picked, layout.names)
+        numbers = self.columns if is_by_number(self.columns) else ""
+        return "|".join(part for part in (names, numbers) if part)
 
     def find_by_name(self, names: Sequence[str]) -> Picked | None:
         """The columns that are bound or asked for by name. A bound language goes by any of its names."""
         for wanted in self.bound_names, self.columns:
             if not is_by_number(wanted) and (picked := find_columns(wanted, names)):
                 return picked
-        codes = [language(name) for name in split_columns(self.bound_names)]
-        if all(codes) and len(set(codes)) == len(codes):
-            return find_columns(",".join(codes), [language(name) for name in names])
+        languages = [language(name) for name in split_columns(self.bound_names)]
+        if all(languages) and len(set(languages)) == len(languages):
+            return find_columns(",".join(languages), [language(name) for name in names])
         return None
 
     def find(self, names: Sequence[str]) -> Picked | None:
         """The columns that are bound or asked for: by name if they can be, and else by number."""
-        return self.find_by_name(names) or find_columns(self.columns or self.bound.rpartition("|")[2], names)
+        bound_numbers = self.bound.rpartition("|")[2]
+        return self.find_by_name(names) or find_columns(self.columns or bound_numbers, names)
 
     def contradicts(self, columns: str) -> bool:
         """Whether a pair of columns is in other languages than the bound pair, or has its names the other way round."""
-        ours, theirs = split_columns(columns.casefold()), split_columns(self.bound_names.casefold())
-        if len(ours) != 2 or len(theirs) != 2:
+        pair = split_columns(columns.casefold())
+        bound = split_columns(self.bound_names.casefold())
+        if len(pair) != 2 or len(bound) != 2:
             return False
-        if ours[0] == theirs[1] or ours[1] == theirs[0]:
+        if pair[0] == bound[1] or pair[1] == bound[0]:
             return True
-        if all(map(language, ours + theirs)):
-            return list(map(language, ours)) != list(map(language, theirs))
-        return all(side(our) * side(their) == -1 for our, their in zip(ours, theirs, strict=True))
+        if all(map(language, pair + bound)):
+            return list(map(language, pair)) != list(map(language, bound))
+        # `output,input` after `source,target`: each name is of the side opposite to that of the bound one.
+        return all({side(name), side(bound_name)} == {-1, 1} for name, bound_name in zip(pair, bound, strict=True))
 
-    def bind(self, layout: Layout) -> str:
-        """The names in use, and then the user's numbers, which serve for files that lack those names: `de,en|2,1`."""
-        if not self.columns and role(layout.names[layout.picked[0][0]]) in PROMPT_PARTS and len(layout.picked) == 2:
-            return ANY_PROMPT
-        numbers = self.columns if is_by_number(self.columns) else ""
-        return "|".join(filter(None, (spell_columns(layout.picked, layout.names), numbers)))
+
+def names_of_binding(binding: str) -> str:
+    return binding.partition("|")[0]
 
 
 def split_columns(columns: str) -> tuple[str, ...]:
+    """`A+B` and `C` for `A+B,C`: what makes each text of an example."""
     return tuple(column.strip() for column in columns.split(",") if column.strip())
 
 
 def is_by_number(columns: str) -> bool:
+    """Whether a `data.columns` holds no name. An empty one holds none."""
     return bool(re.fullmatch(r"[\d\s,+]*", columns))
 
 
 def find_columns(columns: str, names: Sequence[str]) -> Picked | None:
     """The columns that `A,B` or `A+B,C` stands for, each a name or a number from 1. None if some are not there."""
-    folded = [name.strip().casefold() for name in names]
+    names = [name.strip().casefold() for name in names]
     picked = []
     for text in split_columns(columns.casefold()):
-        parts = []
-        for part in [text] if text in folded else map(str.strip, text.split("+")):
+        parts = [text] if text in names else text.split("+")  # a name may hold a plus, as `C++` does
+        indices = []
+        for part in map(str.strip, parts):
             if part.isdecimal() and 1 <= int(part) <= len(names):
-                parts.append(int(part) - 1)
-            elif part and folded.count(part) == 1:
-                parts.append(folded.index(part))
+                indices.append(int(part) - 1)
+            elif part and names.count(part) == 1:
+                indices.append(names.index(part))
             else:
                 return None
-        picked.append(tuple(parts))
+        picked.append(tuple(indices))
     return tuple(picked) or None
 
 
 def spell_columns(picked: Picked, names: Sequence[str]) -> str:
-    """The `A+B,C` that finds those columns by name, or nothing if their names cannot. A JSON list's are `#1`, `#2`."""
-    used = [names[column].strip() for parts in picked for column in parts]
-    if any(re.search(r"^#?\d*$|[,|]", name) for name in used):
+    """The `A+B,C` that finds those columns by name, or an empty string if their names cannot."""
+    texts = [[names[column].strip() for column in parts] for parts in picked]
+    if any(UNUSABLE_NAME.search(name) for parts in texts for name in parts):
         return ""
-    return ",".join("+".join(names[column].strip() for column in parts) for parts in picked)
+    return ",".join("+".join(parts) for parts in texts)

@@ -31,6 +31,9 @@ class ExampleFormat:
             counts.append(2)
         return tuple(counts)
 
+    def describe_text_counts(self) -> str:
+        return " or ".join(map(str, self.text_counts))
+
 
 TRANSLATION_PAIRS = ExampleFormat(takes_documents=False, pair_roles=("source", "target"), strips=True)
 DOCUMENTS_OR_PROMPTS = ExampleFormat(takes_documents=True, pair_roles=("prompt", "answer"))

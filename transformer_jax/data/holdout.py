@@ -43,7 +43,8 @@ def hold_out(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
                     yield example._replace(texts=["".join(kept), *example.texts[1:]])
 
         name = f"{corpus.name} (held out)" if is_held else corpus.name
-        return dataclasses.replace(corpus, name=name, read=read, reading=(corpus.reading, share, is_held))
+        values = (corpus.fingerprint_values, share, is_held)
+        return dataclasses.replace(corpus, name=name, read=read, fingerprint_values=values)
 
     return part(is_held=False), part(is_held=True)
 

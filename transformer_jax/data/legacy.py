@@ -4,14 +4,16 @@ Such a run recorded no layout, so resuming it on the same examples takes these r
 """
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from transformer_jax.data.columns import ReadOptions, find_columns, is_by_number, split_columns
-from transformer_jax.data.json_records import read_json_lines
-from transformer_jax.data.layout import TITLE_ROWS, quotes_every_cell
-from transformer_jax.data.tables import DelimitedTable, Dialect, Layout, RecordTable, Table, sample
+from transformer_jax.data.guess.dialect import agreeing_rows, quotes_every_cell
+from transformer_jax.data.layout import Form, TableLayout
+from transformer_jax.data.tables import TOP_ROWS, DelimitedTable, Dialect, Picked, RecordTable, Row, Table, sample
 from transformer_jax.errors import InputError
 
+TABLE_FORMS = {".csv": Form.CSV, ".tsv": Form.TSV, ".jsonl": Form.JSON_LINES}
 COLUMN_NAME = re.compile(
     r"(?:(?:source|target|src|tgt|trg|text|sentence|translation|original|reference|input|output|prompt|answer|question"
     r"|completion|response|instruction|content|document|id|index|label|lang|language|col|column"
@@ -22,43 +24,65 @@ COLUMN_NAME = re.compile(
 )
 
 
-def stored_table(path: Path, encoding: str) -> Table | None:
+def form_of(path: Path) -> Form:
     """Only three extensions made a table. All else was running text."""
     extension = Path(path.name.lower().removesuffix(".gz")).suffix
-    if extension == ".jsonl":
-        return RecordTable(str(path), lambda: read_json_lines(path, encoding))
-    return DelimitedTable(path, encoding, extension == ".csv") if extension in (".csv", ".tsv") else None
+    return TABLE_FORMS.get(extension, Form.TEXT)
 
 
-def stored_layout(table: Table, request: ReadOptions) -> Layout | None:
-    dialect = None
-    if isinstance(table, DelimitedTable):
-        dialects = map(Dialect, ",;\t") if table.is_csv else [Dialect("\t", quotes_every_cell(table))]
-        dialect = max(dialects, key=lambda dialect: _agreeing_rows(table, dialect))
-    rows = sample(table.rows(dialect) if dialect else table.records())[:TITLE_ROWS]  # type: ignore[union-attr]
-    if not rows:
+def table_layout(table: Table, options: ReadOptions) -> TableLayout | None:
+    """The layout of a table, or None for an empty one."""
+    if isinstance(table, RecordTable):
+        if not (records := sample(table.records())):
+            return None
+        line, fields = records[0]
+        return TableLayout(tuple(fields), _pick(f"{table.name}, line {line}", _folded(fields), options))
+
+    dialect = _dialect(table)
+    if not (rows := sample(table.rows(dialect))):
         return None
-    line, first = rows[0]
-    for number, cells in rows if dialect else ():  # titles above a header
-        if len(filled := [cell.strip().casefold() for cell in cells if cell.strip()]) > 1:
-            if {*split_columns(request.columns.casefold())} & {*filled} or all(map(COLUMN_NAME.fullmatch, filled[:2])):
-                line, first = number, cells
-            break
-    names = [name.strip().casefold() for name in first]
-    default = ",".join(map(str, range(1, min(len(names), max(request.counts)) + 1)))
-    if 1 in request.counts and "text" in names:
-        default = str(names.index("text") + 1)
-    picked = find_columns(request.columns or default, names)
-    if not picked or len(picked) not in request.counts:
-        raise InputError(f"{table.name}, line {line}: the columns that this run trained on are not among {names}")
-    if not dialect:
-        return Layout(tuple(first), picked)
-    has_header = not is_by_number(request.columns) or all(COLUMN_NAME.fullmatch(names[i]) for i, *_ in picked)
-    return Layout(
-        tuple(first) if has_header else ("",) * len(first), picked, dialect, line + has_header, skips_stray_rows=False
-    )
+    line, cells = _first_row(rows[:TOP_ROWS], options)
+    names = _folded(cells)
+    picked = _pick(f"{table.name}, line {line}", names, options)
+    has_known_names = all(COLUMN_NAME.fullmatch(names[parts[0]]) for parts in picked)
+    if has_known_names or not is_by_number(options.columns):
+        return TableLayout(tuple(cells), picked, dialect, first_line=line + 1, skips_stray_rows=False)
+    return TableLayout(("",) * len(cells), picked, dialect, first_line=line, skips_stray_rows=False)
 
 
-def _agreeing_rows(table: DelimitedTable, dialect: Dialect) -> int:
-    widths = [len(cells) for _, cells in sample(table.rows(dialect), until_broken=True) if len(cells) > 1]
-    return max(map(widths.count, widths), default=0)
+def _dialect(table: DelimitedTable) -> Dialect:
+    if not table.is_csv:
+        return Dialect("\t", quoted=quotes_every_cell(table))
+    dialects = [Dialect(delimiter) for delimiter in ",;\t"]
+    return max(dialects, key=lambda dialect: agreeing_rows(sample(table.rows(dialect), until_broken=True)))
+
+
+def _first_row(rows: list[Row], options: ReadOptions) -> Row:
+    """The header, if only titles of one cell stand above it, and else the first row of all."""
+    asked_for = split_columns(options.columns.casefold())
+    for line, cells in rows:
+        names = [name for name in _folded(cells) if name]
+        if len(names) > 1:
+            is_header = any(name in asked_for for name in names) or all(map(COLUMN_NAME.fullmatch, names[:2]))
+            return (line, cells) if is_header else rows[0]
+    return rows[0]
+
+
+def _pick(where: str, names: list[str], options: ReadOptions) -> Picked:
+    """The columns that were asked for, or else one named `text`, or else the first one or two."""
+    example_format = options.example_format
+    if options.columns:
+        columns = options.columns
+    elif example_format.takes_documents and "text" in names:
+        columns = str(names.index("text") + 1)
+    else:
+        count = min(len(names), max(example_format.text_counts))
+        columns = ",".join(str(number) for number in range(1, count + 1))
+    picked = find_columns(columns, names)
+    if not picked or len(picked) not in example_format.text_counts:
+        raise InputError(f"{where}: the columns that this run trained on are not among {names}")
+    return picked
+
+
+def _folded(names: Iterable[str]) -> list[str]:
+    return [name.strip().casefold() for name in names]
