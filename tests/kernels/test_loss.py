@@ -1,11 +1,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 from tests.support import assert_trees_close
 from transformer_jax.kernels.loss import cross_entropy
+from transformer_jax.tasks.loss import plain_loss
 
 
 def of_logits(logits, label=0, smoothing=0.0):
@@ -25,38 +25,37 @@ def test_smoothing_spreads_over_every_token_and_perplexity_has_none():
 
 
 @pytest.mark.parametrize(
-    ("passes", "vocab", "rdrop", "shares"),  # the shares of the objective and of the log loss
-    [(1, 24, 0, (0, 3)), (1, 131, 0, (2, 0)), (2, 37, 3.0, (2, -0.5))],
+    ("passes", "vocab", "rdrop", "shares"),  # the shares of the objective, the log loss and the log-probabilities
+    [(1, 24, 0, (0, 3, 0)), (1, 131, 0, (2, 0, 0)), (1, 24, 0, (0, 0, 1)), (2, 37, 3.0, (2, -0.5, 0.7))],
 )
 def test_losses_and_gradients_equal_plain_autodiff(passes, vocab, rdrop, shares):
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=shape).astype(np.float32) for shape in [(3, passes, 7, 5), (vocab, 5), (vocab,)]]
-    labels, weights = rng.integers(0, vocab, (3, 7)), rng.random((3, 7), np.float32).round()
+    labels = rng.integers(0, vocab, (3, 7))
+    weights = rng.random((3, 7), np.float32).round()
 
     def plain(features, table, bias, weights):
-        logits = features @ table.T + bias
-        targets = jax.nn.one_hot(labels, vocab)[:, None]
-        loss = optax.softmax_cross_entropy(logits, optax.smooth_labels(targets, 0.1)).mean(1)
-        logs = jax.nn.log_softmax(logits)
-        p, q = logs[:, 0], logs[:, -1]
-        loss += rdrop / 4 * (jnp.exp(p) * (p - q) + jnp.exp(q) * (q - p)).sum(-1)
-        return (loss * weights).sum(), (optax.softmax_cross_entropy(logits, targets).mean(1) * weights).sum()
+        return plain_loss(features @ table.T + bias, labels, weights, 0.1, rdrop)
 
-    def chunked(features, table, bias, weights):
+    def fused(features, table, bias, weights):
         return cross_entropy(features, table, bias, labels, weights, 0.1, rdrop)
 
-    def value_and_gradients(losses):
+    def value_and_gradients(loss):
         def mixed(arrays):
-            return sum(share * loss for share, loss in zip(shares, losses(*arrays), strict=True) if share)
+            objective, log_loss, log_probs = losses = loss(*arrays)
+            preference = jax.nn.log_sigmoid(log_probs[0] - log_probs[1]).sum()  # as in DPO, and on unweighted tokens
+            terms = zip(shares, (objective, log_loss, preference), strict=True)
+            return sum(share * term for share, term in terms if share), losses
 
-        return jax.jit(jax.value_and_grad(mixed))([*arrays, weights])
+        return jax.jit(jax.value_and_grad(mixed, has_aux=True))([*arrays, weights])
 
-    assert_trees_close(value_and_gradients(chunked), value_and_gradients(plain), rtol=1e-4, atol=1e-4)
+    assert_trees_close(value_and_gradients(fused), value_and_gradients(plain), rtol=1e-4, atol=1e-4)
 
 
-def test_reporting_the_log_loss_costs_no_second_sweep():
+def test_reporting_the_log_probabilities_costs_no_second_sweep():
     def losses(features):
-        return tuple(cross_entropy(features, jnp.ones((8, 4)), None, jnp.zeros((2, 3), int), jnp.ones((2, 3)), 0.1))
+        found = cross_entropy(features, jnp.ones((8, 4)), None, jnp.zeros((2, 3), int), jnp.ones((2, 3)), 0.1)
+        return found.objective, found
 
     program = jax.make_jaxpr(jax.grad(jax.jit(losses), has_aux=True))(jnp.ones((2, 1, 3, 4)))
     assert str(program).count("scan[") == 1

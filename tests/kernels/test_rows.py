@@ -76,7 +76,7 @@ def loss_case(vocab, shape=(1, 4), smoothing=0.1, passes=1, bias=None):
 
     def run(row_kernels, *arrays):
         def loss(*arrays):
-            return cross_entropy(*arrays, bias, labels, weights, smoothing, row_kernels=row_kernels)
+            return cross_entropy(*arrays, bias, labels, weights, smoothing, row_kernels=row_kernels)[:2]
 
         losses, (d_features, d_table) = jax.value_and_grad(loss, (0, 1), has_aux=True)(*arrays)
         return losses, d_features[..., 1:], d_table  # the first feature's gradient is zero but for rounding

@@ -1,5 +1,15 @@
-"""The output projection and its cross-entropy, a chunk of tokens at a time."""
+"""The fused loss: the output layer and its cross-entropy, a chunk of tokens at a time.
 
+For each token, with p = softmax(logits) and label smoothing s:
+
+    loss     = (1 - s) * -log p[label] + s * mean(-log p)
+    gradient = p - s / vocab - (1 - s) * one_hot(label)
+
+A batch's logits are often its largest array. Here they never exist all at once: one sweep over the chunks makes each
+chunk's logits, its loss and its gradients, and then drops the logits. `tasks.loss.plain_loss` is the plain reference.
+"""
+
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -8,7 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.kernels import rows
 from transformer_jax.kernels.rows import choice
@@ -16,12 +26,21 @@ from transformer_jax.parallel import sharding
 
 VOCABULARY_MULTIPLE = 128  # matrix units and tensor parallelism want round sizes
 
+CPU_CHUNK_LOGITS = 2**21  # a CPU wants a chunk's logits in its cache
+ACCELERATOR_CHUNK_LOGITS = 2**28  # an accelerator wants few, large matmuls
+FEWEST_CHUNK_TOKENS = 256
+TILE_TOKENS = 128  # the rows of a matrix unit's tile
+
+PerToken = Float[Array, "shards passes tokens"]
+Logits = Float[Array, "shards passes tokens padded_vocab"]
+
 
 class Losses(NamedTuple):
-    """Weighted sums over tokens, in float32."""
+    """The loss of a batch, in float32. All three can be differentiated, and what is not used is not computed."""
 
-    objective: Float[Array, ""]  # with smoothing and R-Drop
-    log_loss: Float[Array, ""]  # plain, for perplexity
+    objective: Float[Array, ""]  # what training minimises: the weighted sum over tokens, with smoothing and R-Drop
+    log_loss: Float[Array, ""]  # the weighted sum of -log_probs, for perplexity
+    log_probs: Float[Array, "batch length"]  # of each label, whatever its weight. With two passes, their mean
 
 
 def cross_entropy(
@@ -34,61 +53,76 @@ def cross_entropy(
     rdrop: float = 0.0,
     row_kernels: bool = False,
 ) -> Losses:
-    """The loss of the logits `features @ table.T + bias`, which never exist all at once.
+    """The loss of the logits `features @ table.T + bias`.
 
-    Smoothing spreads over all the vocabulary. With two passes under different dropout, the loss is their mean plus
-    `rdrop / 4 * (KL(p, q) + KL(q, p))`. With `row_kernels`, a kernel does the softmax under a gradient, where it can.
+    With two passes under different dropout, it is their mean plus R-Drop's `rdrop / 4 * (KL(p, q) + KL(q, p))`.
+    With `row_kernels`, a Pallas kernel does the softmax while a gradient is taken, where it can.
     """
-    batch, passes, length, _ = features.shape
-    fits = passes == 1 and bias is None and rows.takes_vocabulary(len(table))
-    placement = rows.place(features, batch, length) if row_kernels and fits else None
-    if placement and placement.mesh and placement.mesh.shape["tensor"] > 1:  # the kernel needs all of a token's logits
-        placement = None
-    if placement and not choice.loss_is_faster(cross_entropy, features, len(table), smoothing):
-        placement = None
+    placement = _kernel_placement(features, table, bias, smoothing) if row_kernels else None
     return _cross_entropy(features, table, bias, labels, weights, _Options(smoothing, rdrop, placement))
 
 
 class _Options(NamedTuple):
     smoothing: float
     rdrop: float
-    placement: rows.Placement | None  # of the kernel
+    placement: rows.Placement | None  # where the Pallas kernel runs, or None for plain JAX
 
 
-def _chunk_count(tokens: int, vocab: int) -> int:
-    """For one device's tokens. A CPU wants the logits in its cache; an accelerator wants few, large products."""
-    real_cpu = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
-    count = max(2, min(tokens // 256, -(-tokens * vocab // (2**21 if real_cpu else 2**28))))
-    # Chunks that divide the tokens need no padded copy of the features, and fill a matrix unit's tiles.
-    return count if real_cpu else next((n for n in range(count, 2 * count) if tokens % (128 * n) == 0), count)
+def _kernel_placement(features: Array, table: Array, bias: Array | None, smoothing: float) -> rows.Placement | None:
+    """None unless the Pallas kernel can compute this loss, and is the faster."""
+    batch, passes, length, _ = features.shape
+    if passes != 1 or bias is not None or not rows.takes_vocabulary(len(table)):
+        return None
+    placement = rows.place(features, batch, length)
+    if placement is None:
+        return None
+    if placement.mesh and placement.mesh.shape["tensor"] > 1:  # the kernel needs all of a token's logits
+        return None
+    return placement if choice.loss_is_faster(cross_entropy, features, len(table), smoothing) else None
+
+
+# One chunk.
+
+
+class _Chunk(NamedTuple):
+    """The losses of each token of a chunk, and the gradient of their weighted sum."""
+
+    objective: PerToken
+    log_loss: PerToken
+    d_logits: Logits
 
 
 def _chunk_loss(
-    logits: Array, real: Array | None, labels: Array, weights: Array, smoothing: float, rdrop: float
-) -> tuple[Losses, Array]:
-    """Each token's losses and the objective's gradient, from float32 logits `[shards, passes, tokens, vocab]`."""
-    passes, size = logits.shape[1], logits.shape[-1]
-    vocab = size if real is None else real.sum()
-    masked = logits if real is None else jnp.where(real, logits, -jnp.inf)
+    logits: Logits, is_token: Bool[Array, " padded_vocab"] | None, labels: Array, weights: PerToken, options: _Options
+) -> _Chunk:
+    """The two equations at the top of this file, in float32. `is_token` is None if the vocabulary has no padding."""
+    smoothing = options.smoothing
+    passes = logits.shape[1]
+    padded_vocab = logits.shape[-1]
+    vocab = padded_vocab if is_token is None else is_token.sum()
+
+    masked = logits if is_token is None else jnp.where(is_token, logits, -jnp.inf)
     peak = masked.max(-1, keepdims=True)
     exp = jnp.exp(masked - peak)
     total = exp.sum(-1, keepdims=True)
-    p, log_total = exp * (1 / total), (peak + jnp.log(total))[..., 0]
+    p = exp * (1 / total)
+    log_total = (peak + jnp.log(total))[..., 0]
 
     labels = jnp.broadcast_to(labels, logits.shape[:3])
     log_loss = log_total - _at_labels(logits, labels)
-    # The logits of padding rows are zero, so they add nothing to this sum.
+    # The logits of the vocabulary's padding are zero, so they add nothing to this sum.
     loss = (1 - smoothing) * log_loss + smoothing * (log_total - logits.sum(-1) / vocab)
-    gradient = p - smoothing / vocab - jnp.where(jnp.arange(size) == labels[..., None], 1 - smoothing, 0)
-    if passes == 2:
+    gradient = p - smoothing / vocab - jnp.where(jnp.arange(padded_vocab) == labels[..., None], 1 - smoothing, 0)
+
+    if passes == 2:  # R-Drop. Reversing that axis gives each pass the other's values
         gap = logits - logits[:, ::-1]
         mean_gap = (p * gap).sum(-1, keepdims=True)  # summed over the two passes, the symmetric KL divergence
-        loss += rdrop / 2 * mean_gap[..., 0]
-        gradient += rdrop / 2 * (p * (gap - mean_gap + 1) - p[:, ::-1])
-    return Losses(loss, log_loss), gradient * weights[..., None]
+        loss += options.rdrop / 2 * mean_gap[..., 0]
+        gradient += options.rdrop / 2 * (p * (gap - mean_gap + 1) - p[:, ::-1])
+    return _Chunk(loss, log_loss, gradient * weights[..., None])
 
 
-def _at_labels(logits: Array, labels: Array) -> Array:
+def _at_labels(logits: Logits, labels: Array) -> PerToken:
     """Each token's logit for its label. A TPU is slow to gather single elements, so it sums a masked row."""
     return lax.platform_dependent(
         logits,
@@ -98,19 +132,104 @@ def _at_labels(logits: Array, labels: Array) -> Array:
     )
 
 
-def _fused_chunk_loss(
-    logits: Array, vocab: int, labels: Array, weights: Array, smoothing: float, placement: rows.Placement
-) -> tuple[Losses, Array]:
-    """`_chunk_loss` for one pass, in a kernel. The logits and their gradient stay in bfloat16."""
+def _kernel_chunk_loss(
+    logits: Logits, vocab: int, labels: Array, weights: PerToken, smoothing: float, placement: rows.Placement
+) -> _Chunk:
+    """`_chunk_loss` for one pass, in a Pallas kernel. The logits and their gradient stay in bfloat16."""
     from transformer_jax.kernels.rows.softmax_loss import losses_and_gradient
 
     kernel = functools.partial(losses_and_gradient, vocab=vocab, smoothing=smoothing)
-    *losses, gradient = placement.run(kernel, P(sharding.LOGITS[0]), (logits, labels, weights))
-    return Losses(*losses), gradient
+    return _Chunk(*placement.run(kernel, P(sharding.LOGITS[0]), (logits, labels, weights)))
+
+
+# All the chunks.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunking:
+    """How a batch's tokens are cut into the shards that devices hold, and each shard into chunks.
+
+    Each shard sums its own gradients over all of its chunks, so that they cross the network once.
+    """
+
+    batch: int
+    length: int
+    batch_shards: int
+    length_shards: int
+    chunks: int
+
+    @classmethod
+    def of(cls, batch: int, passes: int, length: int, vocab: int) -> "_Chunking":
+        batch_shards, length_shards = sharding.token_shards(batch, length)
+        shard_tokens = batch * length // (batch_shards * length_shards)
+        return cls(batch, length, batch_shards, length_shards, _chunk_count(passes * shard_tokens, vocab))
+
+    @property
+    def shards(self) -> int:
+        return self.batch_shards * self.length_shards
+
+    @property
+    def shard_tokens(self) -> int:
+        return self.batch * self.length // self.shards
+
+    @property
+    def _shard_shape(self) -> tuple[int, int]:
+        return self.batch // self.batch_shards, self.length // self.length_shards
+
+    def split(self, x: Float[Array, "batch passes length n"]) -> Float[Array, "chunks shards passes tokens n"]:
+        """Zeros fill the last chunk."""
+        passes = x.shape[1]
+        shard_rows, shard_length = self._shard_shape
+        x = x.reshape(self.batch_shards, shard_rows, passes, self.length_shards, shard_length, -1)
+        x = x.transpose(0, 3, 2, 1, 4, 5).reshape(self.shards, passes, self.shard_tokens, -1)
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, -self.shard_tokens % self.chunks), (0, 0)))
+        return jnp.moveaxis(x.reshape(self.shards, passes, self.chunks, -1, x.shape[3]), 2, 0)
+
+    def join(self, x: Float[Array, "chunks shards passes tokens n"]) -> Float[Array, "batch passes length n"]:
+        """The inverse of `split`."""
+        passes = x.shape[2]
+        x = jnp.moveaxis(x, 0, 2).reshape(self.shards, passes, -1, x.shape[-1])[:, :, : self.shard_tokens]
+        x = x.reshape(self.batch_shards, self.length_shards, passes, *self._shard_shape, -1)
+        return x.transpose(0, 3, 2, 1, 4, 5).reshape(self.batch, passes, self.length, -1)
+
+    def split_tokens(self, x: Float[Array, "batch length"]) -> Float[Array, "chunks shards 1 tokens"]:
+        """`split` for one number a token, which the passes share."""
+        return self.split(x[:, None, :, None])[..., 0]
+
+    def join_tokens(self, x: Float[Array, "chunks shards passes tokens"]) -> Float[Array, "batch length"]:
+        """`join` for one number a token and pass, averaged over the passes."""
+        return self.join(x[..., None])[..., 0].mean(1)
+
+
+def _chunk_count(tokens: int, vocab: int) -> int:
+    """For one device's tokens."""
+    # A mesh of CPU devices stands in for accelerators.
+    is_cpu = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
+    chunk_logits = CPU_CHUNK_LOGITS if is_cpu else ACCELERATOR_CHUNK_LOGITS
+    count = max(2, min(tokens // FEWEST_CHUNK_TOKENS, -(-tokens * vocab // chunk_logits)))
+    if is_cpu:
+        return count
+    # Chunks that divide the tokens need no padded copy of the features, and fill a matrix unit's tiles.
+    return next((n for n in range(count, 2 * count) if tokens % (TILE_TOKENS * n) == 0), count)
+
+
+def _vocabulary_padding(vocab: int, uses_kernel: bool) -> int:
+    if uses_kernel:
+        return -vocab % rows.VOCABULARY_MULTIPLE
+    return -vocab % VOCABULARY_MULTIPLE if vocab % 8 else 0  # a multiple of 8 is round enough to spare the copy
+
+
+class _Sums(NamedTuple):
+    """What each shard adds up over its chunks."""
+
+    objective: Float[Array, " shards"]
+    log_loss: Float[Array, " shards"]
+    d_table: Float[Array, "shards width padded_vocab"]
+    d_bias: Float[Array, "shards padded_vocab"]
 
 
 class _Gradients(NamedTuple):
-    """Of the objective."""
+    """The gradients of the objective."""
 
     features: Array
     table: Array
@@ -121,86 +240,105 @@ class _Gradients(NamedTuple):
 def _sweep(
     features: Array, table: Array, bias: Array | None, labels: Array, weights: Array, options: _Options
 ) -> tuple[Losses, _Gradients]:
-    """The gradients are made while each chunk's logits are at hand. XLA drops them where nobody asks."""
-    (batch, passes, length, width), vocab, dtype = features.shape, len(table), features.dtype
-    smoothing, rdrop, placement = options
-    padding = -vocab % (rows.VOCABULARY_MULTIPLE if placement else VOCABULARY_MULTIPLE if vocab % 8 else 1)
-    real = jnp.arange(vocab + padding) < vocab if padding else None
-    padded = sharding.constrain(jnp.pad(table.astype(dtype), ((0, padding), (0, 0))), sharding.TABLE)
-    # Each device sums its own tokens' gradients over all chunks, so that they cross the network once.
-    down, across = sharding.token_shards(batch, length)
-    shards, tokens = down * across, batch * length // (down * across)
-    chunks = _chunk_count(passes * tokens, vocab)
+    """The losses and their gradients, made while each chunk's logits are at hand. XLA drops what nobody asks for."""
+    batch, passes, length, width = features.shape
+    vocab = len(table)
+    chunking = _Chunking.of(batch, passes, length, vocab)
+    padding = _vocabulary_padding(vocab, uses_kernel=options.placement is not None)
+    is_token = jnp.arange(vocab + padding) < vocab if padding else None
+    padded_table = sharding.constrain(jnp.pad(table.astype(features.dtype), ((0, padding), (0, 0))), sharding.TABLE)
 
-    def split(x: Array) -> Array:
-        """[batch, passes, length, n] -> [chunks, shards, passes, tokens, n]"""
-        x = x.reshape(down, batch // down, x.shape[1], across, length // across, -1).transpose(0, 3, 2, 1, 4, 5)
-        x = jnp.pad(x.reshape(shards, x.shape[2], tokens, -1), ((0, 0), (0, 0), (0, -tokens % chunks), (0, 0)))
-        return jnp.moveaxis(x.reshape(*x.shape[:2], chunks, -1, x.shape[3]), 2, 0)
-
-    def join(x: Array) -> Array:
-        """The inverse of `split`."""
-        x = jnp.moveaxis(x, 0, 2).reshape(shards, passes, -1, x.shape[-1])[:, :, :tokens]
-        x = x.reshape(down, across, passes, batch // down, length // across, -1)
-        return x.transpose(0, 3, 2, 1, 4, 5).reshape(batch, passes, length, -1)
-
-    def add_chunk(sums: tuple[Losses, Array, Array], chunk: tuple[Array, ...]) -> tuple[Any, Any]:
-        x, labels, weights = chunk
-        logits = sharding.constrain(jnp.einsum("sptd,vd->sptv", x, padded), sharding.LOGITS)
-        if placement:
-            losses, gradient = _fused_chunk_loss(logits, vocab, labels, weights, smoothing, placement)
+    def add_chunk(sums: _Sums, inputs: tuple[Array, Array, Array]) -> tuple[_Sums, tuple[Array, Array, Array]]:
+        x, labels, weights = inputs
+        logits = sharding.constrain(jnp.einsum("sptd,vd->sptv", x, padded_table), sharding.LOGITS)
+        if options.placement:
+            chunk = _kernel_chunk_loss(logits, vocab, labels, weights, options.smoothing, options.placement)
         else:
             logits = logits.astype(jnp.float32)
-            logits = logits if bias is None else logits + jnp.pad(bias, (0, padding))
-            losses, gradient = _chunk_loss(logits, real, labels, weights, smoothing, rdrop)
-        weighted = Losses(*((loss * weights).sum((1, 2)) for loss in losses))
-        rounded = gradient.astype(dtype)
-        d_table = jnp.einsum("sptd,sptv->sdv", x, rounded, preferred_element_type=jnp.float32)
-        terms = weighted, sharding.constrain(d_table, sharding.TABLES), gradient.sum((1, 2))
-        sums = jax.tree.map(jnp.add, sums, terms)
-        return sums, (jnp.einsum("sptv,vd->sptd", rounded, padded), losses.objective[..., None])
+            if bias is not None:
+                logits += jnp.pad(bias, (0, padding))
+            chunk = _chunk_loss(logits, is_token, labels, weights, options)
 
-    zero = jnp.zeros(shards)
-    zeros: Any = Losses(zero, zero), jnp.zeros((shards, width, len(padded))), jnp.zeros((shards, len(padded)))
-    per_token = (split(x[:, None, :, None])[..., 0] for x in (labels, weights / passes))
-    sums, (d_features, token_losses) = lax.scan(add_chunk, zeros, (split(features), *per_token))
-    losses, d_table, d_bias = jax.tree.map(lambda x: x.sum(0), sums)
-    d_bias = None if bias is None else d_bias[:vocab].astype(bias.dtype)
-    d_weights = join(token_losses)[..., 0].mean(1).astype(weights.dtype)
-    return losses, _Gradients(join(d_features), d_table.T[:vocab].astype(table.dtype), d_bias, d_weights)
+        objective = (chunk.objective * weights).sum((1, 2))
+        log_loss = (chunk.log_loss * weights).sum((1, 2))
+        d_logits = chunk.d_logits.astype(x.dtype)
+        d_table = jnp.einsum("sptd,sptv->sdv", x, d_logits, preferred_element_type=jnp.float32)
+        terms = _Sums(objective, log_loss, sharding.constrain(d_table, sharding.TABLES), chunk.d_logits.sum((1, 2)))
+        sums = jax.tree.map(jnp.add, sums, terms)
+        d_x = jnp.einsum("sptv,vd->sptd", d_logits, padded_table)
+        return sums, (d_x, chunk.objective, chunk.log_loss)
+
+    zero = jnp.zeros(chunking.shards)
+    zeros = _Sums(
+        objective=zero,
+        log_loss=zero,
+        d_table=jnp.zeros((chunking.shards, width, vocab + padding)),
+        d_bias=jnp.zeros((chunking.shards, vocab + padding)),
+    )
+    pass_weights = weights / passes
+    inputs = chunking.split(features), chunking.split_tokens(labels), chunking.split_tokens(pass_weights)
+    shard_sums, (d_features, objectives, log_losses) = lax.scan(add_chunk, zeros, inputs)
+    sums = jax.tree.map(lambda x: x.sum(0), shard_sums)
+
+    gradients = _Gradients(
+        bias=None if bias is None else sums.d_bias[:vocab].astype(bias.dtype),
+        weights=chunking.join_tokens(objectives).astype(weights.dtype),
+        features=chunking.join(d_features),
+        table=sums.d_table.T[:vocab].astype(table.dtype),
+    )
+    return Losses(sums.objective, sums.log_loss, -chunking.join_tokens(log_losses)), gradients
+
+
+# Differentiation.
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def _cross_entropy(
     features: Array, table: Array, bias: Array | None, labels: Array, weights: Array, options: _Options
 ) -> Losses:
-    return _sweep(features, table, bias, labels, weights, options._replace(placement=None))[0]
+    """Where no gradient is taken, the Pallas kernel would only waste work on one."""
+    losses, _ = _sweep(features, table, bias, labels, weights, options._replace(placement=None))
+    return losses
 
 
 def _forward(*arguments: Any) -> tuple[Losses, Any]:
     *primals, options = arguments
-    features, table, bias, labels, weights = arrays = custom_vjp_primal_tree_values(primals)
+    arrays = custom_vjp_primal_tree_values(primals)
+    features, table, bias, labels, weights = arrays
     losses, gradients = _sweep(features, table, bias, labels, weights, options)
-    if not primals[-1].perturbed:
-        gradients = gradients._replace(weights=None)
-    return losses, (gradients, arrays)
+    weights_vary = primals[-1].perturbed
+    return losses, (gradients if weights_vary else gradients._replace(weights=None), arrays)
 
 
 def _backward(options: _Options, saved: Any, cotangent: Losses) -> tuple:
-    """Scales the objective's gradients. Those of `log_loss` take a second sweep, only if something depends on it."""
-    gradients, (features, table, bias, labels, weights) = saved
-    terms = [(gradients, cotangent.objective)]
-    if not isinstance(cotangent.log_loss, SymbolicZero):
-        _, plain = _sweep(features, table, bias, labels, weights, options._replace(smoothing=0.0, rdrop=0.0))
-        terms.append((plain, cotangent.log_loss))
+    """The objective's gradients need only scaling. Those of the log-probabilities take a second sweep."""
+    gradients, arrays = saved
+    terms = []
+    if _is_used(cotangent.objective):
+        terms.append(jax.tree.map(lambda gradient: gradient * cotangent.objective, gradients))
+    if _is_used(cotangent.log_loss) or _is_used(cotangent.log_probs):
+        term = _log_prob_gradients(arrays, cotangent, options)
+        terms.append(term._replace(weights=None) if gradients.weights is None else term)
 
-    def total(name: str) -> Array | None:
-        if (like := getattr(gradients, name)) is None:
-            return None
-        parts = (getattr(g, name) * share for g, share in terms if not isinstance(share, SymbolicZero))
+    def add(like: Array, *parts: Array) -> Array:
         return functools.reduce(jnp.add, parts).astype(like.dtype)
 
-    return total("features"), total("table"), total("bias"), None, total("weights")
+    total = jax.tree.map(add, gradients, *terms)
+    return total.features, total.table, total.bias, None, total.weights
+
+
+def _log_prob_gradients(arrays: Any, cotangent: Losses, options: _Options) -> _Gradients:
+    """`log_loss` and `log_probs` together are a plain cross-entropy, in which their cotangents weigh the tokens."""
+    features, table, bias, labels, weights = arrays
+    d_log_loss = cotangent.log_loss if _is_used(cotangent.log_loss) else 0.0
+    d_log_probs = cotangent.log_probs if _is_used(cotangent.log_probs) else 0.0
+    token_weights = d_log_loss * weights.astype(jnp.float32) - d_log_probs
+    losses, gradients = _sweep(features, table, bias, labels, token_weights, options._replace(smoothing=0.0, rdrop=0.0))
+    return gradients._replace(weights=-d_log_loss * losses.log_probs)
+
+
+def _is_used(cotangent: Any) -> bool:
+    return not isinstance(cotangent, SymbolicZero)
 
 
 _cross_entropy.defvjp(_forward, _backward, symbolic_zeros=True)

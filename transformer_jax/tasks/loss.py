@@ -1,5 +1,7 @@
 """The loss of any module on a batch: cross-entropy with label smoothing, R-Drop, and the module's auxiliary losses."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
@@ -19,12 +21,15 @@ def batch_loss(
     params: PyTree,
     batch: Batch,
     seeds: Seeds | None,
+    *,
+    vocab: int,
     smoothing: float,
     rdrop: float,
     row_kernels: bool,
 ) -> Loss:
     """A module with an output layer gets the fused loss, and any other the plain one. They give the same numbers."""
-    rows = len(batch.labels)
+    rows, length = batch.labels.shape
+    passes = 2 if rdrop else 1
     inputs = batch.inputs
     if rdrop:  # every row runs twice, under different dropout
         inputs = {name: jnp.repeat(x, 2, axis=0) for name, x in inputs.items()}
@@ -33,16 +38,16 @@ def batch_loss(
 
     def by_pass(x: Array) -> Array:
         """[rows * passes, ...] -> [rows, passes, ...]"""
-        return x.reshape(rows, -1, *x.shape[1:])
+        return x.reshape(rows, passes, *x.shape[1:])
 
     logits, auxiliary_loss = forward(module, {"params": params}, inputs, seeds)
+    _check_logits(module, logits, rows * passes, length, vocab)
     if isinstance(logits, OutputLayer):
         features = by_pass(logits.features)
         loss = cross_entropy(
             features, logits.table, logits.bias, batch.labels, batch.weights, smoothing, rdrop, row_kernels
         )
     else:
-        _check_logits(module, logits, (rows * (2 if rdrop else 1), batch.labels.shape[1]))
         loss = plain_loss(by_pass(logits), batch.labels, batch.weights, smoothing, rdrop)
     if auxiliary_loss is None:
         return loss
@@ -50,12 +55,18 @@ def batch_loss(
     return loss._replace(objective=loss.objective + auxiliary_loss * batch.weights.sum())
 
 
-def _check_logits(module: nn.Module, logits: object, positions: tuple[int, int]) -> None:
-    shape = getattr(logits, "shape", None)
-    if shape is None or shape[:-1] != positions:
-        found = f"a {type(logits).__name__}" if shape is None else f"the shape {shape}"
-        rows, length = positions
-        raise InputError(f"{type(module).__name__} must return logits ({rows}, {length}, vocab), but returns {found}")
+def _check_logits(module: nn.Module, logits: Any, rows: int, length: int, vocab: int) -> None:
+    """With too few logits, the labels beyond them would get a wrong loss and no error."""
+    if isinstance(logits, OutputLayer):
+        shape = (*logits.features.shape[:-1], len(logits.table))
+    else:
+        shape = getattr(logits, "shape", ())
+    if shape[:-1] != (rows, length) or shape[-1] < vocab:
+        found = f"has the shape {shape}" if shape else f"is a {type(logits).__name__}"
+        raise InputError(
+            f"{type(module).__name__} must give logits of the shape (rows, length, vocab_size), here "
+            f"{(rows, length, vocab)}, but its result {found}"
+        )
 
 
 def plain_loss(
@@ -67,7 +78,7 @@ def plain_loss(
     log_probs = -smoothed_cross_entropy(logits, labels[:, None], 0.0).mean(axis=1)
     if logits.shape[1] == 2:
         token_losses += rdrop / 4 * symmetric_kl_divergence(logits[:, 0], logits[:, 1])
-    return Loss((token_losses * weights).sum(), -(log_probs * weights).sum())
+    return Loss((token_losses * weights).sum(), -(log_probs * weights).sum(), log_probs)
 
 
 def symmetric_kl_divergence(

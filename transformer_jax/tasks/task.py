@@ -211,7 +211,16 @@ class Task(abc.ABC):
 
     def loss(self, module: nn.Module, params: PyTree, batch: Batch, seeds: Seeds | None = None) -> Loss:
         """The loss of any module on a batch, summed with the batch's weights. `seeds` switch dropout on."""
-        return batch_loss(module, params, batch, seeds, self.label_smoothing, self.rdrop, self.row_kernels)
+        return batch_loss(
+            module,
+            params,
+            batch,
+            seeds,
+            vocab=self.tokenizer.vocab_size,
+            smoothing=self.label_smoothing,
+            rdrop=self.rdrop,
+            row_kernels=self.row_kernels,
+        )
 
     # Evaluation.
 

@@ -70,7 +70,7 @@ def loss_problem(cross_entropy: Callable[..., Any], shape: Shape, vocab: int, sm
 
     def run(row_kernels: bool, features: Array, table: Array, labels: Array, weights: Array) -> tuple:
         def loss(features: Array, table: Array) -> tuple[Array, Array]:
-            return cross_entropy(features, table, None, labels, weights, smoothing, row_kernels=row_kernels)
+            return cross_entropy(features, table, None, labels, weights, smoothing, row_kernels=row_kernels)[:2]
 
         return jax.value_and_grad(loss, (0, 1), has_aux=True)(features, table)
 
