@@ -1,4 +1,4 @@
-"""The one kind of error that is the user's to fix."""
+"""The errors that are the user's to fix."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,13 +13,16 @@ class DeviceLostError(InputError):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut down to fit inside one of ours."""
+    """Returns the start of a library's error message, short enough to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:200]
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    says_so = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory allocating" in str(error)
-    return isinstance(error, MemoryError) or (says_so and not isinstance(error, InputError))
+    if isinstance(error, MemoryError):
+        return True
+    if isinstance(error, InputError):  # it may quote XLA's words, and has its advice already
+        return False
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory allocating" in str(error)
 
 
 @contextlib.contextmanager

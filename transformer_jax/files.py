@@ -19,20 +19,20 @@ def is_local(path: epath.PathLike) -> bool:
 
 
 class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
-    """etils reads a folder's own name as part of a glob pattern, so Orbax would find nothing in `run[1]`."""
+    """A path whose own name is no glob pattern. With etils' own class, Orbax would find nothing in `run[1]`."""
 
     def glob(self, pattern: str) -> Iterator[epath.Path]:
         return super(_LiteralPath, _LiteralPath(glob.escape(os.fspath(self)))).glob(pattern)
 
 
 def absolute(path: str | os.PathLike) -> epath.Path:
-    """A path that Orbax can use, which a relative one or one with `..` in it is not."""
+    """Returns a path that Orbax can use: it refuses a relative one, and one with `..` in it."""
     return _LiteralPath(Path(path).expanduser().resolve() if is_local(path) else path)
 
 
 @contextlib.contextmanager
 def replacing(path: epath.Path) -> Iterator[Any]:
-    """A binary file that takes the place of `path` only once it is whole."""
+    """Opens a binary file that takes the place of `path` only once it is whole."""
     if is_local(path) and not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
@@ -50,7 +50,7 @@ def replacing(path: epath.Path) -> Iterator[Any]:
 
 
 def remove_partial(folder: epath.Path, names: Collection[str]) -> None:
-    """Deletes what a killed process left of `replacing` those files."""
+    """Deletes the temporary files that a process left when it was killed while `replacing` those files."""
     for path in folder.iterdir():
         if (match := re.fullmatch(r"\.(.+)\.\d+\.partial", path.name)) and match[1] in names:
             path.unlink()
@@ -70,6 +70,7 @@ def append(path: epath.Path, data: bytes) -> None:
 
 
 def memory_map(path: epath.Path, dtype: np.dtype) -> np.ndarray:
+    """Maps a file read-only. One in a bucket is first copied to a temporary file."""
     if is_local(path):
         return np.asarray(np.memmap(os.fspath(path), dtype, "r"))
     with tempfile.TemporaryFile() as local, path.open("rb") as remote:

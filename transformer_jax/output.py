@@ -13,7 +13,11 @@ from transformer_jax.errors import InputError
 
 
 def open_output(path: str | os.PathLike) -> contextlib.AbstractContextManager[BinaryIO]:
-    """A file is replaced once all has gone well. A device, a pipe or a name such as /dev/stdout is written to."""
+    """Opens a command's output for writing bytes.
+
+    A regular file is replaced only once the block has ended without an error. A device, a pipe or a name such as
+    /dev/stdout is written to directly.
+    """
     if not files.is_local(path):
         return files.replacing(epath.Path(path))
     path = Path(path)
@@ -35,7 +39,9 @@ def open_output(path: str | os.PathLike) -> contextlib.AbstractContextManager[Bi
 def _last_link(path: Path) -> Path:
     """Follows symbolic links, but stops at one that stands for an open file."""
     path = path.parent.resolve() / path.name
-    return _last_link(path.parent / path.readlink()) if path.is_symlink() and not _is_descriptor(path) else path
+    if path.is_symlink() and not _is_descriptor(path):
+        return _last_link(path.parent / path.readlink())
+    return path
 
 
 def _is_descriptor(path: Path) -> bool:

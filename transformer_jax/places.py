@@ -5,5 +5,5 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """Holds compiled programs and the kernels' timings. It can be deleted at any time."""
+    """Returns the folder for compiled programs and the kernels' timings. It can be deleted at any time."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "transformer-jax"

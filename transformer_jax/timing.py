@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+MOST_CALLS_PER_SAMPLE = 100
+
 
 def median_ms(
     call: Callable[[], Any],
@@ -15,7 +17,7 @@ def median_ms(
     repeats: int = 5,
     sample_seconds: float = 0.05,
 ) -> float:
-    """Milliseconds per `call()`: the median of `repeats` samples, after a first call that may compile.
+    """Returns the milliseconds per `call()`: the median of `repeats` samples, after a first call that may compile.
 
     A sample queues calls for about `sample_seconds` and then waits for the last result, so that the host's delay in
     starting and in noticing the end does not count against a short kernel.
@@ -29,5 +31,6 @@ def median_ms(
         return (time.perf_counter() - start) / calls
 
     sample(1)
-    calls = min(max(round(sample_seconds / sample(1)), 1), 100)
+    seconds_per_call = sample(1)
+    calls = min(max(round(sample_seconds / seconds_per_call), 1), MOST_CALLS_PER_SAMPLE)
     return 1e3 * statistics.median(sample(calls) for _ in range(repeats))

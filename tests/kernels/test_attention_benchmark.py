@@ -8,7 +8,7 @@ from transformer_jax import timing
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.attention import interpret
 from transformer_jax.tools import workloads
-from transformer_jax.tools.benchmark import attention
+from transformer_jax.tools.benchmark import attention, scaling
 from transformer_jax.tools.workloads import AttentionCase
 
 SMALL = AttentionCase(2, 128, 1, 64, causal=True, mean_segment=30)
@@ -43,9 +43,9 @@ def test_bad_names_are_refused_before_any_timing(tmp_path):
     with pytest.raises(InputError, match="choose from sentences"):
         attention.run(["sentence"])
     with pytest.raises(InputError, match="image extension"):
-        attention.plot(tmp_path / "cost.txt")
+        scaling.plot(tmp_path / "cost.txt")
     with pytest.raises(InputError, match="no folder"):
-        attention.plot(tmp_path / "missing" / "cost.png")
+        scaling.plot(tmp_path / "missing" / "cost.png")
 
 
 @pytest.mark.slow
@@ -62,6 +62,6 @@ def test_splash_is_given_the_same_problem(changes, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_plot_has_three_curves(tmp_path):
-    points = attention.plot(tmp_path / "cost.svg", lengths=(128, 256))
+    points = scaling.plot(tmp_path / "cost.svg", lengths=(128, 256))
     assert len(points) == 6
     assert all(curve in (tmp_path / "cost.svg").read_text() for curve in ("dense", "fused", "window of 256"))

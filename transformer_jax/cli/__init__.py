@@ -23,25 +23,18 @@ from transformer_jax.cli import (
 )
 from transformer_jax.errors import DeviceLostError, InputError, memory_advice
 
+# A command is a module with `add_arguments(parser)` and `run(args)`. Its docstring is its line in `--help`.
 COMMANDS = (train, translate, generate, evaluate, attention, export, plan, benchmark, check)
 MEMORY_ADVICE = "These need less: --dtype bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. Without `argv` it takes the process's own arguments."""
     if argv is None:
         process.restart_with_tuned_malloc()
-    parser = argparse.ArgumentParser("transformer-jax", description="Train and use Transformers in JAX.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in COMMANDS:
-        name, summary = command.__name__.rpartition(".")[2], command.__doc__
-        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        subparser.set_defaults(run=command.run)
-        command.add_arguments(subparser)
-    arguments, overrides = options.split_overrides(sys.argv[1:] if argv is None else argv)
-    args = parser.parse_args(arguments)
-    if overrides and "config" not in args:
-        parser.error(f"this command takes no --config.{next(iter(overrides))}")
-    args.overrides = overrides
+        process.skip_garbage_collection_at_exit()
+        argv = sys.argv[1:]
+    args = parse_arguments(argv)
     try:
         process.set_up()
         # `plan` runs no kernel, and must set up its virtual devices before JAX loads.
@@ -58,3 +51,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    """Returns a command's arguments, with its function in `run` and its `--config.KEY` settings in `overrides`."""
+    parser = argparse.ArgumentParser("transformer-jax", description="Train and use Transformers in JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        name = command.__name__.rpartition(".")[2]
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+    arguments, overrides = options.split_overrides(argv)
+    args = parser.parse_args(arguments)
+    if overrides and "config" not in args:
+        parser.error(f"this command takes no --config.{next(iter(overrides))}")
+    args.overrides = overrides
+    return args

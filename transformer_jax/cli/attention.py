@@ -12,10 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from transformer_jax.tools.pictures import draw as pictures
+    from transformer_jax.tools.pictures import draw
 
-    pictures.file_format(args.output)
+    draw.file_format(args.output)  # refuses a wrong name before the model is loaded
     model = options.load_model(args)
     streams.refuse_model_file(args.output, args.model, model.tokenizer.files())
-    pictures.check_length(len(model.tokenizer.encode([args.text])[0]))
-    pictures.draw_attention(model.attention(args.text), args.output)
+    draw.check_length(len(model.tokenizer.encode([args.text])[0]))
+    draw.draw_attention(model.attention(args.text), args.output)

@@ -5,7 +5,7 @@ import json
 import sys
 from typing import Any
 
-from transformer_jax.cli.table import show, table
+from transformer_jax.cli.table import cell, table
 from transformer_jax.errors import DeviceLostError
 
 # How each figure reads in the table. The JSON has more.
@@ -39,9 +39,11 @@ def run(args: argparse.Namespace) -> int:
         _print(report, args.json)
         raise
     _print(report, args.json)
-    if wrong := [part for part, row in check.rows_of(report) if row["wrong"]]:
-        print(f"error: {len(wrong)} wrong result(s), in {', '.join(dict.fromkeys(wrong))}", file=sys.stderr)
-    return 1 if wrong else 0
+    wrong_parts = [part for part, row in check.rows_of(report) if row["wrong"]]
+    if wrong_parts:
+        print(f"error: {len(wrong_parts)} wrong result(s), in {', '.join(dict.fromkeys(wrong_parts))}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def _print(report: dict[str, Any], as_json: bool) -> None:
@@ -55,15 +57,23 @@ def _print(report: dict[str, Any], as_json: bool) -> None:
 
 
 def _line(part: str, row: dict[str, Any]) -> dict[str, str]:
-    case = [row.get("case") or row["model"]]
-    case += [f"{row['parameters']:,} parameters"] if "parameters" in row else []
-    case += [f"batch {row['batch']}"] if "batch" in row else []
+    """Returns the cells of one line of the table."""
+    case = row.get("case") or row["model"]
+    if "parameters" in row:
+        case += f", {row['parameters']:,} parameters"
+    if "batch" in row:
+        case += f", batch {row['batch']}"
+
     path = row.get("kernel") or row.get("path", "")
-    names = [name for name in (DECODE_FIGURES if part == "decode" else FIGURES) if row.get(name)]
-    return {
-        "part": part,
-        "case": ", ".join(case),
-        "path": f"{path} ({row['on']})" if "interpreter" in row.get("on", "") else path,
-        "verdict": "WRONG" if row["wrong"] else "not run" if row["note"] else "ok",
-        "result": ", ".join(FIGURES[name].format(show(row[name])) for name in names),
-    }
+    if "interpreter" in row.get("on", ""):
+        path += f" ({row['on']})"
+
+    names = DECODE_FIGURES if part == "decode" else FIGURES
+    figures = [FIGURES[name].format(cell(row[name])) for name in names if row.get(name)]
+    return {"part": part, "case": case, "path": path, "verdict": _verdict(row), "result": ", ".join(figures)}
+
+
+def _verdict(row: dict[str, Any]) -> str:
+    if row["wrong"]:
+        return "WRONG"
+    return "not run" if row["note"] else "ok"

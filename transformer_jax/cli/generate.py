@@ -6,7 +6,7 @@ import collections
 from transformer_jax.cli import options, streams
 from transformer_jax.errors import InputError
 
-# All that any reader ends a line at.
+# Each answer takes one line, so a backslash and every character that some reader ends a line at are escaped.
 ESCAPES = {ord(c): repr(c)[1:-1] for c in "\\\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
 
 
@@ -28,16 +28,16 @@ def run(args: argparse.Namespace) -> None:
     if args.prompt is not None and args.encoding != "utf-8":
         raise InputError("--encoding is that of --input or stdin, so it does not go with --prompt")
     model = options.load_model(args)
-    settings = args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed
+    sampling = args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed
     model.require("decoder", "generating")
     if args.prompt is not None:
-        for piece in model.stream(args.prompt, *settings):
-            print(piece, end="", flush=True)
+        for text in model.stream(args.prompt, *sampling):
+            print(text, end="", flush=True)
         print()
         return
+    # How often each prompt has come so far, so that a repeated prompt gets a new sample in a later block too.
     repeats: collections.Counter[int] = collections.Counter()
     with streams.output_lines(None, args.input) as write:
         for prompts, where in streams.input_blocks(args.input, args.encoding):
-            write(
-                [text.translate(ESCAPES) for text in model.generate(prompts, *settings, where=where, repeats=repeats)]
-            )
+            texts = model.generate(prompts, *sampling, where=where, repeats=repeats)
+            write([text.translate(ESCAPES) for text in texts])

@@ -14,7 +14,7 @@ CLEANUP_SECONDS = 3  # after this long, even code that is handling the interrupt
 
 @contextlib.contextmanager
 def stopping_at_ctrl_c() -> Iterator[None]:
-    """After a Ctrl-C, the block ends in a KeyboardInterrupt whatever the code in it does.
+    """Makes the block end in a KeyboardInterrupt after a Ctrl-C, whatever the code in it does.
 
     Python drops an exception that is raised in a finalizer or in a garbage collector's callback, of which JAX has one,
     and some libraries turn it into an error of their own. So it is raised again and again until it gets through.
@@ -41,7 +41,8 @@ def stopping_at_ctrl_c() -> Iterator[None]:
             if not has_ended:
                 repeater.start()
         is_cleaning_up = isinstance(sys.exception(), KeyboardInterrupt | GeneratorExit)
-        if not has_ended and not (is_cleaning_up and time.monotonic() < pressed_at + CLEANUP_SECONDS):
+        may_finish_cleanup = is_cleaning_up and time.monotonic() < pressed_at + CLEANUP_SECONDS
+        if not has_ended and not may_finish_cleanup:
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, interrupt)

@@ -14,16 +14,23 @@ OVERRIDE = "--config."
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Takes out `--config.a.b=VALUE` and `--config.a.b VALUE`. With no value, it is true."""
-    rest, overrides, pending = [], {}, list(argv)
+    """Separates `--config.KEY=VALUE` and `--config.KEY VALUE` from the other arguments. A bare key means true."""
+    others = []
+    overrides = {}
+    pending = list(argv)
     while pending:
         argument = pending.pop(0)
         if not argument.startswith(OVERRIDE):
-            rest.append(argument)
+            others.append(argument)
             continue
         key, equals, value = argument.removeprefix(OVERRIDE).partition("=")
-        overrides[key] = value if equals else pending.pop(0) if pending and not pending[0].startswith("--") else "true"
-    return rest, overrides
+        if equals:
+            overrides[key] = value
+        elif pending and not pending[0].startswith("--"):
+            overrides[key] = pending.pop(0)
+        else:
+            overrides[key] = "true"
+    return others, overrides
 
 
 def count(text: str) -> int:
@@ -45,6 +52,7 @@ def mesh_sizes(value: str) -> dict[str, int]:
 
 
 def add_model(parser: argparse.ArgumentParser, computes: bool = True) -> None:
+    """Adds MODEL, and for a command that `computes` with it, the options of `load_model`."""
     parser.add_argument("model", metavar="MODEL", help="a run folder, an exported or Hugging Face folder, or hf:NAME")
     if computes:
         choices = "auto", "float32", "bfloat16"
@@ -90,7 +98,7 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
 
 
 def join_hosts(args: argparse.Namespace) -> bool:
-    """Returns whether this is the host that speaks for all."""
+    """Joins the other hosts, if there are any, and returns whether this one is the leader, which prints."""
     import jax
 
     from transformer_jax.parallel import hosts

@@ -33,41 +33,44 @@ def run(args: argparse.Namespace) -> None:
     if args.chip.lower() not in CHIPS:
         raise InputError(f"--chip {args.chip} is not one of {', '.join(CHIPS)}")
     config = resolve_config(args.config, args.overrides, "plan")
-    found = plan(config, args.devices, args.chip.lower())
-    if args.json:
-        print(json.dumps(found))
-        return
-    traffic = ", ".join(f"{kind} {_size(n)}" for kind, n in found["collective_bytes_per_device"].items()) or "none"
-    verdict = "yes" if found["fits"] else f"no: {_advice(config, found)}"
+    needs = plan(config, args.devices, args.chip.lower())
+    print(json.dumps(needs) if args.json else _summary(config, needs))
+
+
+def _summary(config: "Config", needs: dict[str, Any]) -> str:
+    collectives = needs["collective_bytes_per_device"]
+    traffic = ", ".join(f"{name} {_size(size)}" for name, size in collectives.items()) or "none"
+    verdict = "yes" if needs["fits"] else f"no: {_advice(config, needs)}"
     lines = {
-        "parameters": f"{found['parameters']:,}",
-        "mesh": ", ".join(f"{axis} {size}" for axis, size in found["mesh"].items()),
-        "batch": "{} rows of {}".format(*found["batch"]),
-        "memory per device": f"about {_size(found['memory_bytes_per_device'])}, "
-        f"of which {_size(found['state_bytes_per_device'])} is parameters and optimizer state",
-        "FLOPs per step": "{flops_per_step:.3g}, or {seconds_per_step_at_peak:.3g} s at peak".format(**found),
+        "parameters": f"{needs['parameters']:,}",
+        "mesh": ", ".join(f"{axis} {size}" for axis, size in needs["mesh"].items()),
+        "batch": "{} rows of {}".format(*needs["batch"]),
+        "memory per device": f"about {_size(needs['memory_bytes_per_device'])}, "
+        f"of which {_size(needs['state_bytes_per_device'])} is parameters and optimizer state",
+        "FLOPs per step": f"{needs['flops_per_step']:.3g}, or {needs['seconds_per_step_at_peak']:.3g} s at peak",
         "collectives per step": f"{traffic} on each device",
-        f"fits {found['chip']}": f"{verdict} ({_size(found['usable_bytes'])} usable)",
+        f"fits {needs['chip']}": f"{verdict} ({_size(needs['usable_bytes'])} usable)",
     }
-    print("\n".join(f"{name:22}{value}" for name, value in lines.items()))
+    return "\n".join(f"{name:22}{value}" for name, value in lines.items())
 
 
-def _advice(config: "Config", found: dict[str, Any]) -> str:
-    """Only what is still open to this job, and lessens the part that is too large."""
-    model, mesh = config.model, found["mesh"]
-    ways = []
-    fsdp = math.gcd(model.width, mesh["data"] * mesh["fsdp"])
-    if fsdp > mesh["fsdp"]:
-        ways.append(f"mesh.fsdp={fsdp}")
-    if found["state_bytes_per_device"] < found["usable_bytes"]:
-        rows_per_device = found["batch"][0] // (mesh["data"] * mesh["fsdp"])
+def _advice(config: "Config", needs: dict[str, Any]) -> str:
+    """Names the settings that would shrink the part that is too large, and that the job does not use yet."""
+    mesh = needs["mesh"]
+    batch_shards = mesh["data"] * mesh["fsdp"]
+    settings = []
+    largest_fsdp = math.gcd(config.model.width, batch_shards)
+    if largest_fsdp > mesh["fsdp"]:
+        settings.append(f"mesh.fsdp={largest_fsdp}")
+    if needs["state_bytes_per_device"] < needs["usable_bytes"]:  # so the activations are too large
+        rows_per_device = needs["batch"][0] // batch_shards
         if rows_per_device > config.train.accumulate:
-            ways.append(f"train.accumulate={rows_per_device}")
-        if model.remat != "full":
-            ways.append("model.remat=full")
-        if not model.scan_layers:
-            ways.append("model.scan_layers=true")
-    return f"try {' or '.join(ways)}" if ways else "it needs mesh.tensor over more devices, or a larger chip"
+            settings.append(f"train.accumulate={rows_per_device}")
+        if config.model.remat != "full":
+            settings.append("model.remat=full")
+        if not config.model.scan_layers:
+            settings.append("model.scan_layers=true")
+    return f"try {' or '.join(settings)}" if settings else "it needs mesh.tensor over more devices, or a larger chip"
 
 
 def _size(count: int) -> str:

@@ -1,6 +1,8 @@
 """What the commands, unlike the library, may change about their process."""
 
+import atexit
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -32,11 +34,12 @@ class _ToStderr(logging.Handler):
 
 
 def set_up() -> None:
-    """Call before importing JAX. Whatever the user has set stays as it is."""
+    """Sets up logging and the environment, before JAX is imported. A variable that the user has set stays."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a notebook's is not
         sys.stdout.reconfigure(encoding="utf-8")
     logger = logging.getLogger("transformer_jax")
-    logger.handlers, logger.propagate = [_ToStderr()], False
+    logger.handlers = [_ToStderr()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     _silence_orbax()
 
@@ -46,19 +49,22 @@ def set_up() -> None:
 
 
 def interpreter() -> contextlib.AbstractContextManager[None]:
-    """The context of a command: the interpreter of the "gpu" or the "tpu" kernels, if the environment asks for one."""
-    if not (name := os.environ.get(INTERPRET)):
+    """Returns a context in which the "gpu" or "tpu" kernels are interpreted, if the environment asks for that."""
+    name = os.environ.get(INTERPRET)
+    if not name:
         return contextlib.nullcontext()
     from transformer_jax.kernels import mosaic
     from transformer_jax.kernels.attention import interpret
 
-    if why := {"gpu": mosaic.uninterpretable(), "tpu": None}.get(name, "it must be gpu or tpu"):
-        raise InputError(f"{INTERPRET}={name}: {why}")
+    if name not in ("gpu", "tpu"):
+        raise InputError(f"{INTERPRET}={name}: it must be gpu or tpu")
+    if name == "gpu" and (reason := mosaic.uninterpretable()):
+        raise InputError(f"{INTERPRET}={name}: {reason}")
     return interpret(name)
 
 
 def _silence_orbax() -> None:
-    """An error that Orbax raises is also printed, with a traceback, by its log and by each write that was under way."""
+    """Keeps an error that Orbax raises from being printed again, by its log and by each write that was under way."""
 
     def unless_abandoned_write(report: "sys.UnraisableHookArgs") -> None:
         # A KeyboardInterrupt that gets here is raised again: see interrupts.py.
@@ -71,15 +77,20 @@ def _silence_orbax() -> None:
 
 
 def keep_stdout_for_results() -> None:
-    """Gloo, which joins CPU hosts, prints its progress on stdout. From here on, only Python writes there."""
+    """Sends all but Python's own output to stderr, as Gloo, which joins CPU hosts, prints its progress on stdout."""
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
 
 
-def restart_with_tuned_malloc(programs: Collection[str] = ("transformer-jax", "transformer_jax")) -> None:
-    """glibc reads its settings only as a process starts, so one of those `programs` starts again.
+def skip_garbage_collection_at_exit() -> None:
+    """Spares the interpreter's last searches for cycles among JAX's objects, which take a fifth of a short command."""
+    atexit.register(gc.freeze)
 
-    Any other is a caller of ours, whose own code must not run twice.
+
+def restart_with_tuned_malloc(programs: Collection[str] = ("transformer-jax", "transformer_jax")) -> None:
+    """Starts the process again with `GLIBC_TUNABLES`, which glibc reads only as a process starts.
+
+    Only one of `programs` is restarted. Any other is a caller of ours, whose own code must not run twice.
     """
     before_arguments = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]  # ends in the script or the module
     is_the_program = len(before_arguments) > 1 and Path(before_arguments[-1]).name in programs

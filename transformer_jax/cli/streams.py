@@ -20,16 +20,24 @@ STANDARD = (None, "-")  # the paths that stand for stdin or stdout
 
 
 def input_blocks(path: str | None, encoding: str) -> Iterator[tuple[list[str], "Where"]]:
-    """The lines of a file or of stdin as they arrive, each block with a function that names its lines."""
+    """Yields the lines of a file or of stdin in blocks, as they arrive, each with a function that names its lines."""
     from transformer_jax.data.lines import check_encoding, line_blocks, read_blocks
 
     encoding = check_encoding(encoding)
-    stdin = cast(io.BufferedIOBase, sys.stdin.buffer)
-    name = "stdin" if path in STANDARD else str(path)
-    first = 1
-    for block in line_blocks(stdin, name, encoding) if path in STANDARD else read_blocks(Path(name), encoding):
-        yield block, functools.partial(lambda first, index: f"{name}, line {first + index}", first)
-        first += len(block)
+    if path in STANDARD:
+        name = "stdin"
+        blocks = line_blocks(cast(io.BufferedIOBase, sys.stdin.buffer), name, encoding)
+    else:
+        name = str(path)
+        blocks = read_blocks(Path(name), encoding)
+    first_line = 1
+    for block in blocks:
+        yield block, functools.partial(_name_line, name, first_line)
+        first_line += len(block)
+
+
+def _name_line(file_name: str, first_line: int, index: int) -> str:
+    return f"{file_name}, line {first_line + index}"
 
 
 @contextlib.contextmanager
@@ -37,13 +45,14 @@ def output_lines(path: str | None, input_path: str | None) -> Iterator[Callable[
     """Writes UTF-8 to stdout as it comes, or to a file that is replaced only once all has gone well."""
     from transformer_jax.output import open_output
 
-    read, written = _regular_file(input_path, sys.stdin), _regular_file(path, sys.stdout)
-    if read and written and os.path.samestat(read, written):
+    input_file = _regular_file(input_path, sys.stdin)
+    output_file = _regular_file(path, sys.stdout)
+    if input_file and output_file and os.path.samestat(input_file, output_file):
         raise InputError(f"{'stdout' if path in STANDARD else path} is the input file too: write to another file")
     with contextlib.ExitStack() as stack:
-        file: IO[bytes] | gzip.GzipFile = (
-            sys.stdout.buffer if path in STANDARD else stack.enter_context(open_output(str(path)))
-        )
+        file: IO[bytes] | gzip.GzipFile = sys.stdout.buffer
+        if path not in STANDARD:
+            file = stack.enter_context(open_output(str(path)))
         if path and Path(path).suffix.lower() == ".gz":
             file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file, mtime=0))
 
@@ -55,7 +64,7 @@ def output_lines(path: str | None, input_path: str | None) -> Iterator[Callable[
 
 
 def refuse_model_file(path: str | None, model: str, tokenizer_files: Iterable[str]) -> None:
-    """A command's output may be no file of its MODEL, nor one that training keeps beside it."""
+    """Refuses an output path that is a file of the command's MODEL, or one that training keeps beside it."""
     from transformer_jax import files
     from transformer_jax.storage.model_io import split_step
     from transformer_jax.storage.run import RunFolder
@@ -64,16 +73,17 @@ def refuse_model_file(path: str | None, model: str, tokenizer_files: Iterable[st
         return
     run = RunFolder(split_step(model)[0])
     names = *tokenizer_files, "model.json", "config.json", "generation_config.json"
-    own = [*(run.path / name for name in names), *run.path.glob("*.safetensors*")]
-    own += [run.metrics, run.validations, run.curves, run.kernels, run.checkpoints, run.tokens, run.tensorboard]
+    protected = [*(run.path / name for name in names), *run.path.glob("*.safetensors*")]
+    protected += [run.metrics, run.validations, run.curves, run.kernels, run.checkpoints, run.tokens, run.tensorboard]
     output = Path(os.path.realpath(str(path)))
-    places = [place for place in (output, *output.parents) if place.exists()]
-    if any(place.samefile(Path(file)) for file in own if file.exists() for place in places):
+    output_and_parents = [place for place in (output, *output.parents) if place.exists()]
+    existing = [Path(file) for file in protected if file.exists()]
+    if any(place.samefile(file) for file in existing for place in output_and_parents):
         raise InputError(f"{path} is a file of the model: write to another file")
 
 
 def _regular_file(path: str | None, standard: IO) -> os.stat_result | None:
-    """The file behind a path or a standard stream, under whatever name. A terminal may be both read and written."""
+    """Identifies the file behind a path or a standard stream. A terminal gives None, as it may be read and written."""
     try:
         status = os.fstat(standard.fileno()) if path in STANDARD else Path(str(path)).stat()
     except OSError:

@@ -27,4 +27,5 @@ def run(args: argparse.Namespace) -> None:
     ):
         for lines, where in streams.input_blocks(args.input, args.encoding):
             write(model.translate(lines, args.beam, args.prefix, split_sentences=args.split_sentences, where=where))
-            update(done := done + len(lines), "lines")
+            done += len(lines)
+            update(done, "lines")

@@ -41,6 +41,8 @@ HeldOut = Annotated[float, Field(gt=0, lt=1, description="a share above 0 and be
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Settings):
+    """The corpora, and how they are read."""
+
     train: str = ""
     val: str | HeldOut = ""  # a corpus, or the share of `train` that is held out
     columns: str = ""
@@ -51,6 +53,8 @@ class DataConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig(Settings):
+    """The optimizer and its learning-rate schedule."""
+
     name: Literal["adam", "adamw", "muon"] = "adam"
     schedule: Literal["paper", "trapezoid", "cosine", "constant"] = "paper"
     learning_rate: Positive | None = None  # the peak; default: the paper's (width * warm-up steps) ** -0.5
@@ -69,9 +73,11 @@ class OptimizerConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig(Settings):
+    """The length of training, its batches and loss, validation and checkpoints."""
+
     steps: Count | None = None  # overrides epochs
     epochs: Positive = 1
-    batch_tokens: Count = 25_000  # target slots per update, over all devices
+    batch_tokens: Count = 25_000  # target positions per update over all devices, padding included
     accumulate: Count = 1  # microbatches that an update is split into
     seed: Seed = 0
     init_from: str = ""
@@ -90,6 +96,8 @@ class TrainConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class DecodeConfig(Settings):
+    """A translator's beam search. These settings are stored with the model."""
+
     beams: Beams = 4
     alpha: Alpha = 0.6
     extra_length: Tokens = 50  # an output may be this many tokens longer than its input
@@ -99,6 +107,8 @@ class DecodeConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class MeshConfig(Settings):
+    """The number of devices along each axis of the mesh."""
+
     data: Axis = -1
     fsdp: Axis = 1
     tensor: Axis = 1
@@ -107,12 +117,16 @@ class MeshConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class KernelsConfig(Settings):
+    """How an accelerator's kernels are chosen."""
+
     tune: bool = True  # on an accelerator, check and time the candidates; false takes each best guess untried
     repeatable: bool = False  # leave out the kernels whose results may differ from run to run
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """All the settings of a run, checked and frozen. `load_config` makes one; docs/configuration.md lists them."""
+
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -127,6 +141,7 @@ class Config:
         return min(self.data.max_length or self.model.max_length, self.model.max_length)
 
 
+# A setting's full name, or key, is its section and its field, as in "train.steps".
 SECTIONS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)}
 _FIELDS = {f"{name}.{field.name}": field for name, cls in SECTIONS.items() for field in dataclasses.fields(cls)}
 SETTING_TYPES: dict[str, Any] = {key: field.type for key, field in _FIELDS.items()}

@@ -7,7 +7,11 @@ from ml_collections import ConfigDict
 
 
 class TrackedConfig(ConfigDict):
-    """A whole config, or one section of it. Even assigning the value that a key already has counts."""
+    """A whole config, or one section of it, with the keys that were assigned to it in `assigned`.
+
+    Assigning the value that a key already has counts too. The two attributes are set through `__dict__`, because a
+    ConfigDict turns any other attribute into a setting.
+    """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self.__dict__.update(assigned=set(), recipe_name="")
@@ -15,7 +19,7 @@ class TrackedConfig(ConfigDict):
 
     @classmethod
     def of(cls, sections: Mapping[str, Mapping[str, Any]], recipe_name: str) -> "TrackedConfig":
-        """Those values, with nothing assigned yet."""
+        """Returns a config with these values, none of which counts as assigned."""
         config = cls(type_safe=False)
         for name, values in sections.items():
             config[name] = cls(values, type_safe=False)
@@ -29,6 +33,6 @@ class TrackedConfig(ConfigDict):
         self.assigned.add(key)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy is filled by assignments that are not the user's."""
+        """Restores `assigned` in a copy, which ConfigDict fills by assignments that are not the user's."""
         super().__setstate__(state)
         self.__dict__.update(assigned=set(state["assigned"]), recipe_name=state["recipe_name"])

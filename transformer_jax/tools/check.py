@@ -34,14 +34,17 @@ LEAST_BLEU = 90  # the translator's; with right kernels it reaches about 100
 
 
 class Limits(NamedTuple):
-    """In seconds. They keep the whole check under 3 minutes on a CPU and 8 on an accelerator."""
+    """Time limits in seconds, which keep the whole check under 3 minutes on a CPU and 8 on an accelerator."""
 
     kernels: float
     attention: float
-    last_start: float  # after this, no more is begun
+    last_start: float  # no measurement begins later than this
 
 
-LIMITS = {"cpu": Limits(100, 25, 165), "accelerator": Limits(100, 70, 400)}
+LIMITS = {
+    "cpu": Limits(kernels=100, attention=25, last_start=165),
+    "accelerator": Limits(kernels=100, attention=70, last_start=400),
+}
 
 
 def run(report: dict[str, Any]) -> None:
@@ -61,22 +64,25 @@ def run(report: dict[str, Any]) -> None:
     log.info("Checking the kernels.")
     report["kernels"] = kernels.check(limits.kernels)
     log.info("Training a small translator.")
-    ours = [row for row in report["kernels"] if row["kernel"].startswith("pallas")]
-    trusted = any(row["error"] is not None for row in ours) and not any(row["wrong"] for row in ours)
-    report["translator"] = attempt({"model": "demo"}, lambda: [_translator(through_pallas=trusted)])
+    pallas_rows = [row for row in report["kernels"] if row["kernel"].startswith("pallas")]
+    pallas_ran = any(row["error"] is not None for row in pallas_rows)
+    pallas_is_right = pallas_ran and not any(row["wrong"] for row in pallas_rows)
+    report["translator"] = attempt({"model": "demo"}, lambda: [_translator(through_pallas=pallas_is_right)])
     log.info("Timing attention.")
     report["attention"] = kernels.time_attention(limits.attention)
     log.info("Timing a training step.")
-    report["train"] = _with_first_steps_compared([attempt(*job) for job in _steps()])
+    report["train"] = _with_first_steps_compared([attempt(about, measure) for about, measure in _steps()])
     log.info("Timing decoding.")
-    report["decode"] = [attempt(*job) for job in _decodings()]
+    report["decode"] = [attempt(about, measure) for about, measure in _decodings()]
 
 
 def rows_of(report: Mapping[str, Any]) -> Iterator[tuple[str, Row]]:
-    """Each result, with the name of its part."""
-    for part, found in report.items():
-        if part != "machine" and found:
-            yield from ((part, row) for row in (found if isinstance(found, list) else [found]))
+    """Yields each result with the name of its part."""
+    for part, results in report.items():
+        if part == "machine" or not results:
+            continue
+        for row in results if isinstance(results, list) else [results]:
+            yield part, row
 
 
 def _machine() -> Row:
@@ -98,10 +104,10 @@ def _version(package: str) -> str:
 
 
 def _guarded(measure: Measure) -> Row:
-    """A failure is a result too, and the other parts still count."""
-    package = logging.getLogger("transformer_jax")
-    level = package.level
-    package.setLevel(logging.ERROR)
+    """Runs a measurement without its logging. A failure becomes a row too, so that the other parts still run."""
+    logger = logging.getLogger("transformer_jax")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
     try:
         return {"wrong": False, "note": ""} | measure()[0]
     except DeviceLostError:
@@ -109,11 +115,11 @@ def _guarded(measure: Measure) -> Row:
     except Exception as error:
         return {"wrong": not is_out_of_memory(error), "note": f"{type(error).__name__}: {first_line(error)}"}
     finally:
-        package.setLevel(level)
+        logger.setLevel(level)
 
 
 def _paths() -> dict[str, dict[str, Any]]:
-    """The settings of the default, and on an accelerator those of the best path that has no kernel of ours."""
+    """Returns the settings of each path: the default, and on an accelerator the best one without our kernels."""
     if on_cpu():
         return {"auto": {}}
     vendor = next((name for name in ("cudnn", "splash") if _can_run(name)), "xla")
@@ -121,17 +127,20 @@ def _paths() -> dict[str, dict[str, Any]]:
 
 
 def _steps() -> Iterator[tuple[Row, Measure]]:
-    recipe, settings = "tiny", dict[str, Any]()
+    """Yields a description and a measurement of a training step on each path."""
+    recipe = "tiny" if on_cpu() else "base"
+    batch_settings = {}
     if not on_cpu():
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
-        recipe, settings = "base", {"train.batch_tokens": (32_768 if memory > 2**35 else 8192) * jax.device_count()}
-    for path, choices in _paths().items():
-        config = load_config(recipe, settings | choices)
+        tokens_per_device = 32_768 if memory > 32 * 2**30 else 8192
+        batch_settings["train.batch_tokens"] = tokens_per_device * jax.device_count()
+    for path, path_settings in _paths().items():
+        config = load_config(recipe, batch_settings | path_settings)
         yield _about(recipe, config, path), functools.partial(train.run, config)
 
 
 def _with_first_steps_compared(rows: list[Row]) -> list[Row]:
-    """Every path takes the same first step, so their losses and their gradients' norms must agree."""
+    """Marks the rows wrong unless their losses and gradient norms agree: every path takes the same first step."""
     for name, tolerance in FIRST_STEP_TOLERANCES.items():
         values = [row[name] for row in rows if name in row]
         if not all(math.isclose(value, values[0], rel_tol=tolerance) for value in values):
@@ -141,9 +150,12 @@ def _with_first_steps_compared(rows: list[Row]) -> list[Row]:
 
 
 def _decodings() -> Iterator[tuple[Row, Measure]]:
+    """Yields a description and a measurement of a batch of prompts on each path, and then of a single prompt."""
     recipe = "lm_tiny" if on_cpu() else "gpt2"
-    for path, batch in [*((path, 64) for path in _paths()), ("auto", 1)]:
-        config = load_config(recipe, _paths()[path])
+    paths = _paths()
+    cases = [(path, 64) for path in paths] + [("auto", 1)]
+    for path, batch in cases:
+        config = load_config(recipe, paths[path])
         yield _about(recipe, config, path), functools.partial(decode.run, config, [batch])
 
 
@@ -168,12 +180,12 @@ def _translator(through_pallas: bool) -> Row:
         bleu = float(model.evaluate("demo:test")["bleu"])
     return {
         "parameters": costs.parameter_count(model.config),
-        "path": path + " in the TPU interpreter" * on_cpu(),
+        "path": f"{path} in the TPU interpreter" if on_cpu() else path,
         "train_s": trained - began,
         "evaluate_s": time.monotonic() - trained,
         "bleu": bleu,
         "wrong": bleu < LEAST_BLEU,
-        "note": f"BLEU should be at least {LEAST_BLEU}" * (bleu < LEAST_BLEU),
+        "note": f"BLEU should be at least {LEAST_BLEU}" if bleu < LEAST_BLEU else "",
     }
 
 

@@ -4,6 +4,9 @@ import dataclasses
 
 import numpy as np
 
+# The backward pass has five matmuls of the forward pass's size, which itself has two.
+FORWARD_AND_BACKWARD = 3.5
+
 
 @dataclasses.dataclass(frozen=True)
 class AttentionCase:
@@ -25,7 +28,7 @@ class AttentionCase:
         return segment_ids(self.batch, self.length, self.mean_segment) if self.mean_segment else None
 
     def scaled_down(self) -> "AttentionCase":
-        """A case of the same kind that a CPU gets through in a moment."""
+        """Returns a case with the same mask that a CPU gets through in a moment."""
         shrink = max(self.length // 2048, 1)
         return dataclasses.replace(
             self,
@@ -47,19 +50,20 @@ ATTENTION = {
 
 
 def segment_ids(batch: int, length: int, mean: int, seed: int = 0) -> np.ndarray:
-    """Rows filled with log-normal segments numbered from 1. The last one is cut at the row's end."""
+    """Returns rows of segments of log-normal length, numbered from 1. The last one is cut at the row's end."""
     rng = np.random.default_rng(seed)
-    sigma = 0.55 if mean < 100 else 1.0
+    sigma = 0.55 if mean < 100 else 1.0  # sentences vary less than documents
     sizes = rng.lognormal(np.log(mean) - sigma**2 / 2, sigma, (batch, length)).astype(int) + 1
     ends = sizes.cumsum(axis=1)
     return np.stack([np.searchsorted(row, np.arange(length), side="right") + 1 for row in ends]).astype(np.int32)
 
 
 def positions(segments: np.ndarray) -> np.ndarray:
-    """Each token's index within its segment."""
+    """Returns each token's index within its segment."""
     index = np.arange(segments.shape[1])
-    first = np.diff(segments, axis=1, prepend=-1) != 0
-    return (index - np.maximum.accumulate(np.where(first, index, 0), axis=1)).astype(np.int32)
+    starts_a_segment = np.diff(segments, axis=1, prepend=-1) != 0
+    segment_start = np.maximum.accumulate(np.where(starts_a_segment, index, 0), axis=1)
+    return (index - segment_start).astype(np.int32)
 
 
 def segment_lengths(segments: np.ndarray) -> list[np.ndarray]:
@@ -67,9 +71,17 @@ def segment_lengths(segments: np.ndarray) -> list[np.ndarray]:
 
 
 def attention_flops(case: AttentionCase) -> float:
-    """Useful forward FLOPs: visible query-key pairs only. Forward plus backward is 3.5 times this."""
+    """Returns the FLOPs of the forward pass, counting only the query-key pairs that the mask leaves visible."""
     segments = case.segments()
-    earlier = positions(np.ones((case.batch, case.length), int) if segments is None else segments)
-    seen = np.minimum(earlier, (case.window or case.length) - 1).sum(dtype=np.int64)
-    pairs = case.batch * case.length + seen * (1 if case.causal else 2)
-    return 4.0 * case.heads * case.head_dim * float(pairs)
+    if segments is None:
+        segments = np.ones((case.batch, case.length), int)
+    reach = (case.window or case.length) - 1
+    earlier_keys = np.minimum(positions(segments), reach).sum(dtype=np.int64)
+    later_keys = 0 if case.causal else earlier_keys
+    pairs = earlier_keys + segments.size + later_keys  # each query also sees itself
+    return 4.0 * case.heads * case.head_dim * float(pairs)  # two matmuls, each a multiply and an add
+
+
+def teraflops(case: AttentionCase, ms: float) -> float:
+    """Returns the useful TFLOP/s of a forward and backward pass that took `ms` milliseconds."""
+    return FORWARD_AND_BACKWARD * attention_flops(case) / ms / 1e9

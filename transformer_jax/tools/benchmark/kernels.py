@@ -21,7 +21,7 @@ from transformer_jax.kernels.tuning import XLA, Problem, cache
 from transformer_jax.kernels.tuning.crashes import CrashLog
 from transformer_jax.kernels.tuning.trials import NO_COMPILATION, Trial, implementation_of, run_trials
 from transformer_jax.tools.benchmark import attention
-from transformer_jax.tools.workloads import ATTENTION, AttentionCase, attention_flops
+from transformer_jax.tools.workloads import ATTENTION, AttentionCase, teraflops
 
 REFERENCE = "float32"
 PLAIN_JAX = "jax.nn"
@@ -33,16 +33,18 @@ LENGTHS = {None: 2200, "tpu": 300, "gpu": 72}
 
 
 def check(seconds: float) -> list[dict[str, Any]]:
-    """A row for each kernel on each case. A CPU runs the accelerators' kernels in their interpreters."""
+    """Returns a row for each kernel on each case. A CPU runs the accelerators' kernels in their interpreters."""
     if jax.default_backend() != "cpu":
         return _check_here(dict(_hard_cases()), seconds)
-    found = []
-    for name in ["tpu"] if mosaic.uninterpretable() else ["tpu", "gpu"]:
+    no_gpu_interpreter = mosaic.uninterpretable()
+    results = []
+    for name in ["tpu"] if no_gpu_interpreter else ["tpu", "gpu"]:
         with interpret(name):
-            found += _check_here(dict(_hard_cases()), seconds / 2)
-    if why := mosaic.uninterpretable():
-        found.append({"case": "all", "on": "gpu interpreter", "kernel": "pallas"} | _verdict("", Trial(fault=why)))
-    return found
+            results += _check_here(dict(_hard_cases()), seconds / 2)
+    if no_gpu_interpreter:
+        not_run = _verdict("", Trial(fault=no_gpu_interpreter))
+        results.append({"case": "all", "on": "gpu interpreter", "kernel": "pallas"} | not_run)
+    return results
 
 
 def _check_here(problems: Mapping[str, Problem], seconds: float) -> list[dict[str, Any]]:
@@ -56,8 +58,10 @@ def _check_here(problems: Mapping[str, Problem], seconds: float) -> list[dict[st
 
 
 def _hard_cases() -> Iterator[tuple[str, Problem]]:
+    """Yields the masks and shapes that kernels are most likely to get wrong, each with its name."""
     interpreter = devices.interpreting.value
-    length, batch = LENGTHS[interpreter], 1 if interpreter else 2
+    length = LENGTHS[interpreter]
+    batch = 1 if interpreter else 2
     dtype = "bfloat16" if interpreter or devices.prefers_bfloat16() else "float32"
     usual = Call(dtype, batch, length, length, heads=2, kv_heads=1, head_dim=64, value_dim=64)
     packed = Pattern(causal=True, segments="self")
@@ -76,7 +80,8 @@ def _hard_cases() -> Iterator[tuple[str, Problem]]:
         ids = None if call.pattern.segments == "none" else (_segments(batch, call.queries), _segments(batch, call.keys))
         yield case, _attention_problem(call, registry.candidates("auto", call), ids)
     if not interpreter:
-        call, ones = calls["more segments than expected"], np.ones((batch, length), np.int32)
+        call = calls["more segments than expected"]
+        ones = np.ones((batch, length), np.int32)
         yield "one segment a row", _attention_problem(call, registry.candidates("auto", call), (ones, ones))
     if devices.kernel_name() == "tpu":  # as if the row did not fit in VMEM
         call = calls["causal"]
@@ -90,33 +95,33 @@ def _hard_cases() -> Iterator[tuple[str, Problem]]:
 
 
 def _segments(batch: int, length: int) -> np.ndarray:
-    """Rows of a short, a long and a middling segment, and then padding."""
+    """Returns rows of a short, a long and a middling segment, and then padding."""
     ends = length // 9, length * 2 // 3, length - 5
-    return np.tile((np.digitize(np.arange(length), ends) + 1) % 4, (batch, 1)).astype(np.int32)
+    row = (np.digitize(np.arange(length), ends) + 1) % 4  # ids 1, 2, 3 and then 0
+    return np.tile(row, (batch, 1)).astype(np.int32)
 
 
 def time_attention(seconds: float) -> list[dict[str, Any]]:
-    """For each workload, a row for each implementation at its best variant: forward plus backward."""
+    """Times forward plus backward on each workload. Returns a row for each implementation, at its best variant."""
     cases = attention.named_cases(ATTENTION)
     results = _trials({name: _workload_problem(case) for name, case in cases.items()}, seconds)
-    found = []
+    timings = []
     for name, case in cases.items():
         best = _best_variants(results[name])
-        vendors = [trial.ms for kernel, trial in best.items() if implementation_of(kernel) not in OURS and trial.ms]
+        vendor_ms = [trial.ms for kernel, trial in best.items() if implementation_of(kernel) not in OURS and trial.ms]
         for kernel, trial in best.items():
             figures = {
                 "ms": trial.ms,
-                "tflops": trial.ms and 3.5 * attention_flops(case) / trial.ms / 1e9,
-                "speed_to_vendor": min(vendors) / trial.ms if vendors and trial.ms else None,
+                "tflops": teraflops(case, trial.ms) if trial.ms else None,
+                "speed_to_vendor": min(vendor_ms) / trial.ms if vendor_ms and trial.ms else None,
             }
-            found.append(
-                {"case": name, "shape": list(case.shape), "kernel": kernel} | figures | _verdict(kernel, trial)
-            )
-    return found
+            about = {"case": name, "shape": list(case.shape), "kernel": kernel}
+            timings.append(about | figures | _verdict(kernel, trial))
+    return timings
 
 
 def _best_variants(trials: Mapping[str, Trial]) -> dict[str, Trial]:
-    """Each implementation's fastest variant, and any variant that is wrong."""
+    """Keeps each implementation's fastest variant, and any variant that is wrong."""
     best: dict[str, str] = {}
     for name in sorted(trials, key=lambda name: trials[name].ms or float("inf")):
         best.setdefault(implementation_of(name), name)
@@ -124,8 +129,10 @@ def _best_variants(trials: Mapping[str, Trial]) -> dict[str, Trial]:
 
 
 def _workload_problem(case: AttentionCase) -> Problem:
-    call, ids = attention.call_of(case), case.segments()
-    problem = attention_problem(call, registry.candidates("auto", call), None if ids is None else (ids, ids), True)
+    call = attention.call_of(case)
+    segments = case.segments()
+    ids = None if segments is None else (segments, segments)
+    problem = attention_problem(call, registry.candidates("auto", call), ids, gradients=True)
     if not attention.fits_densely(case):
         return problem
 
@@ -136,7 +143,7 @@ def _workload_problem(case: AttentionCase) -> Problem:
 
 
 def _attention_problem(call: Call, kernels: list[Kernel], ids: SegmentIds | None) -> Problem:
-    """The XLA path is checked too, against itself at full precision."""
+    """Returns a problem whose reference is the XLA path in float32, so that the XLA path itself is checked too."""
     if devices.interpreting.value:  # there is time only for each best guess
         kernels = [next(group) for _, group in itertools.groupby(kernels, lambda kernel: kernel.implementation)]
     problem = attention_problem(call, kernels, ids, gradients=True)
@@ -154,6 +161,6 @@ def _trials(problems: Mapping[str, Problem], seconds: float) -> dict[str, dict[s
 
 
 def _verdict(kernel: str, trial: Trial) -> dict[str, Any]:
-    """A vendor's variant need not compile on every chip, but all that we offer must."""
+    # A vendor's variant need not compile on every chip, but all of ours must.
     is_broken = implementation_of(kernel) in OURS and trial.fault.startswith(NO_COMPILATION)
     return {"error": trial.error, "wrong": trial.wrong or is_broken, "note": trial.fault}

@@ -7,16 +7,27 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Float
 
 from transformer_jax.errors import InputError
 from transformer_jax.inference.inspect import AttentionMap
 from transformer_jax.output import open_output
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 MAX_TOKENS = 128
-CELL_INCHES, MARGIN_INCHES, MAX_PIXELS = 0.13, 1.6, 2**26
+MAX_PIXELS = 2**26
+MAX_DPI = 150
+
+# A picture's layout, in inches. A cell is the weight of one query for one key.
+CELL = 0.13
+MARGINS = 1.6  # around a mosaic, on two opposite sides together
+LEFT_MARGIN = 1.1
+BOTTOM_MARGIN = 1.0
 
 
 def file_format(path: str | os.PathLike) -> str:
@@ -32,35 +43,37 @@ def check_length(tokens: int) -> None:
 
 def draw_attention(maps: Mapping[str, AttentionMap], path: str | os.PathLike) -> None:
     """Writes the result of `model.attention(text)`, `[layers, heads, queries, keys]` each, as .png, .svg or .html."""
-    form = file_format(path)
+    suffix = file_format(path)
     with open_output(path) as file:
-        file.write(_page(maps) if form == "html" else _picture(maps, form))
+        file.write(_page(maps) if suffix == "html" else _picture(maps, suffix))
 
 
 def _label(token: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in token.lstrip("\u2581") or token)
+    """Returns a token without SentencePiece's mark for a space, and with unprintable characters escaped."""
+    text = token.lstrip("\u2581") or token
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _page(maps: Mapping[str, AttentionMap]) -> bytes:
     data = {
         name: {
-            "shape": found.weights.shape,
-            "weights": base64.b64encode(np.round(found.weights * 255).astype(np.uint8).tobytes()).decode(),
-            "queries": list(map(_label, found.queries)),
-            "keys": list(map(_label, found.keys)),
+            "shape": attention.weights.shape,
+            "weights": base64.b64encode(np.round(attention.weights * 255).astype(np.uint8).tobytes()).decode(),
+            "queries": list(map(_label, attention.queries)),
+            "keys": list(map(_label, attention.keys)),
         }
-        for name, found in maps.items()
+        for name, attention in maps.items()
     }
     template = Path(__file__).with_name("attention.html").read_text(encoding="utf-8")
     return template.replace("ATTENTION_DATA", json.dumps(data).replace("<", "\\u003c")).encode()
 
 
-def _font_families(maps: Mapping[str, AttentionMap], form: str) -> list[str]:
+def _font_families(maps: Mapping[str, AttentionMap], suffix: str) -> list[str]:
     from transformer_jax.tools.pictures.fonts import families_for
 
-    tokens = [token for found in maps.values() for token in (*found.queries, *found.keys)]
+    tokens = [token for attention in maps.values() for token in (*attention.queries, *attention.keys)]
     families, missing = families_for("".join(map(_label, tokens)))
-    if missing and form == "png":
+    if missing and suffix == "png":
         raise InputError(
             f"no installed font has {' '.join(missing[:10])}, so a PNG cannot show the text: install one, such as "
             "Noto, or draw an SVG (.svg) or an HTML page (.html), which use their viewer's fonts"
@@ -68,37 +81,57 @@ def _font_families(maps: Mapping[str, AttentionMap], form: str) -> list[str]:
     return [*families, "sans-serif"]
 
 
-def _picture(maps: Mapping[str, AttentionMap], form: str) -> bytes:
-    """Each kind of attention is one mosaic, a layer to a row and a head to a column, with a cell's gap between."""
+def _picture(maps: Mapping[str, AttentionMap], suffix: str) -> bytes:
+    """Draws one mosaic for each of the maps, one above the other."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    style: dict[str, Any] = {"fontsize": 7, "fontfamily": _font_families(maps, form), "parse_math": False}
-    mosaics = []
-    for found in maps.values():
-        gapped = np.pad(found.weights, ((0, 0), (0, 0), (0, 1), (0, 1)), constant_values=np.nan)
-        mosaics.append(gapped.swapaxes(1, 2).reshape(len(gapped) * gapped.shape[2], -1)[:-1, :-1])
-    width = max(m.shape[1] for m in mosaics) * CELL_INCHES + MARGIN_INCHES
-    height = sum(len(m) * CELL_INCHES + MARGIN_INCHES for m in mosaics)
-    figure, top = Figure(figsize=(width, height), dpi=min(150, (MAX_PIXELS / width / height) ** 0.5)), height
-    for (name, found), mosaic in zip(maps.items(), mosaics, strict=True):
-        (layers, heads, queries, keys), (tall, wide) = found.weights.shape, np.array(mosaic.shape) * CELL_INCHES
-        top -= tall + MARGIN_INCHES
-        axes = figure.add_axes((1.1 / width, (top + 1.0) / height, wide / width, tall / height))
+    label_style = {"fontsize": 7, "fontfamily": _font_families(maps, suffix), "parse_math": False}
+    mosaics = {name: _mosaic(attention.weights) for name, attention in maps.items()}
+    width = max(mosaic.shape[1] for mosaic in mosaics.values()) * CELL + MARGINS
+    height = sum(mosaic.shape[0] * CELL + MARGINS for mosaic in mosaics.values())
+    dpi = min(MAX_DPI, (MAX_PIXELS / width / height) ** 0.5)
+    figure = Figure(figsize=(width, height), dpi=dpi)
+
+    bottom = height
+    for name, mosaic in mosaics.items():
+        mosaic_height, mosaic_width = np.array(mosaic.shape) * CELL
+        bottom -= mosaic_height + MARGINS
+        corner = LEFT_MARGIN / width, (bottom + BOTTOM_MARGIN) / height
+        axes = figure.add_axes((*corner, mosaic_width / width, mosaic_height / height))
         axes.imshow(mosaic, cmap="Blues", vmin=0, vmax=1, interpolation="none")
         axes.set_title(f"{name} attention: each row attends to the columns", pad=18)
-        for axis, tokens, repeats in (axes.yaxis, found.queries, layers), (axes.xaxis, found.keys, heads):
-            places = (np.arange(repeats)[:, None] * (len(tokens) + 1) + np.arange(len(tokens))).ravel()
-            turn = 90 * (axis is axes.xaxis)
-            axis.set_ticks(places, [_label(t) for t in tokens] * repeats, rotation=turn, **style)
-        for layer in range(layers):
-            axes.text(
-                mosaic.shape[1], (layer + 0.5) * (queries + 1) - 1, f"layer {layer + 1}", rotation=-90, va="center"
-            )
-        for head in range(heads):
-            axes.text((head + 0.5) * (keys + 1) - 1, -1, f"head {head + 1}", ha="center")
+        _label_mosaic(axes, maps[name], label_style)
+
     out = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # only from an SVG, whose viewer picks the fonts
-        figure.savefig(out, format=form)
+        figure.savefig(out, format=suffix)
     return out.getvalue()
+
+
+def _mosaic(weights: Float[np.ndarray, "layers heads queries keys"]) -> Float[np.ndarray, "rows columns"]:
+    """Tiles the weights, a layer to a row of tiles and a head to a column, with an empty cell between the tiles."""
+    with_gaps = np.pad(weights, ((0, 0), (0, 0), (0, 1), (0, 1)), constant_values=np.nan)
+    layers, heads, tile_height, tile_width = with_gaps.shape
+    tiled = with_gaps.swapaxes(1, 2).reshape(layers * tile_height, heads * tile_width)
+    return tiled[:-1, :-1]
+
+
+def _label_mosaic(axes: "Axes", attention: AttentionMap, style: dict[str, Any]) -> None:
+    """Writes the tokens to the left and below, the layers to the right, and the heads above."""
+    layers, heads, queries, keys = attention.weights.shape
+    axes.set_yticks(_cells(layers, queries), [_label(token) for token in attention.queries] * layers, **style)
+    axes.set_xticks(_cells(heads, keys), [_label(token) for token in attention.keys] * heads, rotation=90, **style)
+    right_edge = heads * (keys + 1) - 1
+    for layer in range(layers):
+        middle = (layer + 0.5) * (queries + 1) - 1
+        axes.text(right_edge, middle, f"layer {layer + 1}", rotation=-90, va="center")
+    for head in range(heads):
+        middle = (head + 0.5) * (keys + 1) - 1
+        axes.text(middle, -1, f"head {head + 1}", ha="center")
+
+
+def _cells(tiles: int, tokens: int) -> list[int]:
+    """Returns the tokens' cells along one side of a mosaic, which are all but the gaps."""
+    return [tile * (tokens + 1) + token for tile in range(tiles) for token in range(tokens)]

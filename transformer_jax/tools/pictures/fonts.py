@@ -6,7 +6,7 @@ from matplotlib import font_manager, ft2font
 
 
 def families_for(text: str) -> tuple[list[str], list[str]]:
-    """Font families that together draw the text, Matplotlib's default first, and the characters that none has."""
+    """Returns font families that draw the text, Matplotlib's default first, and the characters that none has."""
     default = ft2font.FT2Font(font_manager.findfont(font_manager.FontProperties()))
     families = [default.family_name]
     missing = _lacking(default, sorted(set(text)))
