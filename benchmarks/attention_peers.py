@@ -60,11 +60,12 @@ def jax_candidate(name, case):
 
 
 def torch_attention(name, case, q, k, v):
-    """A function of no arguments that attends over q, k and v."""
+    """Returns a function of no arguments that attends over q, k and v."""
     import torch
     from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
-    segments, heads_first = case.segments(), [x.transpose(1, 2) for x in (q, k, v)]
+    segments = case.segments()
+    heads_first = [x.transpose(1, 2) for x in (q, k, v)]
     if name == "torch-cudnn":
         if segments is not None:
             raise NotApplicable
@@ -79,7 +80,8 @@ def torch_attention(name, case, q, k, v):
     if name == "torch-flash":  # FlashAttention-2, with variable lengths
         rows = [np.full(case.batch, case.length)] if segments is None else workloads.segment_lengths(segments)
         sizes = np.concatenate(rows)
-        starts, longest = torch.tensor(np.r_[0, sizes.cumsum()], dtype=torch.int32, device="cuda"), int(sizes.max())
+        starts = torch.tensor(np.r_[0, sizes.cumsum()], dtype=torch.int32, device="cuda")
+        longest = int(sizes.max())
         arguments = starts, starts, longest, longest, 0.0, case.causal, False
         flash = torch.ops.aten._flash_attention_forward
         return lambda: flash(*(x.flatten(0, 1) for x in (q, k, v)), *arguments)[0].view(case.shape)
@@ -89,7 +91,8 @@ def torch_attention(name, case, q, k, v):
     def visible(row, head, i, j):
         if ids is None:
             return i >= j
-        return (ids[row, i] == ids[row, j]) & (i >= j) if case.causal else ids[row, i] == ids[row, j]
+        same_segment = ids[row, i] == ids[row, j]
+        return same_segment & (i >= j) if case.causal else same_segment
 
     masked = ids is not None or case.causal
     blocks = flex_attention.create_block_mask(visible, case.batch, None, case.length, case.length) if masked else None
@@ -132,10 +135,10 @@ def time_in_a_process(name, cases):
 
 def print_table(rows, cases):
     for case in cases:
-        mine = sorted((row for row in rows if row["case"] == case), key=lambda row: row.get("ms", np.inf))
-        best = min((row["ms"] for row in mine if "ms" in row and row["implementation"] not in OURS), default=None)
+        ranked = sorted((row for row in rows if row["case"] == case), key=lambda row: row.get("ms", np.inf))
+        best = min((row["ms"] for row in ranked if "ms" in row and row["implementation"] not in OURS), default=None)
         print(case)
-        for row in mine:
+        for row in ranked:
             name = row["implementation"]
             text = row.get("note") or f"{row['ms']:8.3f} ms"
             if "error" in row:

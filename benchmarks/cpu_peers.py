@@ -25,8 +25,10 @@ from transformer_jax.tools import synthetic
 
 PEER = [os.environ.get("PEER_PYTHON", sys.executable), str(Path(__file__).with_name("cpu_peer_side.py"))]
 OURS = [sys.executable, "-m", "transformer_jax"]
-MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
-WIDTH, SENTENCE_TOKENS = 64, 16  # about Multi30k's
+MODEL = "google-t5/t5-small"
+PREFIX = "translate English to German: "
+ROW_LENGTH = 64
+SENTENCE_TOKENS = 16  # about Multi30k's
 ROUNDS = 3  # the contenders take turns, since a shared machine's speed drifts
 
 
@@ -37,11 +39,11 @@ def output_of(*command, **environment):
 
 
 def train(folder):
-    """The `tiny` shape on the same packed batch. We step with Muon; the peer gets the cheaper AdamW."""
-    batch = synthetic.training_batch(load_config("tiny", {"data.max_length": WIDTH}), SENTENCE_TOKENS)
+    """Steps the `tiny` shape on the same packed batch. We step with Muon; the peer gets the cheaper AdamW."""
+    batch = synthetic.training_batch(load_config("tiny", {"data.max_length": ROW_LENGTH}), SENTENCE_TOKENS)
     np.savez(folder / "batch.npz", **batch.inputs, labels=batch.labels)
     for dtype in "float32", "bfloat16":
-        settings = f"--config.data.max_length={WIDTH}", f"--config.model.dtype={dtype}", "--json"
+        settings = f"--config.data.max_length={ROW_LENGTH}", f"--config.model.dtype={dtype}", "--json"
         ours = *OURS, "benchmark", "train", "--config", "tiny", "--sentence-tokens", SENTENCE_TOKENS, *settings
         rounds = collections.defaultdict(list)
         for _ in range(ROUNDS):
@@ -50,12 +52,13 @@ def train(folder):
                 rounds[f"PyTorch {mode}"].append(float(output_of(*PEER, "train", folder / "batch.npz", mode, dtype)))
         best = max(np.median(speeds) for name, speeds in rounds.items() if name != "ours")
         for name, speeds in rounds.items():
-            speed, spread = np.median(speeds), f"{min(speeds):,.0f} to {max(speeds):,.0f}"
+            speed = np.median(speeds)
+            spread = f"{min(speeds):,.0f} to {max(speeds):,.0f}"
             print(f"{dtype:9}{name:17}{speed:7,.0f} target tokens/s ({spread})  {speed / best:.2f}x", flush=True)
 
 
 def translate(folder, source, reference, lines):
-    """Whole commands, start-up and compilation included, with beam 4."""
+    """Times whole commands, start-up and compilation included, with beam 4."""
     sources, references = (path.read_text(encoding="utf-8").split("\n")[:-1][:lines] for path in (source, reference))
     (folder / "input").write_text("".join(line + "\n" for line in sources), encoding="utf-8")
     output_of(*PEER, "convert", MODEL, folder / "converted")
@@ -76,9 +79,9 @@ def translate(folder, source, reference, lines):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    kinds = parser.add_subparsers(required=True)
-    kinds.add_parser("train").set_defaults(run=train)
-    translating = kinds.add_parser("translate")
+    tasks = parser.add_subparsers(required=True)
+    tasks.add_parser("train").set_defaults(run=train)
+    translating = tasks.add_parser("translate")
     translating.set_defaults(run=translate)
     translating.add_argument("source", type=Path)
     translating.add_argument("reference", type=Path)

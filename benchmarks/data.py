@@ -18,7 +18,8 @@ from transformer_jax.storage.run import RunFolder
 from transformer_jax.training.costs import peak_memory
 from transformer_jax.training.job import prepare
 
-STEPS, BATCH_TOKENS = 200, 8 * 25_000  # a batch of the paper's size for each of 8 devices
+STEPS = 200
+BATCH_TOKENS = 8 * 25_000  # a batch of the paper's size for each of 8 devices
 
 
 def main(folder, source, target, pairs):

@@ -48,7 +48,9 @@ def initial_params(shape):
 
 
 def train(config):
-    model, optimizer, batch = build(config.model), optax.adamw(1e-4), synthetic.training_batch(config)
+    model = build(config.model)
+    optimizer = optax.adamw(1e-4)
+    batch = synthetic.training_batch(config)
     inputs = {"inputs": batch.inputs["source"], "targets": batch.labels}  # the model shifts the targets itself
     for theirs, ours in ("inputs", "source"), ("targets", "target"):
         segments = batch.inputs[f"{ours}_segment_ids"]
@@ -67,7 +69,8 @@ def train(config):
         changes, moments = optimizer.update(gradients, moments, params)
         return (optax.apply_updates(params, changes), moments, key), value
 
-    params, inputs = initial_params(config.model), jax.device_put(inputs)
+    params = initial_params(config.model)
+    inputs = jax.device_put(inputs)
     state = params, optimizer.init(params), jax.random.key(1)
 
     def step():
@@ -80,9 +83,11 @@ def train(config):
 
 def decode(config, batch, length):
     """Beam search with random weights: `length` tokens in, and as many out."""
-    search, model = importlib.import_module("decode"), build(config.model, deterministic=True, decode=True)
+    search = importlib.import_module("decode")
+    model = build(config.model, deterministic=True, decode=True)
     params = jax.tree.map(lambda x: x.astype(jnp.bfloat16), initial_params(config.model))
-    beams, ids = config.decode.beams, np.random.default_rng(0).integers(2, config.model.vocab_size, (batch, length))
+    beams = config.decode.beams
+    ids = np.random.default_rng(0).integers(2, config.model.vocab_size, (batch, length))
 
     @jax.jit
     def translate(params, source):
@@ -105,4 +110,5 @@ def decode(config, batch, length):
 if __name__ == "__main__":
     folder, task, recipe, settings, *sizes = sys.argv[1:]
     sys.path.insert(0, folder)
-    print({"train": train, "decode": decode}[task](load_config(recipe, json.loads(settings)), *map(int, sizes)))
+    config = load_config(recipe, json.loads(settings))
+    print(train(config) if task == "train" else decode(config, *map(int, sizes)))

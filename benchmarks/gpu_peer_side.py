@@ -20,7 +20,8 @@ from torch.nn import functional as F
 class Attention(nn.Module):
     def __init__(self, shape, causal):
         super().__init__()
-        self.heads, self.causal = shape.heads, causal
+        self.heads = shape.heads
+        self.causal = causal
         self.qkv = nn.Linear(shape.width, 3 * shape.width, bias=False)
         self.out = nn.Linear(shape.width, shape.width, bias=False)
 
@@ -43,16 +44,18 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, shape, causal, cross):
         super().__init__()
-        self.own, self.cross = Attention(shape, causal), Attention(shape, False) if cross else None
+        self.self_attention = Attention(shape, causal)
+        self.cross_attention = Attention(shape, causal=False) if cross else None
         activation = nn.ReLU() if shape.activation == "relu" else nn.GELU("tanh")
         up, down = nn.Linear(shape.width, shape.ff_width), nn.Linear(shape.ff_width, shape.width)
-        self.feed_forward, self.drop = nn.Sequential(up, activation, down), nn.Dropout(shape.dropout)
+        self.feed_forward = nn.Sequential(up, activation, down)
+        self.drop = nn.Dropout(shape.dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(shape.width) for _ in range(2 + cross))
 
     def forward(self, x, starts, memory=None):
-        x = x + self.drop(self.own(self.norms[0](x), starts))
-        if self.cross:
-            x = x + self.drop(self.cross(self.norms[2](x), starts, memory))
+        x = x + self.drop(self.self_attention(self.norms[0](x), starts))
+        if self.cross_attention:
+            x = x + self.drop(self.cross_attention(self.norms[2](x), starts, memory))
         return x + self.drop(self.feed_forward(self.norms[1](x)))
 
 
@@ -61,20 +64,21 @@ class Model(nn.Module):
         super().__init__()
         self.smoothing = shape.smoothing
         self.embed = nn.Embedding(shape.vocab_size + -shape.vocab_size % 128, shape.width)  # a round size is faster
-        self.place = nn.Embedding(shape.max_length, shape.width)
+        self.position_table = nn.Embedding(shape.max_length, shape.width)
         nn.init.normal_(self.embed.weight, std=0.02)
         self.encoder = nn.ModuleList(Block(shape, False, False) for _ in range(shape.encoder_layers * translates))
         self.decoder = nn.ModuleList(Block(shape, True, translates) for _ in range(shape.decoder_layers))
-        self.norm, self.drop = nn.LayerNorm(shape.width), nn.Dropout(shape.dropout)
+        self.norm = nn.LayerNorm(shape.width)
+        self.drop = nn.Dropout(shape.dropout)
 
     def forward(self, source, target, labels, positions, starts):
         memory = None
         if len(self.encoder):
-            memory = self.drop(self.embed(source) + self.place(positions))
+            memory = self.drop(self.embed(source) + self.position_table(positions))
             for block in self.encoder:
                 memory = block(memory, starts)
             memory = self.norm(memory)
-        x = self.drop(self.embed(target) + self.place(positions))
+        x = self.drop(self.embed(target) + self.position_table(positions))
         for block in self.decoder:
             x = block(x, starts, memory)
         logits = F.linear(self.norm(x), self.embed.weight)
@@ -89,17 +93,20 @@ def median_ms(device, call, calls, repeats):
         torch.get_device_module(device).synchronize()
         return (time.perf_counter() - start) / calls
 
-    sample(), sample()  # these compile, and record CUDA graphs
+    sample()  # compiles
+    sample()  # records CUDA graphs
     return 1e3 * statistics.median(sample() for _ in range(repeats))
 
 
 def train(device, shape, path):
-    rows, translates = np.load(path), shape.kind == "encoder-decoder"
+    rows = np.load(path)
+    translates = shape.kind == "encoder-decoder"
     positions = torch.tensor(rows["positions"], device=device)
     starts = torch.tensor(rows["starts"], dtype=torch.int32, device=device) if translates and device == "cuda" else None
     tokens = torch.randint(3, shape.vocab_size, (3, *positions.shape), device=device).unbind()
     model = Model(shape, translates).to(device)
-    optimizer, compiled = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), torch.compile(model, dynamic=False)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    compiled = torch.compile(model, dynamic=False)
 
     def step():
         with torch.autocast(device, torch.bfloat16):
@@ -125,7 +132,8 @@ def decode(device, shape, batch, length, beams):
             bos_token_id=0,
             eos_token_id=0,
         )
-        model, cache = transformers.GPT2LMHeadModel(config), "static"  # a static cache is compiled, with CUDA graphs
+        model = transformers.GPT2LMHeadModel(config)
+        cache = "static"  # a static cache is compiled, with CUDA graphs
     else:
         config = transformers.MarianConfig(
             vocab_size=shape.vocab_size,
@@ -141,8 +149,10 @@ def decode(device, shape, batch, length, beams):
             pad_token_id=1,
             decoder_start_token_id=1,
         )
-        model, cache = transformers.MarianMTModel(config), None
-    model, ids = model.to(device).bfloat16().eval(), torch.randint(3, shape.vocab_size, (batch, length), device=device)
+        model = transformers.MarianMTModel(config)
+        cache = None
+    model = model.to(device).bfloat16().eval()
+    ids = torch.randint(3, shape.vocab_size, (batch, length), device=device)
     options = {"min_new_tokens": length, "max_new_tokens": length, "pad_token_id": 1, "cache_implementation": cache}
 
     def call():

@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from transformer_jax.config import load_config
+from transformer_jax.tasks import task_class
 from transformer_jax.tools import synthetic, workloads
 from transformer_jax.tools.benchmark import decode
 
@@ -38,7 +39,7 @@ ROWS |= {f"gpt2-greedy-{batch}": ("gpt2", batch) for batch in (1, 64)}
 
 
 def result_of(*command):
-    """The JSON that a command prints last, or None if it fails. It sees one GPU, and its messages go to stderr."""
+    """Runs a command on one GPU, and returns the JSON that it prints last, or None if it fails."""
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     command = list(map(str, command))
     try:
@@ -49,23 +50,24 @@ def result_of(*command):
         return None
 
 
-def ours(kind, recipe, settings, *options):
+def time_ours(task, recipe, settings, *options):
     overrides = (f"--config.{key}={value}" for key, value in settings.items())
-    rows = result_of(*OURS, kind, "--config", recipe, *overrides, *options, "--json")
-    return rows and rows[0]["step_ms" if kind == "train" else "ms"]
+    rows = result_of(*OURS, task, "--config", recipe, *overrides, *options, "--json")
+    return rows and rows[0]["step_ms" if task == "train" else "ms"]
 
 
-def torch_step(torch, config, shape):
+def time_torch_step(torch, config, shape):
     batch = synthetic.training_batch(config)
-    segments = batch.inputs.get("target_segment_ids", batch.inputs.get("segment_ids"))
+    _, segments = task_class(config.model.kind).segment_ids(batch)
     starts = np.r_[0, np.concatenate(workloads.segment_lengths(segments)).cumsum()]
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(path := Path(folder, "rows.npz"), starts=starts, positions=workloads.positions(segments))
+        path = Path(folder, "rows.npz")
+        np.savez(path, starts=starts, positions=workloads.positions(segments))
         return result_of(*torch, "train", shape, path)
 
 
-def time_row(name, on_gpu, example, tiny):
-    """Milliseconds for each peer, and for us. A contender that failed has None."""
+def time_row(name, on_gpu, flax_example, tiny):
+    """Returns the peers' milliseconds and ours, by name. A contender that failed has None."""
     print(f"timing {name}", file=sys.stderr)
     recipe, batch = ROWS[name]
     settings = SETTINGS[recipe] | (TINY if tiny else {})
@@ -76,33 +78,39 @@ def time_row(name, on_gpu, example, tiny):
         settings.pop("model.encoder_layers", None)
     config = load_config(recipe, settings)
     shape = json.dumps(dataclasses.asdict(config.model) | {"smoothing": config.train.label_smoothing})
-    torch, translates = [*TORCH, "cuda" if on_gpu else "cpu"], config.model.kind == "encoder-decoder"
+    torch = [*TORCH, "cuda" if on_gpu else "cpu"]
     if batch:
-        length, beams = (decode.SENTENCE, config.decode.beams) if translates else (decode.PROMPT, 1)
-        task, sizes = "decode", (batch, length)
-        own = {"ours": ours(task, recipe, settings, "--batch", batch)}
-        peers = {"transformers": result_of(*torch, task, shape, *sizes, beams)}
+        workload = decode.workload_for(config)
+        task = "decode"
+        sizes = batch, workload.length
+        our_ms = {"ours": time_ours(task, recipe, settings, "--batch", batch)}
+        peer_ms = {"transformers": result_of(*torch, task, shape, *sizes, workload.beams)}
     else:
-        task, sizes = "train", ()
-        own = {"ours": ours(task, recipe, settings)}
-        own["ours, no row kernels"] = ours(task, recipe, settings | {"model.row_kernels": "false"})
-        peers = {"torch.compile": torch_step(torch, config, shape)}
-    if example and translates:
-        peers["Flax's WMT example"] = result_of(*FLAX, example, task, recipe, json.dumps(settings), *sizes)
-    return peers, own
+        task = "train"
+        sizes = ()
+        our_ms = {
+            "ours": time_ours(task, recipe, settings),
+            "ours, no row kernels": time_ours(task, recipe, settings | {"model.row_kernels": "false"}),
+        }
+        peer_ms = {"torch.compile": time_torch_step(torch, config, shape)}
+    if flax_example and task_class(config.model.kind).translates:
+        peer_ms["Flax's WMT example"] = result_of(*FLAX, flax_example, task, recipe, json.dumps(settings), *sizes)
+    return peer_ms, our_ms
 
 
-def compare(peers, own):
-    best = min((name for name, ms in peers.items() if ms), key=peers.get, default=None)
-    ratios = {name: peers[best] / ms for name, ms in own.items() if ms and best}
-    return {"ms": peers | own, "best_peer": best, "ratios": ratios}
+def compare(peer_ms, our_ms):
+    """Returns all the times, and our speeds as multiples of the fastest peer's."""
+    best = min((name for name, ms in peer_ms.items() if ms), key=peer_ms.get, default=None)
+    ratios = {name: peer_ms[best] / ms for name, ms in our_ms.items() if ms and best}
+    return {"ms": peer_ms | our_ms, "best_peer": best, "ratios": ratios}
 
 
 def table(row, result):
     lines = [row]
     for name, ms in result["ms"].items():
         ratio = f"   {result['ratios'][name]:.2f}x {result['best_peer']}" if name in result["ratios"] else ""
-        lines.append(f"  {name:22}{f'{ms:9.1f} ms' if ms else '   failed'}{ratio}")
+        time = f"{ms:9.1f} ms" if ms else "   failed"
+        lines.append(f"  {name:22}{time}{ratio}")
     return "\n".join(lines)
 
 

@@ -34,7 +34,7 @@ def quick_recipe(multi30k, run):
 
 
 def parts(multi30k, flax, scratch):
-    """The commands of each part. None stands for a part that lacks its input."""
+    """Returns the commands of each part. None stands for a part that lacks its input."""
     steps = [sys.executable, "benchmarks/gpu_peers.py", *(["--flax", flax] if flax else []), "--rows"]
     attention = [sys.executable, "benchmarks/attention_peers.py", "--cases"]
     tests = "tests/kernels/test_"

@@ -7,19 +7,24 @@ import numpy as np
 from jaxtyping import PyTree
 
 from transformer_jax.config.schema import Config
-from transformer_jax.data.dataset import Batch
-from transformer_jax.data.stream import batch_rows
+from transformer_jax.data.batches import Batch, batch_rows
 from transformer_jax.models import ModelConfig, param_shapes
+from transformer_jax.tasks import task_class
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tools import workloads
+from transformer_jax.weights.roles import Role, roles
 
 SENTENCE_TOKENS = 30  # WMT's mean
 
 
 class NumberTokenizer(Tokenizer):
-    """A text is its token ids, written out."""
+    """A tokenizer whose texts are token ids, written out, such as "17 4 9"."""
 
-    start_id, end_id, mask_id, special_ids, prompts_need_start = 0, 0, 1, frozenset({0, 1}), False
+    start_id = 0
+    end_id = 0
+    mask_id = 1
+    special_ids = frozenset({0, 1})
+    prompts_need_start = False
 
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size = vocab_size
@@ -38,26 +43,23 @@ class NumberTokenizer(Tokenizer):
 
 
 def params(config: ModelConfig) -> PyTree:
-    """Made on the host, so that a model needs to fit only the whole mesh."""
+    """Returns small random weights. They are made on the host, so that a model needs to fit only the whole mesh."""
     rng = np.random.default_rng(0)
 
-    def draw(path: tuple, x: jax.ShapeDtypeStruct) -> np.ndarray:
-        values = (rng.random(x.shape, np.float32) - 0.5) * 0.1 + (path[-1].key == "scale")
-        if path[-1].key in ("tokens", "unembedding"):
+    def draw(path: tuple, shape: jax.ShapeDtypeStruct, role: Role) -> np.ndarray:
+        values = (rng.random(shape.shape, np.float32) - 0.5) * 0.1
+        if path[-1].key == "scale":
+            values += 1
+        if role.axes[:1] == ("vocab",):
             values[NumberTokenizer.end_id] = 0  # a middling logit, so that no text ends early
         return values
 
-    return jax.tree.map_with_path(draw, param_shapes(config))
+    shapes = param_shapes(config)
+    return jax.tree.map_with_path(draw, shapes, roles(shapes))
 
 
 def training_batch(config: Config, sentence_tokens: int = SENTENCE_TOKENS) -> Batch:
-    """Full rows of the longest width that the config allows: packed sentence pairs, or one document each."""
-    model, width = config.model, config.max_length
-    shape = batch_rows(config.train.batch_tokens, width), width
-    source, target, labels = np.random.default_rng(0).integers(2, model.vocab_size, (3, *shape), np.int32)
-    if model.kind == "encoder-decoder":
-        ids = workloads.segment_ids(*shape, sentence_tokens)
-        inputs = {"source": source, "target": target, "source_segment_ids": ids, "target_segment_ids": ids}
-    else:
-        inputs = {"tokens": target, "segment_ids": np.ones(shape, np.int32)}
-    return Batch(inputs, labels, np.ones(shape, np.float32))
+    """Returns full rows of the greatest length that the config allows: packed sentence pairs, or a document each."""
+    rows = batch_rows(config.train.batch_tokens, config.max_length)
+    sentence_ids = workloads.segment_ids(rows, config.max_length, sentence_tokens)
+    return task_class(config.model.kind).synthetic_batch(config.model.vocab_size, sentence_ids)
