@@ -75,11 +75,12 @@ class PackedRows:
         """Each segment's stretch of its example. With `shift=1`, the token that follows each of those."""
         return self._layout.read(self._corpus.store.tokens, self._offsets + self._skips + shift)
 
-    def is_target(self, shift: int = 0) -> Bool[np.ndarray, "rows length"]:
-        """Which of `tokens(shift)` belong to their example's target, and not to its context."""
-        first_target = self._context_lengths - self._skips - shift
+    def is_scored(self, shift: int = 0) -> Bool[np.ndarray, "rows length"]:
+        """Which of `tokens(shift)` lie in their example's target, and in none of its gaps."""
         layout = self._layout
-        return layout.place(layout.positions >= np.repeat(first_target, layout.sizes)) != 0
+        indices = layout.store_indices(self._offsets + self._skips + shift)
+        in_target = indices >= np.repeat(self._offsets + self._context_lengths, layout.sizes)
+        return layout.place(in_target & ~self._corpus.store.is_in_gap(indices)) != 0
 
     def targets(self) -> Tokens:
         """Each example's target alone."""
@@ -125,9 +126,13 @@ class _Layout:
         flat[self.indices] = values
         return flat.reshape(self.shape)
 
+    def store_indices(self, offsets: PerSegment) -> Int[np.ndarray, " tokens"]:
+        """Where each token of each segment lies in the store, if the segments start at these offsets."""
+        return np.repeat(offsets, self.sizes) + self.positions
+
     def read(self, tokens: np.ndarray, offsets: PerSegment) -> Tokens:
         """Rows in which each segment holds `tokens` from its offset on."""
-        return self.place(tokens[np.repeat(offsets, self.sizes) + self.positions])
+        return self.place(tokens[self.store_indices(offsets)])
 
     def segment_ids(self) -> Tokens:
         return self.place(np.repeat(self.ranks + 1, self.sizes))

@@ -5,10 +5,10 @@ import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.errors import InputError
@@ -18,6 +18,7 @@ from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import clean
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
+NO_GAPS = np.zeros((0, 2), np.int64)
 BLOCK_CHARACTERS = 2**22
 CORES = min(os.cpu_count() or 1, 16)  # a block has a text for each
 SAMPLE_CHARACTERS = 2**26  # at most this much of a corpus trains its tokenizer
@@ -27,33 +28,46 @@ MAX_TOKEN_CHARACTERS = 64  # a text with more characters than this per allowed t
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    paired: bool
+    """What tokenising found out about a corpus."""
+
+    paired: bool  # whether its examples have several texts, and so are never cut
     text_bytes: int  # of the text that is scored
-    empty: int
-    too_long: int
+    empty: int  # examples left out for having no text
+    too_long: int  # and for their length
     unknown: str = ""  # names the characters that the tokenizer lacks
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenStore:
-    """Each example is a context and then the tokens to predict.
-
-    translation        source END | target END
-    prompt and answer  prompt, as generation sees it | answer END
-    document           START | text END, or where the tokenizer adds no START, first token | the others END
-    """
+    """A token store is a corpus's examples end to end. Each is a context, and then a target that is scored."""
 
     tokens: Int[np.ndarray, " tokens"]
-    lengths: Int[np.ndarray, "examples 2"]
+    lengths: Int[np.ndarray, "examples 2"]  # of each context and target
     summary: Summary
+    # The start and stop, in `tokens`, of each stretch within a target that is not scored after all.
+    gaps: Int[np.ndarray, "gaps 2"] = dataclasses.field(default_factory=lambda: NO_GAPS)
 
     @functools.cached_property
     def offsets(self) -> Int[np.ndarray, " examples"]:
+        """Where each example starts in `tokens`."""
         sizes = self.lengths.sum(axis=1, dtype=np.int64)
         return sizes.cumsum() - sizes
 
+    def is_in_gap(self, indices: Int[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
+        """A token is in a gap if an odd number of the gaps' edges lie at or before it."""
+        return np.searchsorted(self.gaps.ravel(), indices, side="right") % 2 == 1
+
+
+class StoreIndex(NamedTuple):
+    """All of a `TokenStore` but its tokens."""
+
+    lengths: Int[np.ndarray, "examples 2"]
+    summary: Summary
+    gaps: Int[np.ndarray, "gaps 2"]
+
 
 def token_dtype(tokenizer: Tokenizer) -> np.dtype:
+    """The narrowest type in which a store can hold this tokenizer's ids."""
     return np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4")
 
 

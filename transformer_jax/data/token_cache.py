@@ -13,7 +13,7 @@ from etils import epath
 
 from transformer_jax import files
 from transformer_jax.data.packing import Packing
-from transformer_jax.data.store import Summary, TokenStore
+from transformer_jax.data.store import NO_GAPS, StoreIndex, Summary, TokenStore
 from transformer_jax.errors import is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -25,12 +25,12 @@ def cached_tokens(
     folder: epath.Path,
     settings: tuple[object, ...],
     dtype: np.dtype,
-    write_tokens: Callable[[BinaryIO], tuple[np.ndarray, Summary]],
+    write_tokens: Callable[[BinaryIO], StoreIndex],
     pack: Callable[[TokenStore], Packing],
 ) -> tuple[TokenStore, Packing]:
     """The memory-mapped tokens in `folder`, and their packing. A damaged or outdated cache is made again.
 
-    `settings` are all that decides the content. `write_tokens` writes the tokens, and gives the examples' lengths.
+    `settings` are all that decides the content. `write_tokens` writes the tokens, and gives their index.
     """
     key = hashlib.sha256(repr((VERSION, *settings)).encode()).hexdigest()[:16]
     tokens_path = folder / f"{key}.tokens"
@@ -43,8 +43,8 @@ def cached_tokens(
     folder.rmtree(missing_ok=True)
     folder.mkdir(parents=True)
     with files.replacing(tokens_path) as out:
-        lengths, summary = write_tokens(out)
-    store = TokenStore(files.memory_map(tokens_path, dtype), lengths, summary)
+        index = write_tokens(out)
+    store = TokenStore(files.memory_map(tokens_path, dtype), *index)
     packing = pack(store)
     _write_index(index_path, store, packing)
     return store, packing
@@ -55,6 +55,7 @@ def _write_index(path: epath.Path, store: TokenStore, packing: Packing) -> None:
         np.savez(
             out,
             lengths=store.lengths,
+            gaps=store.gaps,
             summary=json.dumps(dataclasses.asdict(store.summary)),
             checksum=zlib.crc32(store.tokens.data),
             example=packing.example,
@@ -71,7 +72,8 @@ def _read(tokens_path: epath.Path, index_path: epath.Path, dtype: np.dtype) -> t
     try:
         with index_path.open("rb") as file, np.load(file) as index:
             summary = Summary(**json.loads(index["summary"].item()))
-            store = TokenStore(files.memory_map(tokens_path, dtype), index["lengths"], summary)
+            tokens = files.memory_map(tokens_path, dtype)
+            store = TokenStore(tokens, index["lengths"], summary, index.get("gaps", NO_GAPS))
             if zlib.crc32(store.tokens.data) != index["checksum"]:
                 return None
             packing = Packing(

@@ -19,7 +19,6 @@ from transformer_jax.data.masking import Masking, masking_for
 from transformer_jax.data.stream import device_batches
 from transformer_jax.kernels.dropout import fold
 from transformer_jax.models import ModelConfig, build
-from transformer_jax.tasks.bleu import Scorer
 from transformer_jax.tasks.sources import SourceReader
 from transformer_jax.tokenizers.base import Tokenizer
 
@@ -86,9 +85,3 @@ def scorable_pairs(
             f"piece, the first in {pairs[too_long.index(True)].where}. BLEU and chrF count them."
         )
     return [pair for pair, left_out in zip(pairs, too_long, strict=True) if not left_out]
-
-
-def translation_scores(hypotheses: Sequence[str], references: Sequence[str]) -> dict[str, float | str]:
-    """sacreBLEU and chrF on raw text, with their signatures."""
-    scorer = Scorer(references)
-    return scorer.scores(scorer.statistics(hypotheses, references))

@@ -1,4 +1,4 @@
-"""BLEU and chrF by sacreBLEU, on raw text."""
+"""The scores of a translation: BLEU and chrF, by sacreBLEU, on raw text."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from transformer_jax.errors import InputError
 
-# sacreBLEU's others download a model.
+# sacreBLEU's other tokenizers download a model.
 TOKENIZERS = ("auto", "13a", "intl", "zh", "char", "none", "ja-mecab", "ko-mecab")
 
 # Scripts whose spaces, if they have any, do not part single words. Unicode's line-break class SA is Thai, Lao, Khmer,
@@ -17,9 +17,10 @@ TOKENIZERS = ("auto", "13a", "intl", "zh", "char", "none", "ja-mecab", "ko-mecab
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Tibetan}\p{Yi}\p{Javanese}\p{Line_Break=SA}]")
 _HAN = regex.compile(r"\p{Han}")
 _LETTER = regex.compile(r"\p{L}")
-# Of the letters. It is low, as one Chinese character says as much as several letters of a name beside it.
+# References count as unspaced above this share of their letters. It is low, as one Chinese character says as much as
+# several letters of a name beside it.
 UNSPACED_SHARE = 0.1
-CHINESE_SHARE = 0.95  # of the unspaced characters. Japanese has kana between them.
+CHINESE_SHARE = 0.95  # they count as Chinese from this share of Han characters on. Japanese has kana between them
 
 
 def tokenizer_for(references: Sequence[str]) -> str:
@@ -35,15 +36,17 @@ def tokenizer_for(references: Sequence[str]) -> str:
 
 
 class Scorer:
-    """BLEU and chrF, set up to suit a corpus's references. Parts of the corpus can be counted apart and summed."""
+    """A scorer is BLEU and chrF, set up to suit a corpus's references. Hosts can count their parts of it apart."""
 
     def __init__(self, references: Sequence[str], tokenizer: str = "auto") -> None:
         import sacrebleu
 
         if tokenizer not in TOKENIZERS:
             raise InputError(f"the BLEU tokenizer must be one of {', '.join(TOKENIZERS)}, not {tokenizer!r}")
+        if tokenizer == "auto":
+            tokenizer = tokenizer_for(references)
         try:
-            bleu = sacrebleu.BLEU(force=True, tokenize=tokenizer_for(references) if tokenizer == "auto" else tokenizer)
+            bleu = sacrebleu.BLEU(force=True, tokenize=tokenizer)
         except RuntimeError:
             extra = tokenizer.removesuffix("-mecab")
             raise InputError(f"the BLEU tokenizer {tokenizer} needs: pip install 'sacrebleu[{extra}]'") from None
@@ -59,12 +62,19 @@ class Scorer:
 
     def scores(self, statistics: Int[np.ndarray, " counts"]) -> dict[str, Any]:
         """`bleu` and `chrf`, from 0 to 100, with `bleu_signature` and `chrf_signature`."""
-        parts = np.split(statistics, [len(_counts(self._metrics["bleu"], [], []))])
+        bleu_size = len(_counts(self._metrics["bleu"], [], []))
+        parts = np.split(statistics, [bleu_size])
         scores = {}
         for (name, metric), counts in zip(self._metrics.items(), parts, strict=True):
             scores[name] = min(metric._compute_score_from_stats(counts.tolist()).score, 100.0)  # exp(log(100)) > 100
             scores[f"{name}_signature"] = str(metric.get_signature())
         return scores
+
+
+def translation_scores(translations: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
+    """BLEU and chrF of a whole corpus, with their signatures."""
+    scorer = Scorer(references)
+    return scorer.scores(scorer.statistics(translations, references))
 
 
 def _counts(metric: Any, translations: Sequence[str], references: Sequence[str]) -> Int[np.ndarray, " counts"]:

@@ -63,7 +63,7 @@ class LanguageModel(Task):
         if self._starts_every_window:
             tokens = rows.with_first(tokens, self.tokenizer.start_id)
         inputs = self.inputs([tokens], [rows.segment_ids])
-        return Batch(inputs, rows.tokens(shift=1), rows.is_target(shift=1).astype(np.float32))
+        return Batch(inputs, rows.tokens(shift=1), rows.is_scored(shift=1).astype(np.float32))
 
     @property
     def _starts_every_window(self) -> bool:

@@ -1,4 +1,8 @@
-"""Splitting a line into sentences, and joining their translations."""
+"""Splitting a line into sentences, and joining their translations.
+
+The library sentencex proposes where sentences end. What would mislead it is hidden from it first (`_ends`), and each
+end that it proposes is then checked against the words on either side (`_is_boundary`).
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -6,8 +10,8 @@ from collections.abc import Iterable, Sequence
 import regex
 import sentencex
 
-SINGLE_SHARE = 0.95
-LONG_SENTENCE = 200  # characters
+SINGLE_SHARE = 0.95  # a corpus with this share of single sentences teaches a model to translate only those
+LONG_SENTENCE = 200  # characters, past which a sentence is split within its quotations too
 LONG_LINE = 20_000  # past this, quotation marks are not paired: sentencex reads on to the end for each unclosed one
 
 # Abbreviations differ by language, and a model does not say which it reads. A line's commonest words do.
@@ -68,9 +72,10 @@ _UNSPACED_END = regex.compile(r"(?r)(?:[\p{scx=Han}\p{scx=Hiragana}\p{scx=Kataka
 def split_sentences(line: str) -> list[str]:
     """The line's sentences, without the spaces around them. A blank line has none."""
     language = _language(line)
+    parts = _cut(line, _ends(line, language), language) if len(line) <= LONG_LINE else [line]
     sentences = []
-    for part in _cut(line, _ends(line, language), language) if len(line) <= LONG_LINE else [line]:
-        # sentencex keeps a quotation in one piece. That suits a few words, but most of a speech would be lost.
+    for part in parts:
+        # sentencex keeps a quotation whole. That suits a few words, but most of a speech would be lost.
         if len(part) > LONG_SENTENCE or _QUOTATION.fullmatch(part) or _BRACKETED_SENTENCE.match(part):
             sentences += _cut(part, _ends_in_quotations(part, language), language)
         else:
@@ -79,7 +84,7 @@ def split_sentences(line: str) -> list[str]:
 
 
 def join_sentences(sentences: Iterable[str]) -> str:
-    """With a space between, except after the punctuation of Chinese and Japanese."""
+    """The sentences with a space between them, except after the punctuation of Chinese and Japanese."""
     return "".join(text if _UNSPACED_END.match(text) else f"{text} " for text in sentences if text).rstrip(" ")
 
 
@@ -90,6 +95,7 @@ def single_sentence_share(sources: Iterable[str]) -> float:
 
 
 def _language(line: str) -> str | None:
+    """The language for which the most words of the line vote, if any do."""
     words = regex.findall(r"\p{L}+", line.lower())
     votes = {language: sum(word in common for word in words) for language, common in _WORDS.items()}
     votes |= {language: len(script.findall(line)) for language, script in _SCRIPTS.items()}
@@ -109,6 +115,7 @@ def _ends(text: str, language: str | None) -> list[int]:
 
 
 def _ends_in_quotations(text: str, language: str | None) -> list[int]:
+    """`_ends` with quotation marks and brackets ignored. The closing ones stay with their sentence."""
     bare = _ENCLOSING_MARK.sub(" ", text)
     ends = [0, *_ends(bare, language)]
     stops = (start + len(bare[start:end].rstrip()) for start, end in itertools.pairwise(ends))
@@ -119,7 +126,8 @@ def _cut(text: str, ends: Sequence[int], language: str | None) -> list[str]:
     """The text in parts that add up to it, cut at those of the `ends` that hold up."""
     places = sorted({0, *ends, len(text)})
     parts = [text[start:end] for start, end in itertools.pairwise(places)]
-    cuts, first_letter = [0], None
+    cuts = [0]
+    first_letter = None  # of the sentence that has begun
     for index, (before, after) in enumerate(itertools.pairwise(parts), 1):
         if _LIST_NUMBER.fullmatch(after):  # it starts the item that follows
             after = "".join(parts[index : index + 2])
@@ -131,7 +139,7 @@ def _cut(text: str, ends: Sequence[int], language: str | None) -> list[str]:
 
 
 def _is_boundary(first_letter: str, before: str, after: str, language: str | None) -> bool:
-    """`first_letter` is that of the sentence which would end with `before`."""
+    """Whether a sentence that began with `first_letter` ends with `before`, given that `after` follows."""
     if not (next_word := _WORD.search(after)) or not _LETTER.search(after):
         return False
     word = next_word[0]
@@ -151,6 +159,7 @@ def _is_boundary(first_letter: str, before: str, after: str, language: str | Non
 
 
 def _may_be_ordinal(before: str, next_word: str, language: str | None) -> bool:
+    """Whether `before` may end in an ordinal, as in "am 3. Mai", and not in a number and a full stop."""
     if language == "en" or not (number := _NUMBER.match(before)):
         return False
     if _AGE.match(before):

@@ -28,7 +28,7 @@ _TRANSLATE = "|".join(
     ]
 )
 _OTHER_TASK = r"(?:summari[sz]e|(?:fix |correct )?grammar|gec|paraphrase|rephrase|rewrite|simplify|normali[sz]e):"
-_OWN_PREFIX = regex.compile(rf"(?:(?:{_TAG}|{_TRANSLATE}|{_OTHER_TASK})\s*)+")
+_WRITTEN_PREFIX = regex.compile(rf"(?:(?:{_TAG}|{_TRANSLATE}|{_OTHER_TASK})\s*)+")
 
 _TRANSLATES = regex.compile(rf"\s*(?:{_TAG}|(?i:translate))")
 _SUMMARISES = regex.compile(r"(?i)\b(?:summar|tl;?dr)")
@@ -36,18 +36,20 @@ _SUMMARISES = regex.compile(r"(?i)\b(?:summar|tl;?dr)")
 
 @dataclasses.dataclass(frozen=True)
 class SourceReader:
+    """A source reader turns a user's line into the sources that are translated."""
+
     tokenizer: Tokenizer
-    prefix: str
-    model_splits: bool | None  # its `decode.split_sentences`
-    split: bool | None  # what the caller asked for, if anything
+    prefix: str  # goes before every source, and before any prefix that is written in the line
+    model_splits: bool | None  # the model's `decode.split_sentences`
+    split: bool | None  # whether the caller asked for sentence splitting, if it said
 
     def read(self, line: str) -> list[str]:
-        """The line's sources. A blank one has none."""
+        """The line's sources, each with the prefix. A blank line has none."""
         prefix = self.prefix
         line = self.tokenizer.clean_source(line).strip()
-        if (own := _OWN_PREFIX.match(line)) and own.end() < len(line):
-            prefix += own[0]
-            line = line[own.end() :]
+        if (written := _WRITTEN_PREFIX.match(line)) and written.end() < len(line):
+            prefix += written[0]
+            line = line[written.end() :]
         texts = split_sentences(line) if self._splits_under(prefix) else [line]
         return [self.tokenizer.clean_source(prefix + text) for text in texts if text]
 

@@ -18,7 +18,7 @@ from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.example_format import ExampleFormat
 from transformer_jax.data.packed import PackedCorpus, PackedRows, Tokens
 from transformer_jax.data.packing import Packing
-from transformer_jax.data.store import Summary, TokenStore, token_dtype
+from transformer_jax.data.store import StoreIndex, TokenStore, token_dtype
 from transformer_jax.data.token_cache import cached_tokens
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds
@@ -183,8 +183,8 @@ class Task(abc.ABC):
         """Every example exactly once, in memory. Documents are scored in windows of `window` tokens."""
         self.check_tokenizer()
         out = io.BytesIO()
-        lengths, summary = self._write_tokens(corpus, out, keep_all=True)
-        store = TokenStore(np.frombuffer(out.getbuffer(), token_dtype(self.tokenizer)), lengths, summary)
+        index = self._write_tokens(corpus, out, keep_all=True)
+        store = TokenStore(np.frombuffer(out.getbuffer(), token_dtype(self.tokenizer)), *index)
         return self._packed(store, self.pack(store, window or self.max_length, training=False))
 
     def check_tokenizer(self) -> None:
@@ -194,7 +194,7 @@ class Task(abc.ABC):
                 f"the tokenizer has {self.tokenizer.vocab_size} pieces but the model only {self.vocab_size} rows"
             )
 
-    def _write_tokens(self, corpus: Corpus, out: BinaryIO, keep_all: bool) -> tuple[np.ndarray, Summary]:
+    def _write_tokens(self, corpus: Corpus, out: BinaryIO, keep_all: bool) -> StoreIndex:
         roles = self.example_format.pair_roles
         return write_tokens(out, corpus, self.encode, self.tokenizer, roles, self.max_length, keep_all)
 

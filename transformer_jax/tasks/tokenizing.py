@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
 from transformer_jax.data.corpus import Corpus, Example
-from transformer_jax.data.store import Summary, token_dtype
+from transformer_jax.data.store import StoreIndex, Summary, token_dtype
 from transformer_jax.errors import InputError
 from transformer_jax.progress import progress_bar
 from transformer_jax.tokenizers import unknown
@@ -26,8 +25,9 @@ class Encoded(NamedTuple):
     context: list[int]
     target: list[int]
     text_bytes: int  # of the text that is scored
-    is_empty: bool  # it has no text, or a side without any
-    is_too_long: bool  # it can be neither cut nor fitted into a row
+    is_empty: bool = False  # it has no text, or a side without any
+    is_too_long: bool = False  # it can be neither cut nor fitted into a row
+    gaps: Sequence[tuple[int, int]] = ()  # the spans of `target` that are not scored, such as a user's later turns
 
 
 Encode = Callable[[Sequence[Example], Sequence[unknown.Tally]], list[Encoded]]
@@ -41,18 +41,19 @@ def write_tokens(
     pair_roles: Sequence[str] | None,
     max_length: int,
     keep_all: bool,
-) -> tuple[Int[np.ndarray, "examples 2"], Summary]:
-    """Writes each example's context and target, and gives their lengths. It works a block at a time, on all cores.
+) -> StoreIndex:
+    """Writes each example's context and target. It works a block at a time, on all cores.
 
     Examples that are empty or too long are counted and left out. `keep_all` keeps the empty and refuses the long.
     """
     tallies = [unknown.Tally(tokenizer), unknown.Tally(tokenizer, targets=True)]
     lengths = []
+    gaps = []
     paired = False
-    examples = empty = too_long = text_bytes = 0
+    examples = empty = too_long = text_bytes = tokens = 0
     with progress_bar("Tokenising", None) as update:
         for block in _blocks(corpus.read()):
-            paired = len(block[0].texts) == 2
+            paired = not _is_document(block[0])
             parts: list[list[int]] = []
             for example, encoded in zip(block, encode(block, tallies), strict=True):
                 if encoded.is_empty and not keep_all:
@@ -60,6 +61,9 @@ def write_tokens(
                 elif not encoded.is_too_long:
                     parts += encoded.context, encoded.target
                     text_bytes += encoded.text_bytes
+                    target_start = tokens + len(encoded.context)
+                    gaps += [(target_start + start, target_start + stop) for start, stop in encoded.gaps]
+                    tokens = target_start + len(encoded.target)
                 elif keep_all:
                     raise InputError(f"{example.where}: longer than the {max_length} tokens that the model takes")
                 else:
@@ -80,14 +84,19 @@ def write_tokens(
             f"{corpus.name} loses most of its {examples:,} examples: {empty:,} are empty or have an empty side, "
             f"and {too_long:,} are longer than data.max_length={max_length} tokens"
         )
-    return np.concatenate(lengths), Summary(paired, text_bytes, empty, too_long, report)
+    summary = Summary(paired, text_bytes, empty, too_long, report)
+    return StoreIndex(np.concatenate(lengths), summary, np.array(gaps, np.int64).reshape(-1, 2))
+
+
+def _is_document(example: Example) -> bool:
+    return len(example.texts) == 1
 
 
 def _blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
     block: list[Example] = []
     characters = 0
     for example in examples:
-        if block and len(example.texts) != len(block[0].texts):
+        if block and _is_document(example) != _is_document(block[0]):
             raise InputError(f"{example.where}: a corpus cannot mix documents and pairs")
         if characters > BLOCK_CHARACTERS and len(block) >= CORES:
             yield block

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,12 +10,14 @@ from hypothesis import strategies as st
 
 from tests.support import small_config, tokenizer
 from transformer_jax.data import packing
+from transformer_jax.data.batches import ShuffledBatches, batch_rows
 from transformer_jax.data.corpus import Corpus, Example, open_corpus
-from transformer_jax.data.dataset import evaluation_dataset, training_dataset
-from transformer_jax.data.masking import Masking
-from transformer_jax.data.stream import batch_rows, step_rows
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import fold
+from transformer_jax.tasks import LanguageModel, Translation, task_class, task_for
+from transformer_jax.tasks.samples import even_sample
+from transformer_jax.tasks.texts import line_number
+from transformer_jax.tasks.tokenizing import Encoded
 from transformer_jax.tools.synthetic import NumberTokenizer
 
 NUMBERS = NumberTokenizer(20)  # its end token is 0, as padding's value is
@@ -23,6 +27,14 @@ sentences = st.lists(st.integers(2, 19), min_size=1, max_size=30)
 def corpus_of(*examples):
     texts = [[" ".join(map(str, ids)) for ids in example] for example in examples]
     return Corpus(repr(texts), lambda: (Example(t, "corpus", line) for line, t in enumerate(texts, 1)))
+
+
+def evaluation_dataset(corpus, config, tokenizer):
+    return task_for(config, tokenizer).evaluation_data(corpus)
+
+
+def training_dataset(corpus, config, tokenizer, max_length, cache):
+    return task_for(config, tokenizer).training_data(corpus, max_length, cache)
 
 
 def whole(dataset):
@@ -73,9 +85,11 @@ def test_only_the_answer_is_scored():
 
 def test_masking_picks_no_special_token_and_keeps_berts_shares():
     batch = whole(evaluation_dataset(corpus_of([[5, 6]]), small_config(kind="encoder"), NUMBERS))
-    assert Masking(1, 20, 1.0)(batch, jnp.zeros(2, jnp.uint32)).weights[0, :5].tolist() == [0, 1, 1, 0, 0]
+    task = task_for(small_config(kind="encoder"), NUMBERS, mask_rate=1.0)
+    assert task.augment(batch, jnp.zeros(2, jnp.uint32)).weights[0, :5].tolist() == [0, 1, 1, 0, 0]
     batch = whole(evaluation_dataset(corpus_of([[5] * 62 * 500]), small_config(kind="encoder"), NUMBERS))
-    masked = Masking(1, 1000, 0.15)(batch, fold(jnp.uint32(0), jnp.arange(501)))
+    task = task_for(small_config(kind="encoder"), NumberTokenizer(1000))
+    masked = task.augment(batch, fold(jnp.uint32(0), jnp.arange(501)))
     chosen = np.asarray(masked.inputs["tokens"])[masked.weights > 0]
     assert (len(chosen) / 31_000, (chosen == 1).mean(), (chosen == 5).mean()) == pytest.approx(
         (0.15, 0.8, 0.1), abs=0.015
@@ -112,7 +126,7 @@ def test_a_tokenizer_larger_than_the_model_is_refused():
 def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path):
     def cached(text, pieces):
         (tmp_path / "a.tsv").write_text(text)
-        corpus = open_corpus(str(tmp_path / "a.tsv"), "encoder-decoder")
+        corpus = open_corpus(str(tmp_path / "a.tsv"), Translation.example_format)
         store = training_dataset(
             corpus, small_config(vocab_size=700), pieces, 64, epath.Path(tmp_path / "tokens")
         ).store
@@ -141,8 +155,69 @@ def test_a_damaged_cache_is_made_again(pattern, damage, tmp_path):
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order():
-    order = np.concatenate([step_rows(3, step, 8, 20) for step in range(1, 6)])
-    assert sorted(order[:20]) == sorted(order[20:]) == list(range(20))
-    assert order[:20].tolist() != order[20:].tolist()
-    assert step_rows(4, 1, 8, 20).tolist() != order[:8].tolist()
+    def order(seed):
+        batches = ShuffledBatches(RowNumbers(), rows=8, seed=seed)
+        assert batches.batch(2, np.array([1, 6])) == batches.batch(2)[1::5]  # a host's rows are part of the whole
+        return [row for step in range(1, 6) for row in batches.batch(step)]
+
+    class RowNumbers:
+        def __len__(self):
+            return 20
+
+        def batch(self, rows):
+            return rows.tolist()
+
+    first, second = order(3)[:20], order(3)[20:]
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert first != second
+    assert order(4)[:8] != first[:8]
     assert [batch_rows(tokens, 256) for tokens in (1, 25_000, 32_768)] == [8, 96, 128]
+
+
+@pytest.mark.parametrize("kind", ["encoder-decoder", "decoder", "encoder"])
+def test_a_prompt_is_framed_as_in_training(kind):
+    task = task_for(small_config(kind=kind, vocab_size=700, start_token=3), tokenizer(mask=kind == "encoder"))
+    text = "The\u00a0girl  buys the lamp. "
+    texts = [text, "Ja."] if task.example_format.takes_pairs else [text]
+    inputs = whole(task.evaluation_data(Corpus("corpus", lambda: iter([Example(texts, "corpus", 1)])))).inputs
+    [prompt] = task.prompts([text], line_number)
+    assert inputs.get("source", inputs.get("tokens"))[0, : len(prompt.tokens)].tolist() == prompt.tokens
+    assert prompt.start_token == (inputs["target"][0, 0] if task.translates else None)
+    assert inputs.keys() == task_class(kind).example_inputs().keys()
+
+
+@given(st.lists(st.lists(sentences, min_size=2, max_size=6), min_size=1, max_size=6))
+def test_a_task_may_score_several_spans_of_an_example(tmp_path_factory, conversations):
+    class Chat(LanguageModel):
+        """Scores every second text."""
+
+        def encode(self, examples, tallies=()):
+            encoded = []
+            for example in examples:
+                context, *turns = self.tokenizer.encode(example.texts)
+                ends = np.cumsum(list(map(len, turns))).tolist()
+                gaps = list(zip(ends[::2], ends[1::2], strict=False))
+                encoded.append(Encoded(context, list(itertools.chain(*turns)), text_bytes=1, gaps=gaps))
+            return encoded
+
+    task = Chat(tokenizer=NUMBERS, max_length=200, vocab_size=20)
+    cache = epath.Path(tmp_path_factory.mktemp("tokens"))
+    expected = sorted(list(itertools.chain(*turns[1::2])) for turns in conversations)
+    for _ in "made", "read from the cache":
+        inputs, labels, weights = whole(task.training_data(corpus_of(*conversations), 200, cache))
+        found = segments(inputs["segment_ids"], labels, weights)
+        assert sorted(list(itertools.compress(*segment)) for segment in found) == expected
+
+
+@given(st.integers(0, 500), st.integers(1, 40))
+def test_a_sample_is_even_and_as_large_as_its_limit_allows(count, limit):
+    sample = even_sample(range(count), limit)
+    stride = next(2**n for n in itertools.count() if len(range(0, count, 2**n)) <= limit)
+    assert sample == list(range(0, count, stride))
+
+
+@pytest.mark.parametrize(("kind", "kept_lines"), [("encoder-decoder", [1, 3]), ("decoder", [1])])
+def test_held_out_pairs_that_training_would_drop_are_not_validated_on(kind, kept_lines):
+    corpus = corpus_of(([2] * 3, [3] * 3), ([], [3]), ([2] * 6, [3]), ([2], [3] * 8))
+    usable = task_for(small_config(kind=kind), NUMBERS).usable_held_out(corpus, max_length=8)
+    assert [example.line for example in usable.read()] == kept_lines
