@@ -15,8 +15,8 @@ from tests.golden.own_models import CORPUS, own_model
 from tests.golden.variants import HERE
 from tests.support import FIXTURES, small_config
 from transformer_jax.data.corpus import Corpus, Example
-from transformer_jax.data.dataset import evaluation_dataset
 from transformer_jax.storage.model_io import export_model, load_model
+from transformer_jax.tasks import task_for
 from transformer_jax.tokenizers import pipelines
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
@@ -50,7 +50,7 @@ def marian(tmp_path_factory):
 def test_sources_are_cleaned_and_targets_keep_their_characters():
     pieces = own_model("marian").tokenizer
     corpus = Corpus("pair", lambda: iter([Example([NOISY, NOISY], "pair", 1)]))
-    store = evaluation_dataset(corpus, small_config(vocab_size=330, max_length=128), pieces).store
+    store = task_for(small_config(vocab_size=330, max_length=128), pieces).evaluation_data(corpus).store
     cut = store.lengths[0, 0]
     assert pieces.decode([store.tokens[:cut], store.tokens[cut:]]) == [CLEAN, NOISY]
 

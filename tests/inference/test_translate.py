@@ -9,10 +9,11 @@ import transformer_jax as tj
 from tests.support import FIXTURES, assert_refused, finish, random_model, resize_pools, small_config, start
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data import demo
-from transformer_jax.inference import score, search
+from transformer_jax.inference import search
 from transformer_jax.inference.model import Model
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tasks.bleu import translation_scores
 from transformer_jax.tools import synthetic
 
 EXPORT = FIXTURES / "format1" / "export"
@@ -173,7 +174,7 @@ def test_evaluate_scores_every_pair_once(model, command, tmp_path):
     (tmp_path / "a.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in pairs))
     scores = json.loads(command("evaluate", EXPORT, tmp_path / "a.tsv", "--json")[1])
     sources, references = zip(*pairs, strict=True)
-    assert scores.items() >= score.translation_scores(model.translate(sources), references).items()
+    assert scores.items() >= translation_scores(model.translate(sources), references).items()
 
     arrays = np.zeros((5, 200, 40), int)
     for row, (source, target) in enumerate(zip(*map(model.tokenizer.encode, (sources, references)), strict=True)):

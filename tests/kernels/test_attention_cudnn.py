@@ -29,6 +29,7 @@ from tests.kernels.attention_reference import (
 )
 from tests.kernels.cudnn_stand_in import pretend_gpu
 from tests.support import random_params, small_config
+from transformer_jax.data.batches import Batch
 from transformer_jax.kernels.attention import cudnn, dot_product_attention, key_ranges
 from transformer_jax.kernels.attention.cudnn import BUILT_IN, DENSE, UNPACKED, Variant, binding, ragged
 from transformer_jax.kernels.attention.ranges import Pattern
@@ -36,6 +37,8 @@ from transformer_jax.kernels.tuning.trials import relative_error
 from transformer_jax.models import build
 from transformer_jax.parallel import sharding
 from transformer_jax.parallel.mesh import make_mesh
+from transformer_jax.tasks import task_for
+from transformer_jax.tools.synthetic import NumberTokenizer
 
 RAGGED = Variant("ragged", 2)
 PACKED = Pattern(causal=True, segments="self")
@@ -204,8 +207,9 @@ def test_a_translator_has_the_same_gradients_through_the_ragged_mode(monkeypatch
         config = small_config(width=32, dtype="bfloat16", attention=attention, **fields)
 
         def loss(params):
-            batch = inputs, tokens[::-1], (IDS != 0).astype(np.float32)
-            return build(config).apply({"params": params}, *batch, 0.1, 0.0, None, method="loss").objective
+            batch = Batch(inputs, tokens[::-1], (IDS != 0).astype(np.float32))
+            task = task_for(config, NumberTokenizer(20), label_smoothing=0.1)
+            return task.loss(build(config), params, batch).objective
 
         leaves = jax.tree.leaves(jit(jax.grad(loss))(random_params(config, scale=0.1)))
         return [np.concatenate([x.ravel() for x in jax.device_get(leaves)])]

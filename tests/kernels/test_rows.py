@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import AxisType
 
 from tests.support import MODERN, random_params, small_config
+from transformer_jax.data.batches import Batch
 from transformer_jax.kernels import mosaic, rows
 from transformer_jax.kernels.attention import interpret
 from transformer_jax.kernels.loss import cross_entropy
@@ -18,6 +19,8 @@ from transformer_jax.kernels.norm import add_norm
 from transformer_jax.kernels.tuning.trials import relative_error
 from transformer_jax.models import build
 from transformer_jax.parallel.mesh import make_mesh
+from transformer_jax.tasks import task_for
+from transformer_jax.tools.synthetic import NumberTokenizer
 
 ON_CPU = jax.default_backend() == "cpu"
 WHY_NOT = mosaic.uninterpretable() if ON_CPU else rows.unsupported(jnp.bfloat16)
@@ -185,8 +188,9 @@ def model_loss(**fields):
 
     def loss(row_kernels, params):
         model = build(small_config(**shape | fields, row_kernels=row_kernels))
-        batch = {"source": tokens, "target": tokens}, tokens[::-1], np.ones((2, 8), np.float32)
-        return model.apply({"params": params}, *batch, 0.1, 0.0, seeds, method="loss").objective
+        batch = Batch({"source": tokens, "target": tokens}, tokens[::-1], np.ones((2, 8), np.float32))
+        task = task_for(model.config, NumberTokenizer(20), label_smoothing=0.1)
+        return task.loss(model, params, batch, seeds).objective
 
     return loss, random_params(small_config(**shape | fields), scale=0.1)
 
