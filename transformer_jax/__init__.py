@@ -16,12 +16,19 @@ if TYPE_CHECKING:
     from transformer_jax.layers.attention import MultiHeadAttention as MultiHeadAttention
     from transformer_jax.layers.block import Block as Block
     from transformer_jax.layers.feed_forward import FeedForward as FeedForward
+    from transformer_jax.layers.layer_inputs import LayerInputs as LayerInputs
+    from transformer_jax.layers.nnx import to_nnx as to_nnx
+    from transformer_jax.layers.positions import rotary_positions as rotary_positions
+    from transformer_jax.layers.positions import segment_positions as segment_positions
     from transformer_jax.layers.positions import sinusoidal_positions as sinusoidal_positions
+    from transformer_jax.layers.visibility import attention_mask as attention_mask
+    from transformer_jax.layers.visibility import attention_weights as attention_weights
     from transformer_jax.models import DecoderOnly as DecoderOnly
     from transformer_jax.models import EncoderDecoder as EncoderDecoder
     from transformer_jax.models import EncoderOnly as EncoderOnly
     from transformer_jax.models import ModelConfig as ModelConfig
     from transformer_jax.tools.pictures.draw import draw_attention as draw_attention
+    from transformer_jax.weights.partitioning import partition_specs as partition_specs
 
 _MODULES = {
     "decoding.beam": ["beam_search"],
@@ -34,7 +41,11 @@ _MODULES = {
     "layers.attention": ["MultiHeadAttention"],
     "layers.block": ["Block"],
     "layers.feed_forward": ["FeedForward"],
-    "layers.positions": ["sinusoidal_positions"],
+    "layers.positions": ["rotary_positions", "segment_positions", "sinusoidal_positions"],
+    "layers.layer_inputs": ["LayerInputs"],
+    "layers.nnx": ["to_nnx"],
+    "layers.visibility": ["attention_mask", "attention_weights"],
+    "weights.partitioning": ["partition_specs"],
     "models": ["DecoderOnly", "EncoderDecoder", "EncoderOnly", "ModelConfig"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

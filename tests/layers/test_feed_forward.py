@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.kernels import h100
-from transformer_jax.layers.feed_forward import ACTIVATIONS
+from transformer_jax.kernels.activations import ACTIVATIONS
 
 PLAIN = {"relu": jax.nn.relu, "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True)}
 

@@ -7,8 +7,9 @@ from flax import linen as nn
 import transformer_jax as tj
 from tests.support import assert_trees_close, random_params, small_config
 from transformer_jax.layers.norm import Norm
-from transformer_jax.layers.positions import Rotation, segment_positions
-from transformer_jax.layers.stack import Stack, unstack
+from transformer_jax.layers.positions import segment_positions
+from transformer_jax.layers.stack import Stack
+from transformer_jax.layers.stacked import unstack
 
 X = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)
 
@@ -46,7 +47,9 @@ def test_rms_norm_keeps_the_mean():
 
 @pytest.mark.parametrize(("position", "cosine"), [(256, -0.040), (257, 0.819), (2049, 0.777)])
 def test_rotary_angles_keep_far_positions_apart_in_bfloat16(position, cosine):
-    turned = Rotation.at(jnp.array([[position]]), 2, 10_000.0)(jnp.array([1, 0], jnp.bfloat16).reshape(1, 1, 1, 2))
+    turned = tj.rotary_positions(jnp.array([[position]]), 2, 10_000.0)(
+        jnp.array([1, 0], jnp.bfloat16).reshape(1, 1, 1, 2)
+    )
     assert float(turned[0, 0, 0, 0]) == pytest.approx(cosine, abs=3e-3)
 
 
@@ -58,7 +61,7 @@ def test_positions_restart_in_each_segment():
 def test_a_block_on_its_own_computes_what_it_does_in_a_model(setting):
     config = small_config(kind="decoder", width=8, heads=2, decoder_layers=1, **setting)
     stack = random_params(config)["decoder"]
-    expected, _ = Stack(config, 1, causal=True).apply({"params": stack}, X)
+    expected = Stack(config, 1, causal=True).apply({"params": stack}, X)
     own = unstack(stack["layers"])[0] | {name: table for name, table in stack.items() if name != "layers"}
     for mask in {"causal": True}, {"ranges": tj.key_ranges(2, 5, 5, causal=True, window=config.window)}:
         np.testing.assert_allclose(tj.Block(config).apply({"params": own}, X, **mask), expected, atol=1e-5)

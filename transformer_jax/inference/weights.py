@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.loss import VOCABULARY_MULTIPLE
-from transformer_jax.layers.stack import unstack
+from transformer_jax.layers.stacked import unstack
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.parallel import sharding
 from transformer_jax.storage.model_io import check_finite

@@ -1,60 +1,49 @@
-"""Multi-head attention."""
+"""Multi-head attention, section 3.2.2 of the paper:
 
-from typing import Any, NamedTuple
+MultiHead(Q, K, V) = Concat(head_1, ..., head_h) W_O,  where head_i = Attention(Q W_Qi, K W_Ki, V W_Vi)
+
+Attention itself, equation 1, is in kernels/attention/dense.py.
+"""
+
+from typing import Unpack
 
 import jax.numpy as jnp
 from flax import linen as nn
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from transformer_jax.kernels.attention import Ranges, attention_weights, dot_product_attention, key_ranges
+from transformer_jax.kernels import xla_hints
+from transformer_jax.kernels.attention import dot_product_attention
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.layers.dense import dense
+from transformer_jax.layers.dropout import seeds_for_call
+from transformer_jax.layers.kv_cache import KV_COLLECTION, KeyValues, LayerCache
 from transformer_jax.layers.positions import Rotation
+from transformer_jax.layers.visibility import Visibility, attention_weights
 from transformer_jax.parallel import sharding
 
-
-class KeyValues(NamedTuple):
-    """Projected keys and values. Heads come first, so that a decoding step reads a cache without transposing it."""
-
-    keys: Float[Array, "batch kv_heads length dim"]
-    values: Float[Array, "batch kv_heads length dim"]
-
-    def write(self, new: "KeyValues", slot: Array | int) -> "KeyValues":
-        parts = (lax.dynamic_update_slice_in_dim(a, b.astype(a.dtype), slot, 2) for a, b in zip(self, new, strict=True))
-        # XLA may otherwise repeat the write for each reader, each time in a copy of the whole cache.
-        return KeyValues(*map(lax.optimization_barrier, parts))
-
-
-def head_size(width: int, heads: int, kv_heads: int | None, head_dim: int | None) -> int:
-    if head_dim is None and width % heads:
-        raise ValueError(f"{heads} heads do not divide a width of {width}: change one, or give head_dim")
-    if heads % (kv_heads or heads):
-        raise ValueError(f"{kv_heads} kv_heads do not divide {heads} heads")
-    return head_dim or width // heads
-
-
-def _weights(
-    q: Array,
-    k: Array,
-    scale: float | None,
-    ranges: Ranges | None = None,
-    mask: Any = None,
-    bias: Any = None,
-    soft_cap: float | None = None,
-    **options: Any,
-) -> Array:
-    ranges = ranges or key_ranges(len(q), q.shape[1], k.shape[1], **options)
-    return attention_weights(q, k, ranges, scale=scale, soft_cap=soft_cap, mask=mask, bias=bias)
+Hidden = Float[Array, "batch length width"]
+Heads = Float[Array, "batch length heads head_dim"]
 
 
 class MultiHeadAttention(nn.Module):
-    """Section 3.2.2: `[batch, length, width]` -> the same shape.
+    """Multi-head attention: `[batch, length, width]` -> the same shape.
 
-    It attends to `memory`, `[batch, keys, any width]`, or else to `x` itself. Further keywords (`causal`, `window`,
-    `segment_ids`, `ranges`, `mask`, `bias`, ...) go to `dot_product_attention`. Fewer `kv_heads` than `heads` gives
-    grouped queries. With `mutable="intermediates"` it also returns its weights, `[batch, heads, queries, keys]`.
+    A subclass can change a step by overriding `project_queries`, `project_keys`, `project_values` or `attend`.
+    With `mutable="intermediates"`, `apply` also returns the attention `weights`, `[batch, heads, queries, keys]`.
+
+    Attributes:
+        width: Of the output: the paper's d_model.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads. Fewer than `heads` gives grouped-query attention.
+        head_dim: The size of a head. The default is `width / heads`.
+        scale: Of the scores. The default is `head_dim ** -0.5`.
+        use_bias: Whether the projections have biases.
+        zero_output: Starts the output projection at zero.
+        dropout_rate: On the attention weights.
+        dtype: Of the matmuls. The parameters are float32.
+        implementation: As in `dot_product_attention`.
+        deterministic: The default for the argument of that name.
     """
 
     width: int = 512
@@ -67,45 +56,105 @@ class MultiHeadAttention(nn.Module):
     dropout_rate: float = 0.0
     dtype: DTypeLike = jnp.float32
     implementation: str = "auto"
+    deterministic: bool | None = None
 
     def setup(self) -> None:
-        self.dim = head_size(self.width, self.heads, self.kv_heads, self.head_dim)
-        self.query = dense(self.heads * self.dim, self.use_bias, self.dtype)
-        self.key = dense((self.kv_heads or self.heads) * self.dim, self.use_bias, self.dtype)
-        self.value = dense((self.kv_heads or self.heads) * self.dim, self.use_bias, self.dtype)
+        self.head_size = head_size(self.width, self.heads, self.kv_heads, self.head_dim)
+        kv_heads = self.kv_heads or self.heads
+        self.query = dense(self.heads * self.head_size, self.use_bias, self.dtype)
+        self.key = dense(kv_heads * self.head_size, self.use_bias, self.dtype)
+        self.value = dense(kv_heads * self.head_size, self.use_bias, self.dtype)
         self.out = dense(self.width, self.use_bias, self.dtype, self.zero_output)
 
     def __call__(
         self,
-        x: Float[Array, "batch length width"],
+        x: Hidden,
         memory: Float[Array, "batch keys _"] | KeyValues | None = None,
         *,
         rotation: Rotation | None = None,
+        cache: LayerCache | None = None,
         dropout_seeds: Seeds | None = None,
-        **visibility: Any,
-    ) -> Float[Array, "batch length width"]:
-        if not isinstance(memory, KeyValues):
-            memory = self.keys_values(x, rotation) if memory is None else self.keys_values(memory)
-        q = self._heads(self.query(x), rotation)
-        k, v = (part.swapaxes(1, 2) for part in memory)
+        deterministic: bool | None = None,
+        **visibility: Unpack[Visibility],
+    ) -> Hidden:
+        """Attends from `x` to `memory`, or else to `x` itself.
+
+        Args:
+            x: `[batch, length, width]`, from which the queries are made.
+            memory: `[batch, keys, any width]`, or its `keys_values`.
+            rotation: Rotary positions for the queries, and for the keys if they come from `x`.
+            cache: While a model decodes, the keys and values of the earlier tokens.
+            dropout_seeds: One for each row, which switch dropout on.
+            deterministic: False switches dropout on, from Flax's "dropout" stream. True switches it off.
+            **visibility: `causal`, `window`, `segment_ids`, `ranges`, `mask`, `bias` and the other keywords of
+                `dot_product_attention` that say which keys a query sees.
+        """
+        if memory is None:
+            keys_values = self.keys_values(xla_hints.with_own_gradient(x), rotation)
+        elif isinstance(memory, KeyValues):
+            keys_values = memory
+        else:
+            keys_values = self.keys_values(memory)
+        if cache is not None:
+            keys_values = cache.extended(keys_values)
+            self.sow(KV_COLLECTION, "keys_values", keys_values)
+
+        queries = self.project_queries(x)
+        if rotation is not None:
+            queries = rotation(queries)
+        keys = keys_values.keys.swapaxes(1, 2)
+        values = keys_values.values.swapaxes(1, 2)
+        seeds = seeds_for_call(self, len(x), dropout_seeds, deterministic) if self.dropout_rate else None
+        heads = self.attend(queries, keys, values, seeds, **visibility)
+
+        concatenated = sharding.constrain(heads, sharding.QUERIES).reshape(*x.shape[:2], -1)
+        return self.out(concatenated)
+
+    def project_queries(self, x: Hidden) -> Heads:
+        """`[batch, length, heads, head_dim]`, before any rotation."""
+        return self._split_heads(self.query(x))
+
+    def project_keys(self, x: Hidden) -> Heads:
+        """`[batch, length, kv_heads, head_dim]`, before any rotation."""
+        return self._split_heads(self.key(x))
+
+    def project_values(self, x: Hidden) -> Heads:
+        """`[batch, length, kv_heads, head_dim]`."""
+        return self._split_heads(self.value(x))
+
+    def keys_values(self, x: Hidden, rotation: Rotation | None = None) -> KeyValues:
+        """The projections of `x` that can be kept from one decoding step to the next."""
+        keys = self.project_keys(x)
+        if rotation is not None:
+            keys = rotation(keys)
+        return KeyValues(keys.swapaxes(1, 2), self.project_values(x).swapaxes(1, 2))
+
+    def attend(
+        self, queries: Heads, keys: Heads, values: Heads, dropout_seeds: Seeds | None, **visibility: Unpack[Visibility]
+    ) -> Heads:
+        """Scaled dot-product attention, for all heads at once."""
         if self.is_mutable_collection("intermediates"):
-            self.sow("intermediates", "weights", _weights(q, k, self.scale, **visibility))
-        y = dot_product_attention(
-            q,
-            k,
-            v,
+            self.sow("intermediates", "weights", attention_weights(queries, keys, scale=self.scale, **visibility))
+        return dot_product_attention(
+            queries,
+            keys,
+            values,
             scale=self.scale,
             dropout_rate=0.0 if dropout_seeds is None else self.dropout_rate,
             dropout_seeds=dropout_seeds,
             implementation=self.implementation,
             **visibility,
         )
-        return self.out(sharding.constrain(y, sharding.QUERIES).reshape(*x.shape[:2], -1))
 
-    def keys_values(self, x: Float[Array, "batch length _"], rotation: Rotation | None = None) -> KeyValues:
-        """The projections of `x` that can be kept from one decoding step to the next."""
-        return KeyValues(self._heads(self.key(x), rotation).swapaxes(1, 2), self._heads(self.value(x)).swapaxes(1, 2))
+    @nn.nowrap
+    def _split_heads(self, x: Hidden) -> Heads:
+        return sharding.constrain(x.reshape(*x.shape[:2], -1, self.head_size), sharding.QUERIES)
 
-    def _heads(self, x: Array, rotation: Rotation | None = None) -> Array:
-        x = sharding.constrain(x.reshape(*x.shape[:2], -1, self.dim), sharding.QUERIES)
-        return x if rotation is None else rotation(x)
+
+def head_size(width: int, heads: int, kv_heads: int | None, head_dim: int | None) -> int:
+    """The size of a head. Raises a ValueError if the numbers do not fit together."""
+    if head_dim is None and width % heads:
+        raise ValueError(f"{heads} heads do not divide a width of {width}: change one, or give head_dim")
+    if heads % (kv_heads or heads):
+        raise ValueError(f"{kv_heads} kv_heads do not divide {heads} heads")
+    return head_dim or width // heads

@@ -1,8 +1,7 @@
-"""One layer of the encoder or the decoder."""
+"""One layer of the encoder or the decoder: a grey box of the paper's Figure 1."""
 
-import math
-from collections.abc import Mapping
-from typing import Any
+import functools
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,122 +9,159 @@ from flax import linen as nn
 from jaxtyping import Array, Float
 
 from transformer_jax.kernels.dropout import Seeds, fold_optional
-from transformer_jax.kernels.norm import add
-from transformer_jax.layers.attention import KeyValues, MultiHeadAttention
+from transformer_jax.layers.add_and_norm import ResidualStream
+from transformer_jax.layers.attention import Hidden, MultiHeadAttention
+from transformer_jax.layers.dropout import seeds_for_call
 from transformer_jax.layers.feed_forward import FeedForward
+from transformer_jax.layers.kv_cache import KeyValues
 from transformer_jax.layers.layer_config import LayerConfig
+from transformer_jax.layers.layer_inputs import LayerInputs
 from transformer_jax.layers.norm import Norm
-from transformer_jax.layers.positions import Rotation, relative_bias
+from transformer_jax.layers.positions import Rotation, relative_bias, rotary_positions
+from transformer_jax.layers.sublayers import ModuleClass, build_attention, build_feed_forward, call_sublayer
+from transformer_jax.layers.visibility import Visibility
 
 REMAT_POLICIES = {"products": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 
+# Each dropout folds its number into the layer's seeds. The numbers stay, so that stored runs resume with their masks.
+SELF_WEIGHTS, SELF_OUTPUT, CROSS_WEIGHTS, CROSS_OUTPUT, FEED_FORWARD_OUTPUT, FEED_FORWARD_INSIDE = range(6)
+
 
 class Block(nn.Module):
-    """Section 3.1: self-attention, attention to `memory` if there is one, and the feed-forward network.
+    """A Transformer layer (section 3.1): self-attention, attention to a memory if there is one, and feed-forward.
 
-    `[batch, length, width]` -> the same shape. `config` is a `ModelConfig`. Keywords such as `causal` and
-    `segment_ids` go to the self-attention, and those in the dict `memory_visibility` to the cross-attention.
-    Rotary and relative positions act in the block; sinusoidal and learned ones are for the caller to add to its input.
-    Of a `window_pattern`, a block on its own takes the first letter.
+    `[batch, length, width]` -> the same shape. Rotary and relative positions act in the block. Sinusoidal and learned
+    ones are for the caller to add to its input. Of a `window_pattern`, a block on its own takes the first letter.
+
+    Attributes:
+        config: A `ModelConfig`.
+        attention: The class of both attention sublayers. It is built with those fields of `MultiHeadAttention` that
+            it has, or with `config` if it has that field, and is called as `MultiHeadAttention` is.
+        feed_forward: The class of the feed-forward sublayer. It is built likewise, and is called with `x`.
+            Either is also called with `is_token`, `dropout_seeds` and `deterministic`, if it has such a parameter.
+        deterministic: The default for the argument of that name.
     """
 
     config: LayerConfig
+    attention: ModuleClass = MultiHeadAttention
+    feed_forward: ModuleClass = FeedForward
+    deterministic: bool | None = None
 
     def setup(self) -> None:
-        c = self.config
-        shared: dict[str, Any] = {"use_bias": c.use_bias, "zero_output": c.zero_outputs, "dtype": c.compute_dtype}
-        self.attention, self.cross_attention = (
-            MultiHeadAttention(
-                c.width,
-                c.heads,
-                c.kv_heads,
-                c.head_dim,
-                c.attention_scale,
-                dropout_rate=c.attention_dropout,
-                implementation=c.attention,
-                **shared,
-            )
-            for _ in range(2)
-        )
-        self.feed_forward = FeedForward(c.width, c.ff_width, c.activation, c.gated, **shared)
-        self.attention_norm, self.cross_attention_norm, self.feed_forward_norm = (
-            Norm(c.norm, c.norm_epsilon, c.row_kernels) for _ in range(3)
-        )
+        config = self.config
+        self.self_attention = build_attention(self.attention, config, name="attention")
+        self.cross_attention = build_attention(self.attention, config, name="cross_attention")
+        self.feed_forward_network = build_feed_forward(self.feed_forward, config, name="feed_forward")
+        self.attention_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
+        self.cross_attention_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
+        self.feed_forward_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
+
+    def layer(self, x: Hidden, inputs: LayerInputs) -> Hidden:
+        """The sublayers, each inside its Add & Norm."""
+        seeds = functools.partial(fold_optional, inputs.dropout_seeds)
+        call = functools.partial(call_sublayer, is_token=inputs.is_token)
+
+        def self_attention(x: Hidden) -> Hidden:
+            keywords = {"rotation": inputs.rotation, "cache": inputs.cache, **inputs.visibility}
+            return call(self.self_attention, x, seeds=seeds(SELF_WEIGHTS), **keywords)
+
+        def cross_attention(x: Hidden) -> Hidden:
+            keywords = inputs.memory_visibility or {}
+            return call(self.cross_attention, x, inputs.memory, seeds=seeds(CROSS_WEIGHTS), **keywords)
+
+        def feed_forward(x: Hidden) -> Hidden:
+            return call(self.feed_forward_network, x, seeds=seeds(FEED_FORWARD_INSIDE))
+
+        stream = ResidualStream(x, self.config.pre_norm, self.config.dropout)
+        stream = stream.add_and_norm(self_attention, self.attention_norm, seeds(SELF_OUTPUT))
+        if inputs.memory is not None:
+            stream = stream.add_and_norm(cross_attention, self.cross_attention_norm, seeds(CROSS_OUTPUT))
+        stream = stream.add_and_norm(feed_forward, self.feed_forward_norm, seeds(FEED_FORWARD_OUTPUT))
+        return stream.output()
 
     @nn.compact
     def __call__(
         self,
-        x: Float[Array, "batch length width"],
+        x: Hidden,
         memory: Float[Array, "batch keys width"] | None = None,
-        **options: Any,
-    ) -> Float[Array, "batch length width"]:
-        """The block on its own. It does here what a `Stack` does once for all its layers."""
-        c, index = self.config, jnp.arange(x.shape[1])[None]
-        ranges = options.get("ranges")
-        if c.positions == "rope" and options.get("rotation") is None:
-            options["rotation"] = Rotation.at(index, c.head_size, c.rope_base)
-        if c.positions == "relative":
-            table = self.param("relative_bias", nn.initializers.zeros, (c.relative_buckets, c.heads))
-            causal = options.get("causal", False) if ranges is None else ranges.pattern.causal
-            bias = relative_bias(jnp.asarray(table), index[:, None] - index[..., None], c.relative_max_distance, causal)
-            options["bias"] = bias if options.get("bias") is None else bias + options["bias"]
-        (window,) = c.layer_windows(1)
-        if window and ranges is None:
-            options["window"] = window if options.get("window") is None else min(window, options["window"])
-        elif window and ranges and min(ranges.pattern.window or math.inf, x.shape[1]) > window:
-            raise ValueError(f"the config has window={window}, so give that to key_ranges too")
-
-        def layer(block: Block, x: Array, memory: Array | None) -> Array:
-            return block.with_cache(x, memory, **options)[0]
-
-        return (layer if c.remat == "none" else nn.remat(layer, policy=REMAT_POLICIES[c.remat]))(self, x, memory)
-
-    def with_cache(
-        self,
-        x: Float[Array, "batch length width"],
-        memory: Float[Array, "batch keys width"] | KeyValues | None = None,
         *,
-        cache: KeyValues | None = None,
-        slot: Array | int = 0,
+        inputs: LayerInputs | None = None,
         rotation: Rotation | None = None,
-        memory_visibility: Mapping[str, Any] | None = None,
+        memory_visibility: Visibility | None = None,
         dropout_seeds: Seeds | None = None,
-        **visibility: Any,
-    ) -> tuple[Float[Array, "batch length width"], KeyValues]:
-        """The layer's output, and the keys and values it attended to: those of `x`, put in `cache` if one is given."""
-        seeds = [fold_optional(dropout_seeds, site) for site in range(5)]
-        second_norm = self.feed_forward_norm if memory is None else self.cross_attention_norm
+        deterministic: bool | None = None,
+        **visibility: Unpack[Visibility],
+    ) -> Hidden:
+        """Runs the layer.
 
-        x, y = self.attention_norm.of_sum(x) if self.config.pre_norm else (x, x)
-        # The copy is free. It regroups the sum of y's gradients, so that XLA can make the additions inside products.
-        seen = self.attention.keys_values(jnp.copy(y), rotation)
-        seen = seen if cache is None else cache.write(seen, slot)
-        y = self.attention(y, seen, rotation=rotation, dropout_seeds=seeds[0], **visibility)
-        x, y = self._add_and_norm(x, y, seeds[1], post=self.attention_norm, pre=second_norm)
+        Args:
+            x: `[batch, length, width]`.
+            memory: `[batch, keys, width]`, for the cross-attention.
+            inputs: What one of our models has made ready for this layer. It stands for all the other arguments.
+            rotation: Rotary positions, in place of those that count from the row's start.
+            memory_visibility: A dict of keywords for the cross-attention.
+            dropout_seeds: One for each row, which switch dropout on.
+            deterministic: False switches dropout on, from Flax's "dropout" stream. True switches it off.
+            **visibility: Keywords for the self-attention, such as `causal` and `segment_ids`.
+        """
+        if inputs is not None:
+            others = memory, rotation, memory_visibility, dropout_seeds, deterministic
+            if visibility or any(argument is not None for argument in others):
+                raise ValueError("`inputs` stands for a block's other arguments: change them with `inputs._replace`")
+            return self.layer(x, inputs)
 
-        if memory is not None:
-            y = self.cross_attention(y, memory, dropout_seeds=seeds[2], **(memory_visibility or {}))
-            x, y = self._add_and_norm(x, y, seeds[3], post=self.cross_attention_norm, pre=self.feed_forward_norm)
+        # On its own, a block does here what a `Stack` does once for all its layers.
+        config = self.config
+        if rotation is None and config.positions == "rope":
+            rotation = rotary_positions(jnp.arange(x.shape[1])[None], config.head_size, config.rope_base)
+        if config.positions == "relative":
+            visibility = self._with_relative_bias(visibility, x.shape[1])
+        own_inputs = LayerInputs(
+            visibility=_with_window(visibility, config.layer_windows(1)[0], x.shape[1]),
+            is_token=_is_token(x, visibility),
+            rotation=rotation,
+            memory_visibility=memory_visibility,
+            dropout_seeds=seeds_for_call(self, len(x), dropout_seeds, deterministic),
+        )
 
-        x, _ = self._add_and_norm(x, self.feed_forward(y), seeds[4], post=self.feed_forward_norm, pre=None)
-        return x, seen
+        def run(block: Block, x: Hidden, memory: Array | None) -> Hidden:
+            return block.layer(x, own_inputs._replace(memory=memory))
+
+        if config.remat == "none":
+            return run(self, x, memory)
+        return nn.remat(run, policy=REMAT_POLICIES[config.remat])(self, x, memory)
 
     def memory_keys_values(self, memory: Float[Array, "batch keys width"]) -> KeyValues:
+        """The cross-attention's projections of `memory`, which stay the same while a translation is decoded."""
         return self.cross_attention.keys_values(memory)
 
-    def _add_and_norm(
-        self, x: Array, branch: Array, seeds: Seeds | None, post: Norm, pre: Norm | None
-    ) -> tuple[Array, Array]:
-        """Figure 1's "Add & Norm": the new x, and the input of the next sublayer.
+    @nn.nowrap
+    def _with_relative_bias(self, visibility: Visibility, length: int) -> Visibility:
+        config = self.config
+        table = self.param("relative_bias", nn.initializers.zeros, (config.relative_buckets, config.heads))
+        ranges = visibility.get("ranges")
+        causal = visibility.get("causal", False) if ranges is None else ranges.pattern.causal
+        positions = jnp.arange(length)[None]
+        bias = relative_bias(jnp.asarray(table), positions, positions, config.relative_max_distance, causal)
+        if (given := visibility.get("bias")) is not None:
+            bias += given
+        return {**visibility, "bias": bias}
 
-        Post-LN, the paper's, is norm(x + dropout(f(x))). Pre-LN is x + dropout(f(norm(x))), so there the norm that
-        follows a sum is the next sublayer's, `pre`.
-        """
-        rate = self.config.dropout
-        if not self.config.pre_norm:
-            _, x = post.of_sum(x, branch, seeds, rate)
-            return x, x
-        if pre is None:
-            x = add(x, branch, seeds, rate)
-            return x, x
-        return pre.of_sum(x, branch, seeds, rate)
+
+def _with_window(visibility: Visibility, window: int | None, length: int) -> Visibility:
+    """The caller's keywords, with the config's window on top of any that they hold."""
+    if window is None:
+        return visibility
+    ranges = visibility.get("ranges")
+    if ranges is None:
+        given = visibility.get("window")
+        return {**visibility, "window": window if given is None else min(window, given)}
+    if min(ranges.pattern.window or length, length) > window:
+        raise ValueError(f"the config has window={window}, so give that to key_ranges too")
+    return visibility
+
+
+def _is_token(x: Hidden, visibility: Visibility) -> Array:
+    ranges = visibility.get("ranges")
+    segment_ids = visibility.get("segment_ids") if ranges is None else ranges.segment_ids
+    return jnp.ones(x.shape[:2], bool) if segment_ids is None else jnp.asarray(segment_ids) != 0

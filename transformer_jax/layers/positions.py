@@ -1,4 +1,11 @@
-"""Ways to tell attention where a token stands."""
+"""Ways to tell attention where a token stands. The paper's positional encoding, of section 3.5, is
+
+PE(pos, 2i) = sin(pos / 10000 ** (2i / width))
+PE(pos, 2i + 1) = cos(pos / 10000 ** (2i / width))
+
+Rotary positions (Su et al., 2021) turn the queries and keys by the same angles instead, and T5's relative positions
+(Raffel et al., 2020) add a learned bias to the attention scores.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,73 +16,98 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-
-def segment_positions(segment_ids: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
-    """Each token's index within its segment. Padding is at 0."""
-    index = jnp.arange(segment_ids.shape[1])
-    starts = segment_ids != jnp.pad(segment_ids[:, :-1], ((0, 0), (1, 0)))
-    return jnp.where(segment_ids == 0, 0, index - lax.cummax(jnp.where(starts, index, 0), axis=1))
-
-
-def _angles(positions: Int[ArrayLike, "..."], width: int, base: float) -> Float[Array, "... half"]:
-    # An elementwise float32 product: a matrix product would round to TF32 or bfloat16 and merge positions.
-    frequencies = (base ** (-np.arange(0, width, 2) / width)).astype(np.float32)
-    return jnp.asarray(positions, jnp.float32)[..., None] * frequencies
+from transformer_jax.kernels import xla_hints
 
 
 def sinusoidal_positions(positions: Int[ArrayLike, "..."], width: int) -> Float[Array, "... width"]:
-    """Section 3.5: sines on the even columns and cosines on the odd ones. `[...]` -> `[..., width]`, float32."""
+    """The paper's positional encoding, to add to embeddings: `[...]` -> `[..., width]`, float32."""
     angles = _angles(positions, width, 10_000.0)
-    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*angles.shape[:-1], -1)[..., :width]
+    interleaved = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*angles.shape[:-1], -1)
+    return interleaved[..., :width]
+
+
+def _angles(positions: Int[ArrayLike, "..."], width: int, base: float) -> Float[Array, "... half"]:
+    frequencies = (base ** (-np.arange(0, width, 2) / width)).astype(np.float32)
+    # An elementwise float32 product: a matmul would round to TF32 or bfloat16, and merge positions.
+    return jnp.asarray(positions, jnp.float32)[..., None] * frequencies
+
+
+def segment_positions(segment_ids: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
+    """Each token's position within its own segment of a packed row, `[batch, length]`. Padding is at 0."""
+    index = jnp.arange(segment_ids.shape[1])
+    starts_segment = segment_ids != jnp.pad(segment_ids[:, :-1], ((0, 0), (1, 0)))
+    segment_start = lax.cummax(jnp.where(starts_segment, index, 0), axis=1)
+    return jnp.where(segment_ids == 0, 0, index - segment_start)
 
 
 class Rotation(NamedTuple):
-    """Rotary positions (RoPE). Column i turns with column i + head_dim / 2."""
+    """Rotary positions (RoPE), made by `rotary_positions`. Call it on queries or keys, to turn them.
+
+    `[batch, length, heads, head_dim]` -> the same shape. Column i turns with column i + head_dim / 2.
+    """
 
     cos: Float[Array, "batch length 1 half"]
     sin: Float[Array, "batch length 1 half"]
-
-    @classmethod
-    def at(cls, positions: Int[Array, "batch length"], head_dim: int, base: float) -> "Rotation":
-        angles = _angles(positions, head_dim, base)[..., None, :]
-        # XLA would otherwise compute these again for every head of every layer.
-        return cls(*lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles))))
 
     def __call__(self, x: Float[Array, "batch length heads dim"]) -> Float[Array, "batch length heads dim"]:
         a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
         return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin], axis=-1).astype(x.dtype)
 
 
+def rotary_positions(positions: Int[ArrayLike, "#batch length"], head_dim: int, base: float = 10_000.0) -> Rotation:
+    """Rotary positions (RoPE) for tokens at `positions`, `[batch, length]` or `[length]`.
+
+    Give the result to `MultiHeadAttention` or `Block` as `rotation`, or call it on your own queries and keys,
+    `[batch, length, heads, head_dim]`.
+    """
+    if head_dim % 2:
+        raise ValueError(f"rotary positions need an even head size, not {head_dim}")
+    angles = _angles(positions, head_dim, base)[..., None, :]
+    # Every head of every layer reads these.
+    return xla_hints.computed_once(Rotation(jnp.cos(angles), jnp.sin(angles)))
+
+
 def relative_bias(
-    table: Float[Array, "buckets heads"], offsets: Int[Array, "batch queries keys"], max_distance: int, causal: bool
+    table: Float[Array, "buckets heads"],
+    query_positions: Int[Array, "#batch queries"],
+    key_positions: Int[Array, "#batch keys"],
+    max_distance: int,
+    causal: bool,
 ) -> Float[Array, "batch heads queries keys"]:
-    """T5's bias on the scores: the table's row for the bucket of each key position minus query position."""
+    """T5's bias on the attention scores: the table's row for the bucket of each distance from a query to a key."""
 
     def by_index(table: Array, buckets: Array) -> Array:
         return jnp.moveaxis(table[buckets], -1, 1)
 
     @jax.checkpoint  # the one-hot array is cheaper to make again than to keep
-    def by_product(table: Array, buckets: Array) -> Array:
+    def by_matmul(table: Array, buckets: Array) -> Array:
         one_hot = jax.nn.one_hot(buckets, len(table), dtype=table.dtype, axis=1)
         return jnp.einsum("nh,bnqk->bhqk", table, one_hot, precision=lax.Precision.HIGHEST)
 
+    offsets = key_positions[:, None, :] - query_positions[:, :, None]
     buckets = relative_buckets(offsets, len(table), max_distance, causal)
     # A TPU is slow to gather single elements, and slower to scatter their gradients.
-    return lax.platform_dependent(table, buckets, tpu=by_product, default=by_index)
+    return lax.platform_dependent(table, buckets, tpu=by_matmul, default=by_index)
 
 
 def relative_buckets(offsets: Int[Array, "..."], buckets: int, max_distance: int, causal: bool) -> Int[Array, "..."]:
-    """T5's buckets for key position minus query position: exact when near, logarithmic when far."""
+    """T5's buckets for key position minus query position: one for each near distance, and logarithmic when far."""
     if causal:
-        first, distance = jnp.zeros_like(offsets), jnp.maximum(-offsets, 0)
-    else:
+        first_bucket = jnp.zeros_like(offsets)
+        distance = jnp.maximum(-offsets, 0)
+    else:  # half of the buckets are for the keys after the query
         buckets //= 2
-        first, distance = (offsets > 0) * buckets, jnp.abs(offsets)
-    exact = buckets // 2
-    # Worked out on the host, so that no device's logarithm moves a bucket's edge.
-    far = [
-        exact + int(math.log(d / exact) / math.log(max_distance / exact) * (buckets - exact) + 1e-9)
-        for d in range(exact, max_distance + 1)
+        first_bucket = (offsets > 0) * buckets
+        distance = jnp.abs(offsets)
+    edges = _bucket_edges(buckets, max_distance)
+    return first_bucket + jnp.searchsorted(edges, distance, side="right", method="compare_all")
+
+
+def _bucket_edges(buckets: int, max_distance: int) -> Int[np.ndarray, " buckets-1"]:
+    """The least distance in each bucket but the first. It is worked out on the host, so that no device moves one."""
+    near = buckets // 2
+    far_buckets = [
+        near + int(math.log(distance / near) / math.log(max_distance / near) * (buckets - near) + 1e-9)
+        for distance in range(near, max_distance + 1)
     ]
-    edges = np.searchsorted([*range(exact), *far], range(1, buckets))  # the least distance in each bucket but the first
-    return first + jnp.searchsorted(edges, distance, side="right", method="compare_all")
+    return np.searchsorted([*range(near), *far_buckets], range(1, buckets))

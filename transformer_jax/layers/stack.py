@@ -1,172 +1,242 @@
-"""N identical layers, with their parameters stacked along a leading axis."""
+"""The encoder and decoder stacks (section 3.1): N layers of one shape."""
 
 import dataclasses
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jax import lax
+from flax import traverse_util
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from transformer_jax.kernels.attention import key_ranges
+from transformer_jax.kernels import xla_hints
+from transformer_jax.kernels.attention import Ranges, key_ranges
 from transformer_jax.kernels.dropout import Seeds, fold_optional
-from transformer_jax.layers.attention import KeyValues
-from transformer_jax.layers.block import REMAT_POLICIES, Block
-from transformer_jax.layers.kv_cache import KVCache
+from transformer_jax.layers import stacked
+from transformer_jax.layers.attention import Hidden
+from transformer_jax.layers.block import Block
+from transformer_jax.layers.kv_cache import KeyValues, KVCache, LayerCache
 from transformer_jax.layers.layer_config import LayerConfig
+from transformer_jax.layers.layer_inputs import LayerInputs, LayerOutputs
 from transformer_jax.layers.norm import Norm
-from transformer_jax.layers.positions import Rotation, relative_bias, segment_positions
+from transformer_jax.layers.positions import Rotation, relative_bias, rotary_positions, segment_positions
+from transformer_jax.layers.sublayers import ModuleClass
+from transformer_jax.layers.visibility import Visibility
 
-
-def unstack(layers: PyTree) -> tuple[PyTree, ...]:
-    """One tree per layer. A `Stack` takes its parameters in this form too, which spares a decoding loop the slicing."""
-    if isinstance(layers, tuple):
-        return layers
-    leaves, structure = jax.tree.flatten(layers)
-    parts = (jnp.unstack(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
-    return tuple(jax.tree.unflatten(structure, layer) for layer in zip(*parts, strict=True))
-
-
-# Under jit, a layer is traced once however deep the stack is.
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply_layer(config: LayerConfig, record: bool, params: PyTree, x: Array, options: dict[str, Any]) -> Any:
-    def layer(params: PyTree, x: Array, options: dict[str, Any]) -> Any:
-        mutable = ["intermediates"] if record else []
-        block = Block(config, parent=None)
-        (x, seen), recorded = block.apply({"params": params}, x, **options, method="with_cache", mutable=mutable)
-        return x, (seen, recorded.get("intermediates"))
-
-    if config.remat != "none":
-        layer = jax.checkpoint(layer, policy=REMAT_POLICIES[config.remat])
-    return layer(params, x, options)
+SegmentIds = Int[Array, "batch length"]
+Memory = Float[Array, "batch keys width"]
 
 
 class Stack(nn.Module):
-    """An encoder, or with `causal=True` a decoder. `cross=True` adds attention to a memory."""
+    """An encoder, or with `causal=True` a decoder: `[batch, length, width]` -> the same shape.
+
+    The layers' parameters are stacked along a leading axis, under "layers", and so is whatever the layers sow.
+    Masks and positions are made once, for all of them.
+    """
 
     config: LayerConfig
     depth: int
     causal: bool = False
-    cross: bool = False
+    cross: bool = False  # whether each layer also attends to a memory
+    block: ModuleClass = Block
 
     def setup(self) -> None:
-        c = self.config
+        config = self.config
+        self.runner = _runner(self.block, config)
+        # For a few tokens, which gain nothing from the fused kernels, and for the dense mask of a decoding step.
+        self.plain_runner = _runner(self.block, dataclasses.replace(config, attention="xla", scan_layers=False))
         self.layer_params = self.variable("params", "layers", self._initial_layers).value
-        if c.pre_norm:
-            self.final_norm = Norm(c.norm, c.norm_epsilon, c.row_kernels)
-        if c.positions == "relative":
-            self.relative_bias = self.param("relative_bias", nn.initializers.zeros, (c.relative_buckets, c.heads))
+        if config.pre_norm:
+            self.final_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
+        if config.positions == "relative":
+            shape = config.relative_buckets, config.heads
+            self.relative_bias = self.param("relative_bias", nn.initializers.zeros, shape)
 
     def __call__(
         self,
-        x: Float[Array, "batch length width"],
-        segment_ids: Int[Array, "batch length"] | None = None,
-        memory: Float[Array, "batch keys width"] | None = None,
+        x: Hidden,
+        segment_ids: SegmentIds | None = None,
+        memory: Memory | None = None,
         memory_segment_ids: Int[Array, "batch keys"] | None = None,
         dropout_seeds: Seeds | None = None,
-    ) -> tuple[Float[Array, "batch length width"], tuple[KeyValues, ...]]:
-        """Whole sequences at once, on the fused path. Also returns each layer's keys and values."""
-        (batch, length, _), index = x.shape, jnp.arange(x.shape[1])[None]
-        shared = self._position_options(index if segment_ids is None else segment_positions(segment_ids), index, index)
+    ) -> Hidden:
+        """Runs whole sequences at once, on the fused attention."""
+        layers = self._sequence_inputs(x, segment_ids)
         if memory is not None:
-            ids: dict[str, Any] = {"segment_ids": segment_ids, "kv_segment_ids": memory_segment_ids}
-            if segment_ids is not None and memory_segment_ids is None:
-                ids["kv_segment_ids"] = jnp.ones(memory.shape[:2], jnp.int32)
-            shared |= {
-                "memory": memory,
-                "memory_visibility": {"ranges": key_ranges(batch, length, memory.shape[1], **ids)},
-            }
+            visibility: Visibility = {"ranges": _memory_ranges(x, segment_ids, memory, memory_segment_ids)}
+            layers = [inputs._replace(memory=memory, memory_visibility=visibility) for inputs in layers]
+        layers = [inputs._replace(dropout_seeds=fold_optional(dropout_seeds, i)) for i, inputs in enumerate(layers)]
+        return self._final(self._run(self.runner, x, layers))
+
+    def prefill(self, x: Hidden, lengths: Int[Array, " batch"], steps: int) -> tuple[Hidden, KVCache]:
+        """Runs prompts that are padded at the end. Also returns their KV cache, with room for `steps` more tokens."""
+        batch, length, _ = x.shape
+        slots = jnp.broadcast_to(jnp.arange(length + steps), (batch, length + steps))
+        visible = slots < lengths[:, None]
+        layers = self._sequence_inputs(x, visible[:, :length].astype(jnp.int32))
+        outputs = self._run(self.runner, x, [inputs._replace(cache=LayerCache()) for inputs in layers])
+        prompts = _keys_values(outputs)
+        cache = KVCache(
+            layers=tuple(self._empty_like(prompt, length + steps).write(prompt, 0) for prompt in prompts),
+            visible=visible[:, None],
+            slot_positions=slots,
+            position=lengths,
+            next_slot=jnp.int32(length),
+        )
+        return self._final(outputs), cache
+
+    def start(self, memory: Memory, memory_visible: Bool[Array, "batch keys"], beams: int, steps: int) -> KVCache:
+        """The KV cache of a decoder that has seen only its memory, with room for `steps` tokens in each beam."""
+        projected: Any = tuple(
+            self.runner.block.apply({"params": params}, memory, method="memory_keys_values")
+            for params in stacked.unstack(self.layer_params)
+        )
+        batch = len(memory)
+        slots = steps * beams
+        empty = self._empty_like(projected[0], slots)
+        return KVCache(
+            layers=(empty,) * self.depth,
+            visible=jnp.zeros((batch, beams, slots), bool),
+            slot_positions=jnp.zeros((batch, slots), jnp.int32),
+            position=jnp.zeros(batch, jnp.int32),
+            next_slot=jnp.int32(0),
+            memory=jax.tree.map(lambda x: x.astype(empty.keys.dtype), projected),
+            memory_visible=memory_visible,
+        )
+
+    def step(
+        self, x: Float[Array, "batch beams width"], cache: KVCache
+    ) -> tuple[Float[Array, "batch beams width"], KVCache]:
+        """Runs one more token in each beam. The beams of a row are simply its queries. A full row gives NaN."""
+        position = cache.position[:, None]
+        is_full = cache.is_full()
+        slot = cache.next_slot
+        cache = cache.claim_slots()
+
+        rotation = self._rotation(position)
+        bias = self._position_bias(position, cache.slot_positions)
+        memory_mask = None if cache.memory_visible is None else cache.memory_visible[:, None, None]
+        layers = []
+        for index, window in enumerate(self.config.layer_windows(self.depth)):
+            mask = cache.visible
+            if window:
+                mask &= (position - cache.slot_positions < window)[:, None]
+            inputs = LayerInputs(
+                visibility={"mask": mask[:, None], **bias},
+                is_token=jnp.ones(x.shape[:2], bool),
+                rotation=rotation,
+                memory=None if cache.memory is None else cache.memory[index],
+                memory_visibility={"mask": memory_mask},
+                cache=LayerCache(cache.layers[index], slot),
+            )
+            layers.append(inputs)
+
+        outputs = self._run(self.plain_runner, x, layers)
+        x = jnp.where(is_full[:, None, None], jnp.nan, self._final(outputs))
+        return x, cache._replace(layers=_keys_values(outputs))
+
+    @nn.nowrap
+    def _run(self, runner: stacked.LayerRunner, x: Hidden, layers: Sequence[LayerInputs]) -> list[LayerOutputs]:
+        runner = dataclasses.replace(runner, records_intermediates=self.is_mutable_collection("intermediates"))
+        outputs = runner.run_all(self.layer_params, x, layers, [self._layer_rngs() for _ in layers], self.path)
+        if runner.records_intermediates:
+            self.sow("intermediates", "hidden_states", jnp.stack([layer.x for layer in outputs]))
+        for collection in filter(self.is_mutable_collection, outputs[0].sown):
+            sown = stacked.stack([layer.sown[collection] for layer in outputs])
+            self.sow(collection, "layers", sown, reduce_fn=_appended, init_fn=dict)
+        return outputs
+
+    @nn.nowrap
+    def _final(self, outputs: Sequence[LayerOutputs]) -> Hidden:
+        """The stack's output. Under Pre-LN, the last layer's still needs a norm."""
+        if not self.config.pre_norm:
+            return outputs[-1].x
+        _, normalized = self.final_norm.add_and_normalize(outputs[-1].x)
+        return normalized
+
+    @nn.nowrap
+    def _sequence_inputs(self, x: Hidden, segment_ids: SegmentIds | None) -> list[LayerInputs]:
+        """Each layer's mask and positions for whole sequences."""
+        batch, length, _ = x.shape
+        index = jnp.arange(length)[None]
+        rotation = self._rotation(index if segment_ids is None else segment_positions(segment_ids))
+        bias = self._position_bias(index, index)
+        is_token = jnp.ones((batch, length), bool) if segment_ids is None else segment_ids != 0
+
         windows = self.config.layer_windows(self.depth)
         ranges = {
             window: key_ranges(batch, length, length, causal=self.causal, window=window, segment_ids=segment_ids)
             for window in dict.fromkeys(windows)
         }
         if self.config.scan_layers and len(ranges) > 1:  # one traced layer serves every window
-            ranges = {window: r._replace(pattern=ranges[None].as_irregular().pattern) for window, r in ranges.items()}
-        own = [{"ranges": ranges[w], "dropout_seeds": fold_optional(dropout_seeds, i)} for i, w in enumerate(windows)]
-        return self._run(self.config, x, shared, own)
+            pattern = ranges[None].as_irregular().pattern
+            ranges = {window: each._replace(pattern=pattern) for window, each in ranges.items()}
+        return [LayerInputs({"ranges": ranges[window], **bias}, is_token, rotation) for window in windows]
 
-    def start(
-        self,
-        batch: int,
-        beams: int,
-        steps: int,
-        memory: Float[Array, "batch keys width"] | None = None,
-        memory_visible: Bool[Array, "batch keys"] | None = None,
-    ) -> KVCache:
-        """An empty cache with room for `steps` tokens in each beam."""
-        c, slots = self.config, steps * beams
-        # On a CPU, older XLA would convert a narrower cache, all of it, at every step.
-        converts = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11, 2)
-        dtype = jnp.float32 if converts else c.compute_dtype
-        empty = jnp.zeros((batch, c.kv_heads or c.heads, slots, c.head_size), dtype)
-        cache = KVCache(
-            layers=(KeyValues(empty, empty),) * self.depth,
-            visible=jnp.zeros((batch, beams, slots), bool),
-            slot_positions=jnp.zeros((batch, slots), jnp.int32),
-            position=jnp.zeros(batch, jnp.int32),
-            next_slot=jnp.int32(0),
-        )
-        if memory is None:
-            return cache
-        project: Any = functools.partial(Block(c, parent=None).apply, method="memory_keys_values")
-        projected = tuple(project({"params": params}, memory) for params in unstack(self.layer_params))
-        return cache._replace(memory=jax.tree.map(lambda x: x.astype(dtype), projected), memory_visible=memory_visible)
+    @nn.nowrap
+    def _rotation(self, positions: Int[Array, "#batch length"]) -> Rotation | None:
+        config = self.config
+        return rotary_positions(positions, config.head_size, config.rope_base) if config.positions == "rope" else None
 
-    def step(
-        self, x: Float[Array, "batch beams width"], cache: KVCache
-    ) -> tuple[Float[Array, "batch beams width"], KVCache]:
-        """One more token in each beam. The beams of a row are simply its queries. A row with no room left gives NaN."""
-        position, full = cache.position[:, None], cache.is_full()
-        cache, slot = cache.claim_slots()
-        shared = self._position_options(position, position, cache.slot_positions) | {"slot": slot}
-        if cache.memory_visible is not None:
-            shared["memory_visibility"] = {"mask": cache.memory_visible[:, None, None]}
-        own = []
-        for i, window in enumerate(self.config.layer_windows(self.depth)):
-            mask = cache.visible & (position - cache.slot_positions < window)[:, None] if window else cache.visible
-            own.append({"mask": mask[:, None], "cache": cache.layers[i], "memory": cache.memory and cache.memory[i]})
-        # The fused kernels take no dense mask, and a few queries would gain nothing from them.
-        x, layers = self._run(dataclasses.replace(self.config, attention="xla", scan_layers=False), x, shared, own)
-        return jnp.where(full[:, None, None], jnp.nan, x), cache._replace(layers=layers)
+    @nn.nowrap
+    def _position_bias(self, query_positions: Array, key_positions: Array) -> Visibility:
+        if self.config.positions != "relative":
+            return {}
+        table = jnp.asarray(self.relative_bias)
+        max_distance = self.config.relative_max_distance
+        return {"bias": relative_bias(table, query_positions, key_positions, max_distance, self.causal)}
 
-    def _run(
-        self, config: LayerConfig, x: Array, shared: dict[str, Any], own: list[dict[str, Any]]
-    ) -> tuple[Array, Any]:
-        """Applies the layers in turn, each with the `shared` options and its `own`."""
-        record = self.is_mutable_collection("intermediates")
+    @nn.nowrap
+    def _empty_like(self, keys_values: KeyValues, slots: int) -> KeyValues:
+        """Zeros for `slots` tokens, with the rows and heads of `keys_values`."""
+        dtype = xla_hints.kv_cache_dtype(self.config.compute_dtype)
+        return jax.tree.map(lambda x: jnp.zeros((*x.shape[:2], slots, x.shape[3]), dtype), keys_values)
 
-        def layer(x: Array, inputs: tuple[PyTree, dict[str, Any]]) -> Any:
-            return _apply_layer(config, record, inputs[0], x, shared | inputs[1])
+    @nn.nowrap
+    def _layer_rngs(self) -> dict[str, Array]:
+        """A key of each of the caller's streams, for a block of the user's own. Ours takes seeds instead."""
+        assert self.scope
+        return {} if self.block is Block else {name: self.make_rng(name) for name in self.scope.rngs}
 
-        if config.scan_layers and not isinstance(self.layer_params, tuple):
-            x, stacked = lax.scan(layer, x, (self.layer_params, jax.tree.map(lambda *parts: jnp.stack(parts), *own)))
-            outputs = [jax.tree.map(lambda y, i=i: y[i], stacked) for i in range(self.depth)]
-        else:
-            outputs = []
-            for inputs in zip(unstack(self.layer_params), own, strict=True):
-                x, output = layer(x, inputs)
-                outputs.append(output)
-        seen, recorded = zip(*outputs, strict=True)
-        if record:
-            self.put_variable("intermediates", "layers", jax.tree.map(lambda *parts: jnp.stack(parts), *recorded))
-        return self.final_norm.of_sum(x)[1] if self.config.pre_norm else x, seen
-
-    def _position_options(self, positions: Array, query_index: Array, key_index: Array) -> dict[str, Any]:
-        c = self.config
-        if c.positions == "rope":
-            return {"rotation": Rotation.at(positions, c.head_size, c.rope_base)}
-        if c.positions == "relative":
-            offsets = key_index[:, None, :] - query_index[:, :, None]
-            return {
-                "bias": relative_bias(jnp.asarray(self.relative_bias), offsets, c.relative_max_distance, self.causal)
-            }
-        return {}
-
+    @nn.nowrap
     def _initial_layers(self) -> PyTree:
-        x = jnp.zeros((1, 1, self.config.width))
-        block = Block(dataclasses.replace(self.config, attention="xla"), parent=None)
+        block = self.plain_runner.block
+        x = jnp.zeros((1, 1, self.config.width), self.config.compute_dtype)
+        visibility: Visibility = {"ranges": key_ranges(1, 1, 1)}
+        inputs = LayerInputs(visibility, jnp.ones((1, 1), bool), self._rotation(jnp.zeros((1, 1), jnp.int32)))
+        if self.cross:
+            inputs = inputs._replace(memory=x, memory_visibility=visibility)
         keys = jax.random.split(self.make_rng("params"), self.depth)
-        return jax.vmap(lambda key: block.init(key, x, x if self.cross else None, method="with_cache")["params"])(keys)
+        return jax.vmap(lambda key: nn.meta.unbox(block.init(key, x, inputs=inputs, mutable="params")["params"]))(keys)
+
+
+def _runner(block: ModuleClass, config: LayerConfig) -> stacked.LayerRunner:
+    if isinstance(block, nn.Module):
+        raise TypeError(
+            f"a model takes the class {type(block).__name__} as its block, not an instance of it. "
+            "To set a block's fields, give functools.partial(Block, attention=...)"
+        )
+    return stacked.LayerRunner(block(config).copy(parent=None), config.remat, config.scan_layers)
+
+
+def _memory_ranges(
+    x: Hidden, segment_ids: SegmentIds | None, memory: Memory, memory_segment_ids: SegmentIds | None
+) -> Ranges:
+    """The mask of the cross-attention: each target sees its own source."""
+    if segment_ids is not None and memory_segment_ids is None:
+        memory_segment_ids = jnp.ones(memory.shape[:2], jnp.int32)
+    batch, length, _ = x.shape
+    return key_ranges(batch, length, memory.shape[1], segment_ids=segment_ids, kv_segment_ids=memory_segment_ids)
+
+
+def _keys_values(outputs: Sequence[LayerOutputs]) -> tuple[KeyValues, ...]:
+    return tuple(layer.keys_values for layer in outputs if layer.keys_values is not None)
+
+
+def _appended(earlier: dict[str, Any], sown: dict[str, Any]) -> dict[str, Any]:
+    """What the layers have sown in all calls so far. As in Flax's `sow`, each call adds an entry to a tuple."""
+    merged = traverse_util.flatten_dict(earlier)
+    for path, values in traverse_util.flatten_dict(sown).items():
+        merged[path] = merged[path] + values if path in merged else values
+    return traverse_util.unflatten_dict(merged)

@@ -4,13 +4,14 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
+from transformer_jax.kernels.activations import ACTIVATIONS
 from transformer_jax.kernels.dropout import Seeds, dropout
-from transformer_jax.layers.dense import dense, lookup
-from transformer_jax.layers.feed_forward import ACTIVATIONS
+from transformer_jax.layers.dense import dense
 from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import sinusoidal_positions
 from transformer_jax.models.model_config import ZERO_VECTOR, ModelConfig
 from transformer_jax.parallel import sharding
+from transformer_jax.weights.matmul import lookup
 
 
 def _table_init(config: ModelConfig) -> nn.initializers.Initializer:
@@ -18,17 +19,19 @@ def _table_init(config: ModelConfig) -> nn.initializers.Initializer:
 
 
 class Embedding(nn.Module):
+    """The input of the first layer: each token's embedding, times sqrt(width), plus its position's."""
+
     config: ModelConfig
 
     def setup(self) -> None:
-        c = self.config
-        self.tokens = self.param("tokens", _table_init(c), (c.vocab_size, c.width))
-        if c.positions == "learned":
-            self.positions = self.param("positions", nn.initializers.normal(0.02), (c.max_length, c.width))
-        if c.token_types:
-            self.types = self.param("types", nn.initializers.normal(0.02), (c.token_types, c.width))
-        if c.embedding_norm:
-            self.norm = Norm(c.norm, c.norm_epsilon)
+        config = self.config
+        self.tokens = self.param("tokens", _table_init(config), (config.vocab_size, config.width))
+        if config.positions == "learned":
+            self.positions = self.param("positions", nn.initializers.normal(0.02), (config.max_length, config.width))
+        if config.token_types:
+            self.types = self.param("types", nn.initializers.normal(0.02), (config.token_types, config.width))
+        if config.embedding_norm:
+            self.norm = Norm(config.norm, config.norm_epsilon)
 
     def __call__(
         self,
@@ -37,19 +40,20 @@ class Embedding(nn.Module):
         token_types: Int[Array, "batch length"] | None = None,
         dropout_seeds: Seeds | None = None,
     ) -> Float[Array, "batch length width"]:
-        c = self.config
+        config = self.config
         x = jnp.where(tokens[..., None] == ZERO_VECTOR, 0, lookup(self.tokens, tokens))
-        if c.scale_embeddings:
-            x *= c.width**0.5
-        if c.positions == "sinusoidal":
-            x += sinusoidal_positions(positions, c.width)
-        elif c.positions == "learned":
+        if config.scale_embeddings:
+            x *= config.width**0.5
+        if config.positions == "sinusoidal":
+            x += sinusoidal_positions(positions, config.width)
+        elif config.positions == "learned":
             x += lookup(self.positions, positions)
-        if c.token_types:
+        if config.token_types:
             x += self.types[0] if token_types is None else lookup(self.types, token_types)
-        if c.embedding_norm:
+        if config.embedding_norm:
             x = self.norm(x)
-        return sharding.constrain(dropout(x, dropout_seeds, c.dropout).astype(c.compute_dtype), sharding.RESIDUAL)
+        x = dropout(x, dropout_seeds, config.dropout)
+        return sharding.constrain(x.astype(config.compute_dtype), sharding.RESIDUAL)
 
 
 class Head(nn.Module):
@@ -58,16 +62,18 @@ class Head(nn.Module):
     config: ModelConfig
 
     def setup(self) -> None:
-        c = self.config
-        if c.head == "transform":
-            self.transform = dense(c.width, c.use_bias, c.compute_dtype)
-            self.norm = Norm(c.norm, c.norm_epsilon)
-        shape = c.vocab_size, c.width
-        self.unembedding = None if c.tie_embeddings else self.param("unembedding", _table_init(c), shape)
-        self.bias = self.param("bias", nn.initializers.zeros, shape[:1]) if c.output_bias else None
+        config = self.config
+        if config.head == "transform":
+            self.transform = dense(config.width, config.use_bias, config.compute_dtype)
+            self.norm = Norm(config.norm, config.norm_epsilon)
+        shape = (config.vocab_size, config.width)
+        self.unembedding = None if config.tie_embeddings else self.param("unembedding", _table_init(config), shape)
+        self.bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,)) if config.output_bias else None
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        c = self.config
-        if c.head == "transform":
-            return self.norm(ACTIVATIONS[c.activation](self.transform(x)))
-        return x * c.width**-0.5 if c.head == "scaled" else x
+        config = self.config
+        if config.head == "transform":
+            return self.norm(ACTIVATIONS[config.activation](self.transform(x)))
+        if config.head == "scaled":
+            return x * config.width**-0.5
+        return x

@@ -1,0 +1,66 @@
+"""Building and calling a block's attention and feed-forward sublayers, which may be a user's own.
+
+A sublayer says what it needs by the names of its fields and of its call's parameters.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from flax import linen as nn
+
+from transformer_jax.kernels.dropout import Seeds
+from transformer_jax.layers.layer_config import LayerConfig
+
+ModuleClass = Callable[..., nn.Module]  # or a `functools.partial` of one, or a function that makes a module
+
+
+def build_attention(attention: ModuleClass, config: LayerConfig, name: str) -> nn.Module:
+    """An attention sublayer, with those of `MultiHeadAttention`'s fields that its class has."""
+    return _build(
+        attention,
+        config,
+        name,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        scale=config.attention_scale,
+        dropout_rate=config.attention_dropout,
+        implementation=config.attention,
+    )
+
+
+def build_feed_forward(feed_forward: ModuleClass, config: LayerConfig, name: str) -> nn.Module:
+    """A feed-forward sublayer, with those of `FeedForward`'s fields that its class has."""
+    return _build(
+        feed_forward, config, name, ff_width=config.ff_width, activation=config.activation, gated=config.gated
+    )
+
+
+def _build(module_class: ModuleClass, config: LayerConfig, name: str, **fields: Any) -> nn.Module:
+    if isinstance(module_class, nn.Module):
+        raise TypeError(f"a block takes the class {type(module_class).__name__} as its {name}, not an instance of it")
+    fields |= {
+        "config": config,
+        "width": config.width,
+        "use_bias": config.use_bias,
+        "zero_output": config.zero_outputs,
+        "dtype": config.compute_dtype,
+    }
+    wanted = inspect.signature(module_class).parameters
+    already_set = getattr(module_class, "keywords", {})  # by a `functools.partial`
+    module = module_class(**{key: value for key, value in fields.items() if key in wanted and key not in already_set})
+    return module.copy(name=name)
+
+
+def call_sublayer(sublayer: nn.Module, *arguments: Any, is_token: Any, seeds: Seeds | None, **keywords: Any) -> Any:
+    """Calls a sublayer with those `keywords` that are not None, and with what else its call has a parameter for."""
+    wanted = inspect.signature(sublayer.__call__).parameters
+    keywords = {key: value for key, value in keywords.items() if value is not None}
+    if "is_token" in wanted:
+        keywords["is_token"] = is_token
+    if "deterministic" in wanted:
+        keywords["deterministic"] = seeds is None
+    if "dropout_seeds" in wanted or any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
+        keywords["dropout_seeds"] = seeds
+    return sublayer(*arguments, **keywords)

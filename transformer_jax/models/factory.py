@@ -1,0 +1,39 @@
+"""From a `ModelConfig` to one of our models, and to its parameters."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import PRNGKeyArray, PyTree
+
+from transformer_jax.layers.block import Block
+from transformer_jax.models.model_config import ModelConfig
+from transformer_jax.models.transformer import DecoderOnly, EncoderDecoder, EncoderOnly, Transformer
+
+MODELS: dict[str, type[Transformer]] = {
+    "encoder-decoder": EncoderDecoder,
+    "decoder": DecoderOnly,
+    "encoder": EncoderOnly,
+}
+
+
+def build(config: ModelConfig) -> Transformer:
+    """Our model of the config's kind."""
+    return MODELS[config.kind](config)
+
+
+def is_builtin(module: nn.Module) -> bool:
+    """Whether a module is one of our three models, with no part replaced."""
+    return type(module) in MODELS.values() and module.block is Block
+
+
+def initial_params(config: ModelConfig, key: PRNGKeyArray) -> PyTree:
+    """Random parameters for our model of the config's kind."""
+    token_for_each_stack = [jnp.zeros((1, 1), jnp.int32)] * len(config.stacks)
+    return build(dataclasses.replace(config, attention="xla")).init(key, *token_for_each_stack)["params"]
+
+
+def param_shapes(config: ModelConfig) -> PyTree:
+    """The shapes and types of `initial_params`, which cost no memory."""
+    return jax.eval_shape(lambda: initial_params(config, jax.random.key(0)))

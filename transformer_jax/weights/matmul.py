@@ -1,0 +1,46 @@
+"""The two ways in which a layer reads a matrix of weights: a matmul, and a lookup of rows."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from transformer_jax.kernels.cpu_matmul import cpu_matmul
+from transformer_jax.parallel.sharding import compiler_sharded, mesh_of
+
+
+def matmul(
+    x: Float[Array, "... n"], weight: Float[Array, "n m"], result_dtype: DTypeLike | None = None
+) -> Float[Array, "... m"]:
+    """x @ weight, with the weight in x's precision. The result is in that too, unless `result_dtype` is given."""
+    matrix = jnp.asarray(weight, x.dtype)
+    dtype = x.dtype if result_dtype is None else result_dtype
+    if mesh_of(x, matrix).explicit_axes:
+        return jnp.matmul(x, matrix, preferred_element_type=dtype, out_sharding=_result_spec(x, matrix))
+    if jax.default_backend() == "cpu":
+        return cpu_matmul(x, matrix, dtype)
+    return jnp.matmul(x, matrix, preferred_element_type=dtype)
+
+
+def _result_spec(x: Array, matrix: Array) -> jax.NamedSharding:
+    """The layout of a matmul's result on a mesh with Explicit axes.
+
+    The tokens stay split as in `x`, and the columns as in the matrix. Under FSDP one mesh axis splits both, and then
+    the matrix gives way: it is gathered for the matmul.
+    """
+    *tokens, _ = jax.typeof(x).sharding.spec
+    _, columns = jax.typeof(matrix).sharding.spec
+    taken = jax.tree.leaves(tokens)
+    free = tuple(axis for axis in jax.tree.leaves(columns) if axis not in taken)
+    return jax.NamedSharding(mesh_of(x, matrix), PartitionSpec(*tokens, free or None))
+
+
+@jax.jit
+def lookup(table: Float[Array, "rows width"], index: Int[Array, "..."]) -> Float[Array, "... width"]:
+    """Rows of a table, in float32. An index past its end gives NaN, where plain indexing gives the last row."""
+    take = functools.partial(jnp.take, axis=0, mode="fill")
+    rows = compiler_sharded(take, jax.typeof(index).sharding.spec, table, index)
+    return rows.astype(jnp.float32)
