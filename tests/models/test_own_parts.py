@@ -10,7 +10,7 @@ from flax import linen as nn
 
 import transformer_jax as tj
 from tests.support import MODERN, random_params, small_config
-from transformer_jax.models import interface
+from transformer_jax.models import build_with, interface
 
 TOKENS = np.random.default_rng(0).integers(0, 20, (2, 6))
 SEGMENT_IDS = np.array([[1, 1, 1, 2, 2, 0], [1, 1, 0, 0, 0, 0]])
@@ -144,3 +144,15 @@ def test_what_cannot_work_is_refused_by_name():
         initialise(with_parts(config, feed_forward=tj.FeedForward()))
     with pytest.raises(tj.InputError, match="outside 'params'"):
         initialise(with_parts(config, feed_forward=lambda: nn.BatchNorm(use_running_average=False)))
+
+
+def test_a_module_with_lists_in_its_fields_can_be_a_static_argument():
+    class Wide(nn.Module):
+        sizes: list
+        inner: nn.Module | None = None
+
+    assert {build_with(lambda _: Wide([2, 3], Wide([4])), small_config())} == {Wide((2, 3), Wide((4,)))}
+    with pytest.raises(tj.InputError, match=r"Wide\.sizes is a ndarray"):
+        build_with(lambda _: Wide(np.ones(2)), small_config())
+    with pytest.raises(tj.InputError, match="not a Wide object"):
+        build_with(Wide([2]), small_config())

@@ -18,9 +18,9 @@ import safetensors.numpy
 from tests.golden.own_models import OURS, TEXTS, logits, own_model
 from transformer_jax.config import load_config
 from transformer_jax.errors import InputError
-from transformer_jax.layers.feed_forward import ACTIVATIONS
+from transformer_jax.kernels.activations import ACTIVATIONS
 from transformer_jax.layers.norm import Norm
-from transformer_jax.layers.positions import Rotation
+from transformer_jax.layers.positions import rotary_positions
 from transformer_jax.models import param_shapes
 from transformer_jax.storage import huggingface
 from transformer_jax.storage.huggingface.family_choice import choose_family
@@ -181,7 +181,7 @@ def test_each_family_gets_its_own_gelu(name, expected):
 
 
 def test_rope_turns_split_halves():
-    turned = Rotation.at(np.array([[1]]), 4, golden("llama-tied").config.rope_base)(np.float32([[[[1, 0, 0, 0]]]]))
+    turned = rotary_positions(np.array([[1]]), 4, golden("llama-tied").config.rope_base)(np.float32([[[[1, 0, 0, 0]]]]))
     np.testing.assert_allclose(turned.ravel(), [0.5403, 0, 0.8415, 0], atol=1e-4)
 
 

@@ -16,6 +16,7 @@ from transformer_jax.kernels.dropout import Seeds, fold_optional
 from transformer_jax.layers import stacked
 from transformer_jax.layers.attention import Hidden
 from transformer_jax.layers.block import Block
+from transformer_jax.layers.hashable import hashable
 from transformer_jax.layers.kv_cache import KeyValues, KVCache, LayerCache
 from transformer_jax.layers.layer_config import LayerConfig
 from transformer_jax.layers.layer_inputs import LayerInputs, LayerOutputs
@@ -217,7 +218,7 @@ def _runner(block: ModuleClass, config: LayerConfig) -> stacked.LayerRunner:
             f"a model takes the class {type(block).__name__} as its block, not an instance of it. "
             "To set a block's fields, give functools.partial(Block, attention=...)"
         )
-    return stacked.LayerRunner(block(config).copy(parent=None), config.remat, config.scan_layers)
+    return stacked.LayerRunner(hashable(block(config)), config.remat, config.scan_layers)
 
 
 def _memory_ranges(

@@ -1,6 +1,6 @@
 """`ModelConfig` and the three models."""
 
-from transformer_jax.models.factory import build, initial_params, is_builtin, param_shapes
+from transformer_jax.models.factory import ModuleFactory, build, build_with, initial_params, is_builtin, param_shapes
 from transformer_jax.models.model_config import ModelConfig
 from transformer_jax.models.transformer import DecoderOnly, EncoderDecoder, EncoderOnly, Transformer
 
@@ -9,8 +9,10 @@ __all__ = [
     "EncoderDecoder",
     "EncoderOnly",
     "ModelConfig",
+    "ModuleFactory",
     "Transformer",
     "build",
+    "build_with",
     "initial_params",
     "is_builtin",
     "param_shapes",

@@ -1,15 +1,20 @@
 """From a `ModelConfig` to one of our models, and to its parameters."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import PRNGKeyArray, PyTree
 
+from transformer_jax.errors import InputError
 from transformer_jax.layers.block import Block
+from transformer_jax.layers.hashable import hashable
 from transformer_jax.models.model_config import ModelConfig
 from transformer_jax.models.transformer import DecoderOnly, EncoderDecoder, EncoderOnly, Transformer
+
+ModuleFactory = Callable[[ModelConfig], nn.Module]
 
 MODELS: dict[str, type[Transformer]] = {
     "encoder-decoder": EncoderDecoder,
@@ -21,6 +26,21 @@ MODELS: dict[str, type[Transformer]] = {
 def build(config: ModelConfig) -> Transformer:
     """Our model of the config's kind."""
     return MODELS[config.kind](config)
+
+
+def build_with(module: ModuleFactory | None, config: ModelConfig) -> nn.Module:
+    """`module(config)`, checked and fit to be a static argument of `jit`. Without a `module`, it is our model."""
+    if module is None:
+        return build(config)
+    if isinstance(module, nn.Module) or not callable(module):
+        raise InputError(
+            f"module must be a class or a function that takes the model's config, not a {type(module).__name__} "
+            "object: give `module=MyModel`, or `module=lambda config: MyModel(...)`"
+        )
+    built = module(config)
+    if not isinstance(built, nn.Module):
+        raise InputError(f"module(config) must return a Flax Linen module, not a {type(built).__name__}")
+    return hashable(built)
 
 
 def is_builtin(module: nn.Module) -> bool:
