@@ -2,11 +2,15 @@
 
 import re
 import runpy
+import shlex
 import shutil
 
 import pytest
 
 from tests.support import FIXTURES, ROOT
+from transformer_jax.cli import parse_arguments
+from transformer_jax.config import load_config
+from transformer_jax.config.draft import flatten
 from transformer_jax.config.recipes import RECIPES
 from transformer_jax.config.schema import SETTING_TYPES
 
@@ -36,7 +40,31 @@ def test_a_pages_snippets_run_and_its_links_lead_somewhere(page, tmp_path, monke
     assert set(re.findall(r"--config\.([a-z]+\.[a-z_0-9]+)", text)) <= SETTING_TYPES.keys()
 
 
-def test_the_manual_names_every_setting_and_recipe():
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
+def test_a_pages_command_lines_parse_and_its_links_name_real_headings(page):
+    text = page.read_text(encoding="utf-8")
+    shell = "".join(re.findall(r"^```sh.*?\n(.*?)^```", text, re.DOTALL | re.MULTILINE)).replace("\\\n", " ")
+    for line in re.findall(r"(?:^| )transformer-jax ([a-z].*)", shell, re.MULTILINE):
+        args = parse_arguments(shlex.split(line, comments=True))
+        if getattr(args, "config", None) and (RECIPES / f"{args.config}.py").exists():
+            load_config(args.config, args.overrides)
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", text):
+        target = page.parent / link if link else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], link
+
+
+def test_the_manuals_defaults_are_the_real_ones():
     text = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-    names = [key.partition(".")[2] for key in SETTING_TYPES] + [path.stem for path in RECIPES.glob("*.py")]
-    assert [name for name in names if f"`{name}`" not in text] == []
+    stated = {}
+    for section, body in re.findall(r"^## (\w+)\n(.*?)(?=^## )", text, re.DOTALL | re.MULTILINE):
+        for names, values in re.findall(r"^\| (`.*?`) \|(.*?)\|", body, re.MULTILINE):
+            keys = [f"{section}.{name}" for name in re.findall(r"\w+", names)]
+            stated |= dict(zip(keys, values.strip().split(", "), strict=True))
+    assert stated.keys() == SETTING_TYPES.keys()
+    assert flatten(load_config({}, stated)) == flatten(load_config({}))
+
+
+def test_the_manual_names_every_recipe():
+    text = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
+    assert [path.stem for path in RECIPES.glob("*.py") if f"`{path.stem}`" not in text] == []

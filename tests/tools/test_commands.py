@@ -1,27 +1,62 @@
 import json
+import math
 import re
+import types
 
+import jax
 import pytest
 import safetensors.numpy
 
 from tests.support import FIXTURES, MICRO, assert_refused, finish, start
+from transformer_jax import Model, timing
 from transformer_jax.tools.plan import collective_bytes
 
 
-def test_benchmark_train_reports_consistent_figures(command, tmp_path):
+@pytest.fixture
+def takes(monkeypatch):
+    """Gives the benchmarks a clock that stands still, except that a call of one method takes `seconds(arguments)`."""
+    elapsed = []
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: sum(elapsed)))
+
+    def set_duration(cls, name, seconds):
+        method = getattr(cls, name)
+
+        def timed(self, *arguments, **options):
+            elapsed.append(seconds(*arguments))
+            return method(self, *arguments, **options)
+
+        monkeypatch.setattr(cls, name, timed)
+
+    return set_duration
+
+
+def test_benchmark_train_reports_the_time_of_one_step(command, takes, tmp_path):
+    takes(jax.stages.Compiled, "__call__", lambda *_: 0.25)
     (row,) = json.loads(command("benchmark", "train", "--config", MICRO, "--json", "--profile", tmp_path)[1])
     assert (row["device"], row["batch"], row["utilisation"]) == ("8 x cpu", "8 x 64", None)
-    assert row["tokens_per_second"] == pytest.approx(512 / row["step_ms"] * 1e3, abs=1)
+    assert (row["step_ms"], row["tokens_per_second"]) == (250, 2048)
+    assert row["first_loss"] == pytest.approx(math.log(700), abs=1)  # a new model guesses among 700 tokens
     assert any(tmp_path.rglob("*.xplane.pb"))
 
 
-@pytest.mark.parametrize("kind", ["encoder-decoder", "decoder"])
-def test_benchmark_decode_prints_a_table(command, kind):
+def decoding_table(command, kind):
     settings = f"--config.model.kind={kind}", "--config.mesh.tensor=2"
-    out = command("benchmark", "decode", "--config", MICRO, *settings, "--batch", 3)[1]
-    row = dict(zip(*(re.split(" {2,}", line) for line in out.splitlines()), strict=True))
-    assert (row["device"], row["batch"], row["length"]) == ("8 x cpu", "3", "32")
-    assert float(row["step_ms"]) == pytest.approx(float(row["ms"].replace(",", "")) / 32, rel=0.02)
+    header, line = command("benchmark", "decode", "--config", MICRO, *settings, "--batch", 3)[1].splitlines()
+    return dict(zip(re.split(" {2,}", header), re.split(" {2,}", line), strict=True))
+
+
+def test_benchmark_decode_translates_to_the_length_limit(command, takes):
+    takes(Model, "translate", lambda *_: 0.064)
+    row = decoding_table(command, "encoder-decoder")
+    assert (row["device"], row["batch"], row["beams"], row["length"]) == ("8 x cpu", "3", "2", "32")
+    assert (row["ms"], row["step_ms"], row["tokens_per_second"], row["prefill_ms"]) == ("64", "2", "1,500", "-")
+
+
+def test_benchmark_decode_tells_the_prefill_from_the_later_tokens(command, takes):
+    takes(Model, "generate", lambda _, tokens: 0.034 + 0.002 * (tokens - 1))
+    row = decoding_table(command, "decoder")
+    assert (row["ms"], row["step_ms"], row["tokens_per_second"]) == ("96", "3", "1,000")
+    assert (row["prefill_ms"], row["decode_tokens_per_second"]) == ("34", "1,500")
 
 
 def test_a_benchmark_times_and_names_the_model_of_init_from(command, tmp_path):
@@ -35,23 +70,14 @@ def test_a_benchmark_times_and_names_the_model_of_init_from(command, tmp_path):
 def test_plan_divides_the_state_over_the_devices(monkeypatch):
     monkeypatch.setenv("TRANSFORMER_JAX_INTERPRET", "tpu")  # this may not get in its way
     shape = "--config.model.width=128", "--config.model.heads=4", "--config.train.batch_tokens=1024"
-    found = json.loads(
-        finish(
-            start(
-                "plan",
-                "--config",
-                MICRO,
-                *shape,
-                "--config.mesh.fsdp=16",
-                "--config.model.attention=xla",
-                "--devices",
-                16,
-                "--json",
-            )
-        )[0]
-    )
-    assert found["state_bytes_per_device"] == pytest.approx(12 * found["parameters"] / 16, rel=0.1)
-    assert found["fits"] and found["collective_bytes_per_device"]["all-gather"] >= found["parameters"]
+    settings = *shape, "--config.mesh.fsdp=16", "--config.model.attention=xla"
+    out, _ = finish(start("plan", "--config", MICRO, *settings, "--devices", 16, "--json"))
+    found = json.loads(out)
+    # The table, 3 attentions, 2 feed-forward networks and 7 norms. Adam keeps 3 float32 numbers for each parameter.
+    parameters = 700 * 128 + 3 * 4 * 128 * 128 + 2 * 2 * 128 * 32 + 7 * 128
+    assert found["parameters"] == parameters
+    assert found["state_bytes_per_device"] == pytest.approx(12 * parameters / 16, rel=0.1)
+    assert found["fits"] and found["collective_bytes_per_device"]["all-gather"] >= parameters
 
 
 def test_collectives_in_a_loop_count_once_per_trip():

@@ -1,10 +1,12 @@
+import base64
+import io
 import re
 import shutil
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from matplotlib import font_manager
+from matplotlib import font_manager, image
 
 import transformer_jax as tj
 from tests.support import FIXTURES, ROOT, assert_refused, random_model
@@ -29,9 +31,20 @@ def test_every_model_gives_its_weights(kind, names):
 def test_the_command_draws_trained_and_imported_models(command, tmp_path):
     for model in FIXTURES / "format1" / "export", ROOT / "tests" / "golden" / "bert":
         assert command("attention", model, "a man", "--output", tmp_path / "a.PNG")[0] == 0
-        assert (tmp_path / "a.PNG").read_bytes().startswith(b"\x89PNG")
+        assert image.imread(tmp_path / "a.PNG").std() > 0
     assert_refused(command("attention", model, "a", "--output", tmp_path / "a.gif"), ".png, .svg or .html")
     assert_refused(command("attention", model, "a " * 200, "--output", tmp_path / "a.svg"), "at most 128")
+
+
+def test_a_picture_has_a_row_of_tiles_for_each_layer_and_a_column_for_each_head(tmp_path):
+    weights = np.zeros((2, 3, 2, 4))
+    weights[1, 2, 0, 1] = 1
+    tj.draw_attention({"cross": AttentionMap(weights, list("ab"), list("wxyz"))}, tmp_path / "a.svg")
+    encoded = re.search(r'base64,([^"]+)', (tmp_path / "a.svg").read_text())[1]
+    cells = image.imread(io.BytesIO(base64.b64decode(encoded)))
+    assert cells.shape == (2 + 1 + 2, 4 + 1 + 4 + 1 + 4, 4)
+    is_dark = (cells[..., 0] < 0.5) & (cells[..., 3] == 1)
+    assert np.argwhere(is_dark).tolist() == [[3, 11]]
 
 
 def test_text_stays_text_in_a_picture(tmp_path):
