@@ -111,6 +111,7 @@ def test_all_of_a_plain_dict_is_chosen():
     draft = read_draft({"model": {"width": 512, "heads": 4}, "train.steps": 7})
     assert draft.chosen == {"model.width": 512, "model.heads": 4, "train.steps": 7}
     assert draft.config().model == ModelConfig(heads=4)
+    assert read_draft({"model": ModelConfig(heads=4)}).chosen == {"model.heads": 4}
 
 
 def test_a_typo_in_a_config_dict_is_named():

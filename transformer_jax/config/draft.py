@@ -71,7 +71,7 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
         tree = dataclasses.asdict(tree)
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        if hasattr(value, "items"):  # a ConfigDict is not a Mapping
+        if hasattr(value, "items") or dataclasses.is_dataclass(value):  # a ConfigDict is not a Mapping
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value
