@@ -45,7 +45,8 @@ class Settings:
     """
 
     def __post_init__(self) -> None:
-        for name, field_type in _field_types(type(self)).items():
+        cls: type = type(self)
+        for name, field_type in _field_types(cls).items():
             given = getattr(self, name)
             try:
                 value = _validate(field_type, given)
@@ -93,7 +94,7 @@ def _adapter(field_type: Any) -> TypeAdapter:
 
 
 @functools.cache
-def _field_types(cls: Any) -> dict[str, Any]:
+def _field_types(cls: type) -> dict[str, Any]:
     hints = get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
