@@ -10,8 +10,8 @@ import jax
 interpreting = jax.make_user_context(None)  # "gpu" or "tpu" inside `interpret`; unlike a global, in jit's cache key
 
 
-# Merging the q, k and v products costs a GPU more in slices and concatenations than it saves, and only cuBLAS
-# adds a bias as part of its product.
+# Merging the q, k and v matmuls costs a GPU more in slices and concatenations than it saves, and only cuBLAS
+# adds a bias as part of its matmul.
 GPU_STEP_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0, "xla_gpu_enable_triton_gemm": False}
 
 
@@ -22,17 +22,17 @@ def target() -> Any:
 
 
 def kernel_name() -> str | None:
-    """Which Pallas kernels suit the target: "gpu", "tpu" or None."""
+    """The name of the Pallas kernels that suit the target: "gpu", "tpu" or None."""
     if interpreting.value:
         return interpreting.value
-    kind = target().device_kind
-    if re.search(r"\bG?H(100|200|800|20)\b", kind):
+    chip = target().device_kind
+    if re.search(r"\bG?H(100|200|800|20)\b", chip):
         return "gpu"
-    return "tpu" if re.match(r"TPU(?! v[23])", kind) else None
+    return "tpu" if re.match(r"TPU(?! v[23])", chip) else None
 
 
 def compute_capability() -> float:
-    """That of this host's NVIDIA GPU, or 0 without one."""
+    """The compute capability of this host's NVIDIA GPU, or 0 without one."""
     device = jax.local_devices()[0]
     return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0.0
 
@@ -43,11 +43,12 @@ def prefers_bfloat16() -> bool:
 
 
 def compiler_options() -> dict[str, Any]:
-    """For a training step: on a GPU, those of ours that this XLA knows and that the user has not set."""
+    """XLA's options for a training step: on a GPU, those of ours that this XLA knows and the user has not set."""
     if jax.default_backend() != "gpu":
         return {}
-    own = os.environ.get("XLA_FLAGS", "")
-    return {name: value for name, value in GPU_STEP_OPTIONS.items() if name not in own and _is_known(name, value)}
+    user_flags = os.environ.get("XLA_FLAGS", "")
+    unset = {name: value for name, value in GPU_STEP_OPTIONS.items() if name not in user_flags}
+    return {name: value for name, value in unset.items() if _is_known(name, value)}
 
 
 @functools.cache

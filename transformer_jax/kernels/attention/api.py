@@ -1,4 +1,4 @@
-"""The public attention function: checks its arguments and hands them to an implementation."""
+"""The public attention functions. They check their arguments, choose a kernel and run it."""
 
 import functools
 from typing import Any
@@ -9,10 +9,10 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from transformer_jax.kernels.attention import checks, dense, dispatch, meshes
-from transformer_jax.kernels.attention.autotune import choose
+from transformer_jax.kernels.attention.autotune import choose_kernel
 from transformer_jax.kernels.attention.call import Call
 from transformer_jax.kernels.attention.meshes import Layout, Operands
-from transformer_jax.kernels.attention.ranges import Pattern, Ranges, key_ranges
+from transformer_jax.kernels.attention.ranges import Pattern, Ranges, Span, key_ranges
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.parallel.sharding import compiler_sharded, mesh_of
 
@@ -36,15 +36,15 @@ def dot_product_attention(
     dropout_seeds: Seeds | None = None,
     implementation: str = "auto",
 ) -> Float[Array, "batch queries heads value_dim"]:
-    """softmax(q k^T * scale + bias) v, over the keys that each query sees.
+    """Scaled dot-product attention: softmax(q k^T * scale + bias) v, over the keys that are visible to each query.
 
-    A key is seen if every mask argument allows it. A query that sees none gives zeros, and zero gradients.
+    A key is visible if every mask argument allows it. A query that sees no key gives zeros, and zero gradients.
 
     Args:
         q: `[batch, queries, heads, dim]`.
         k: `[batch, keys, kv_heads, dim]`. Each of its heads serves `heads / kv_heads` adjacent query heads.
         v: `[batch, keys, kv_heads, value_dim]`.
-        causal: Hides later keys. With unequal lengths, the last query is level with the last key.
+        causal: Hides later keys. With unequal lengths, the last query is aligned with the last key.
         window: Hides keys `window` or more positions away, on either side.
         segment_ids: `[batch, queries]`. Equal ids see each other, and 0 is padding, which sees and is seen by
             nothing. Each id is one contiguous run, in any order of ids.
@@ -71,25 +71,26 @@ def dot_product_attention(
         ValueError: If the arguments do not fit together, or the implementation asked for cannot run.
     """
     checks.check_arrays(q, k, v)
-    (batch, queries, _, _), keys = q.shape, k.shape[1]
+    batch, queries = q.shape[:2]
+    keys = k.shape[1]
     soft_cap = checks.checked_soft_cap(soft_cap)
     checks.check_dropout(dropout_rate, dropout_seeds, batch)
     mask, bias = checks.checked_mask_and_bias(mask, bias, q, k)
     seeds = dropout_seeds if dropout_rate else None
 
-    options: dict[str, Any] = {
+    mask_options: dict[str, Any] = {
         "window": window,
         "segment_ids": segment_ids,
         "kv_segment_ids": kv_segment_ids,
         "prefix_lengths": prefix_lengths,
     }
-    described = causal or any(option is not None for option in options.values())
+    has_mask_options = causal or any(option is not None for option in mask_options.values())
     if ranges is not None:
-        if described:
+        if has_mask_options:
             raise ValueError("ranges replaces causal, window, segment ids and prefix_lengths: give them to key_ranges")
         checks.check_ranges(ranges, q, k)
-    elif described:
-        ranges = key_ranges(batch, queries, keys, causal=causal, **options)
+    elif has_mask_options:
+        ranges = key_ranges(batch, queries, keys, causal=causal, **mask_options)
 
     dtype = jnp.result_type(q, k, v)
     q, static_scale = _static_scale(q, scale)
@@ -97,13 +98,14 @@ def dot_product_attention(
     if ranges is not None and meshes.splits_queries(layout):
         ranges = ranges.as_irregular()
     operands = Operands(q.astype(dtype), k.astype(dtype), v.astype(dtype), ranges, seeds, mask, bias)
-    numbers = dispatch.Options(static_scale, 0.0 if seeds is None else float(dropout_rate), soft_cap)
+    options = dispatch.Options(static_scale, 0.0 if seeds is None else float(dropout_rate), soft_cap)
     with jax.sharding.use_abstract_mesh(mesh_of(q, k, v)):  # the mesh says which kind of device this is for
-        kernel = choose(implementation, _call(operands, layout, numbers))
-        return dispatch.attend(operands, kernel, layout, numbers)
+        kernel = choose_kernel(implementation, _describe_call(operands, layout, options))
+        return dispatch.attend(operands, kernel, layout, options)
 
 
-def _call(x: Operands, layout: Layout | None, options: dispatch.Options) -> Call:
+def _describe_call(x: Operands, layout: Layout | None, options: dispatch.Options) -> Call:
+    """The call as one device will get it."""
     batch, queries, heads, kv_heads = meshes.shard_shape(layout, x.q, x.k)
     return Call(
         dtype=x.q.dtype.name,
@@ -142,10 +144,12 @@ def attention_weights(
 
 
 def _static_scale(q: Array, scale: Any) -> tuple[Array, float]:
-    """Kernels are compiled for one scale, so a learned or traced one goes into q."""
+    """q and a scale that is a Python number. Kernels are compiled for one scale, so a traced one goes into q."""
     if isinstance(scale, jax.Array):
         return (q * scale).astype(q.dtype), 1.0
-    return q, q.shape[3] ** -0.5 if scale is None else float(scale)
+    if scale is None:
+        return q, q.shape[3] ** -0.5  # 1 / sqrt(d_k)
+    return q, float(scale)
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
@@ -158,9 +162,10 @@ def _weights(
     scale: float,
     soft_cap: float | None,
 ) -> Array:
-    def weights(q: Array, k: Array, seen: Any, mask: Array | None, bias: Array | None) -> Array:
-        scores = dense.scores(q.swapaxes(1, 2), k.swapaxes(1, 2), scale, soft_cap)
-        return dense.softmax(dense.masked(scores, seen, mask, bias))
+    def weights(q: Array, k: Array, visible_keys: Span | None, mask: Array | None, bias: Array | None) -> Array:
+        scores = dense.scaled_scores(dense.heads_first(q), dense.heads_first(k), scale, soft_cap)
+        return dense.softmax(dense.masked(scores, visible_keys, mask, bias))
 
+    visible_keys = None if ranges is None else ranges.keys
     batch, queries, heads, _ = jax.typeof(q).sharding.spec
-    return compiler_sharded(weights, P(batch, heads, queries), q, k, ranges and ranges.keys, mask, bias)
+    return compiler_sharded(weights, P(batch, heads, queries), q, k, visible_keys, mask, bias)

@@ -1,4 +1,4 @@
-"""Picks the kernel for a call of attention: by timing where a tuner is in force, or else the best guess."""
+"""Picks the kernel for a call of attention: the fastest if a tuner is in force, or else the best guess."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from transformer_jax.kernels.attention.verify import SegmentIds, attention_probl
 from transformer_jax.kernels.tuning import Rows, active_tuner
 
 
-def choose(implementation: str, call: Call) -> Kernel:
+def choose_kernel(implementation: str, call: Call) -> Kernel:
     """The kernel to use. `implementation` is "auto" or the one that the user named."""
     tuner = active_tuner()
     if tuner and call.pattern.segments != "none":
@@ -17,21 +17,24 @@ def choose(implementation: str, call: Call) -> Kernel:
     if tuner is None or call.mask or kernels == [registry.XLA]:
         return kernels[0]
     problem = attention_problem(call, kernels, _segment_ids(call, tuner.rows), tuner.gradients)
-    return {str(kernel): kernel for kernel in kernels}[tuner.choose(problem, implementation)]
+    by_name = {str(kernel): kernel for kernel in kernels}
+    return by_name[tuner.choose(problem, implementation)]
 
 
 def _segment_ids(call: Call, rows: Rows | None) -> SegmentIds | None:
-    """From the job's own rows. A device that has a part of each row's queries is given the last, which see most."""
+    """The segment ids to time the kernels on, taken from the job's rows if there are any."""
     if call.pattern.segments == "none":
         return None
-    if rows is None:  # texts of half the width up to all of it, as in a bucket of lengths
-        padded = (np.arange(call.keys) < np.linspace(call.keys, call.keys / 2, call.batch)[:, None]).astype(np.int32)
+    if rows is None:  # one text a row, which fills between half of it and all of it, as in a bucket of lengths
+        lengths = np.linspace(call.keys, call.keys / 2, call.batch)
+        padded = (np.arange(call.keys) < lengths[:, None]).astype(np.int32)
         rows = Rows(padded, padded, most_segments=1)
     kv_ids = rows.targets if call.pattern.causal else rows.sources
     q_ids = rows.targets if call.pattern.segments == "cross" else kv_ids
-    return _fitted(q_ids, call.batch, call.queries), _fitted(kv_ids, call.batch, call.keys)
+    return _resized(q_ids, call.batch, call.queries), _resized(kv_ids, call.batch, call.keys)
 
 
-def _fitted(ids: np.ndarray, batch: int, length: int) -> np.ndarray:
+def _resized(ids: np.ndarray, batch: int, length: int) -> np.ndarray:
+    """The ids as `[batch, length]`. A device with a part of each row gets its last queries, which see most keys."""
     ids = ids[np.arange(batch) % len(ids), -length:]
     return np.pad(ids, ((0, 0), (0, length - ids.shape[1])))

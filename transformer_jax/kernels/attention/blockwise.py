@@ -1,12 +1,20 @@
-"""Attention in plain JAX, a block of scores at a time, so that memory is linear in length.
+"""FlashAttention (Dao et al., 2022) in plain JAX: a block of scores at a time, so that memory is linear in length.
 
-Each tile of queries walks over the keys that its ranges cover and keeps a running softmax. The backward pass
-computes the scores again instead of storing them. Arrays here have their heads first.
+Each *tile* of queries loops over the *blocks* of keys that its ranges cover, with an online softmax:
+
+    new_max = max(row_max, max(scores))
+    rescale = exp(row_max - new_max)
+    row_sum = row_sum * rescale + sum(exp(scores - new_max))
+    out     = out * rescale + exp(scores - new_max) v
+
+After the last block, the result is out / row_sum. The backward pass recomputes the scores instead of storing them.
+Below `attend`, arrays are `[batch, heads, length, dim]`.
 """
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +27,14 @@ from transformer_jax.kernels.dropout import kept
 
 BLOCK = 256
 
+State = TypeVar("State")
+
 
 class _Inputs(NamedTuple):
     q: Array
     k: Array
     v: Array
-    seen: Span
+    visible_keys: Span
     seeds: Array | None
     mask: Array | None
     bias: Array | None
@@ -34,24 +44,39 @@ class _Config(NamedTuple):
     scale: float
     dropout_rate: float
     soft_cap: float | None
-    rows: int  # queries in a block
-    columns: int  # keys in a block
+    tile: int  # queries in a tile
+    block: int  # keys in a block
 
 
 class _Block(NamedTuple):
-    """The scores of a tile of queries against the keys from `column` on."""
+    """The scores of a tile of queries against a block of keys."""
 
-    column: Array
+    first_key: Array
     scores: Array
-    unmasked: Array  # the scores before the bias and the mask
-    drop: Callable[[Array], Array]  # applies this block's dropout
+    unmasked_scores: Array  # before the bias and the mask
+    dropout: Callable[[Array], Array]  # applies this block's dropout
+
+
+class _Softmax(NamedTuple):
+    """The state of the online softmax, in float32."""
+
+    out: Array
+    row_max: Array
+    row_sum: Array
+
+
+class _Gradients(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    bias: Array | None
 
 
 def attend(
     q: Float[Array, "batch queries heads dim"],
     k: Float[Array, "batch keys kv_heads dim"],
     v: Float[Array, "batch keys kv_heads value_dim"],
-    seen: Span | None,
+    visible_keys: Span | None,
     seeds: UInt32[Array, "batch heads"] | None,
     mask: Bool[Array, "#batch #heads #queries #keys"] | None,
     bias: Float[Array, "#batch #heads #queries #keys"] | None,
@@ -61,12 +86,14 @@ def attend(
     soft_cap: float | None = None,
     block: int = BLOCK,
 ) -> Float[Array, "batch queries heads value_dim"]:
-    """The same function as `dense.attend`."""
-    queries, keys = q.shape[1], k.shape[1]
-    seen = span(0, keys, (1, queries)) if seen is None else seen
-    inputs = _Inputs(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), seen, seeds, mask, bias)
-    config = _Config(scale, dropout_rate, soft_cap, min(block, queries), min(block, keys))
-    return _attend(config, inputs).swapaxes(1, 2)
+    """Computes the same function as `dense.attend`, for `block` queries and `block` keys at a time."""
+    queries = q.shape[1]
+    keys = k.shape[1]
+    if visible_keys is None:
+        visible_keys = span(0, keys, (1, queries))
+    q, k, v = map(dense.heads_first, (q, k, v))
+    config = _Config(scale, dropout_rate, soft_cap, tile=min(block, queries), block=min(block, keys))
+    return _attend(config, _Inputs(q, k, v, visible_keys, seeds, mask, bias)).swapaxes(1, 2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -74,131 +101,162 @@ def _attend(config: _Config, x: _Inputs) -> Array:
     return _forward(config, x)[0]
 
 
-def _forward(config: _Config, x: _Inputs) -> tuple[Array, Any]:
-    def zeros(rows: int, width: int) -> Array:
-        return jnp.zeros_like(x.q, jnp.float32, shape=(*x.q.shape[:2], rows, width))
+def _forward(config: _Config, x: _Inputs) -> tuple[Array, tuple[_Inputs, _Softmax]]:
+    batch, heads, queries, _ = x.q.shape
+    value_dim = x.v.shape[3]
 
-    def tile(row: Array, seen: Span, results: tuple[Array, ...]) -> tuple[Array, ...]:
-        def step(block: _Block, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            out, top, total = state
-            new_top = jnp.maximum(top, block.scores.max(-1, keepdims=True))
-            weights, fade = jnp.exp(block.scores - new_top), jnp.exp(top - new_top)
-            out = out * fade + dense.weighted_sum(block.drop(weights), _rows(x.v, block.column, config.columns))
-            return out, new_top, total * fade + weights.sum(-1, keepdims=True)
+    def zeros(length: int, dim: int) -> Array:
+        return jnp.zeros_like(x.q, jnp.float32, shape=(batch, heads, length, dim))
 
-        nothing = zeros(config.rows, 1)
-        start = zeros(config.rows, x.v.shape[3]), nothing + dense.LOWEST, nothing
-        out, top, total = _over_keys(config, x, row, seen, step, start)
-        done = out * dense.reciprocal(total), jnp.where(total > 0, top, 0), total
-        return tuple(_add(whole, part, row) for whole, part in zip(results, done, strict=True))
+    def add_block(block: _Block, state: _Softmax) -> _Softmax:
+        new_max = jnp.maximum(state.row_max, block.scores.max(-1, keepdims=True))
+        weights = jnp.exp(block.scores - new_max)
+        rescale = jnp.exp(state.row_max - new_max)
+        out = state.out * rescale
+        out += dense.weighted_sum(block.dropout(weights), _slice(x.v, block.first_key, config.block))
+        row_sum = state.row_sum * rescale + weights.sum(-1, keepdims=True)
+        return _Softmax(out, new_max, row_sum)
 
-    start = tuple(zeros(x.q.shape[2], width) for width in (x.v.shape[3], 1, 1))
-    out, top, total = _over_queries(config, x, tile, start)
-    # The maximum and the sum stay apart: their logsumexp would round the sum away beside a bias like -1e30.
-    return out.astype(x.v.dtype), (x, out, top, total)
-
-
-def _backward(config: _Config, saved: Any, d_out: Array) -> tuple[_Inputs]:
-    x, out, top, total = saved
-    delta = (out * d_out).sum(-1, keepdims=True)  # each row's sum of weight * d_weight
-
-    def tile(row: Array, seen: Span, grads: tuple[Any, ...]) -> tuple[Any, ...]:
-        q, d_tile, tile_top, tile_total, tile_delta = (
-            _rows(a, row, config.rows) for a in (x.q, d_out, top, total, delta)
+    def add_tile(first_query: Array, visible_keys: Span, results: _Softmax) -> _Softmax:
+        zero = zeros(config.tile, 1)
+        state = _Softmax(out=zeros(config.tile, value_dim), row_max=zero + dense.LOWEST, row_sum=zero)
+        state = _for_each_block(config, x, first_query, visible_keys, add_block, state)
+        out = state.out * dense.reciprocal(state.row_sum)
+        row_max = jnp.where(state.row_sum > 0, state.row_max, 0)
+        return _Softmax(
+            _add_at(results.out, out, first_query),
+            _add_at(results.row_max, row_max, first_query),
+            _add_at(results.row_sum, state.row_sum, first_query),
         )
 
-        def step(block: _Block, state: tuple[Any, ...]) -> tuple[Any, ...]:
-            dq, dk, dv, d_bias = state
-            k, v = (_rows(a, block.column, config.columns) for a in (x.k, x.v))
-            weights = jnp.exp(block.scores - tile_top) * dense.reciprocal(tile_total)
-            d_scores = weights * (block.drop(dense.dot_products(d_tile, v)) - tile_delta)
-            dv = _add(dv, _sum_over_queries(block.drop(weights), d_tile, k.shape[1]), block.column)
+    results = _Softmax(zeros(queries, value_dim), zeros(queries, 1), zeros(queries, 1))
+    results = _for_each_tile(config, x, add_tile, results)
+    # The maximum and the sum stay apart: their logsumexp would round the sum away beside a bias like -1e30.
+    return results.out.astype(x.v.dtype), (x, results)
+
+
+def _backward(config: _Config, residuals: tuple[_Inputs, _Softmax], d_out: Array) -> tuple[_Inputs]:
+    x, softmax = residuals
+    kv_heads = x.k.shape[1]
+    delta = (softmax.out * d_out).sum(-1, keepdims=True)  # each query's sum of weight * d_weight
+
+    def add_tile(first_query: Array, visible_keys: Span, gradients: _Gradients) -> _Gradients:
+        q = _slice(x.q, first_query, config.tile)
+        tile_d_out = _slice(d_out, first_query, config.tile)
+        row_max = _slice(softmax.row_max, first_query, config.tile)
+        row_sum = _slice(softmax.row_sum, first_query, config.tile)
+        tile_delta = _slice(delta, first_query, config.tile)
+
+        def add_block(block: _Block, sums: _Gradients) -> _Gradients:
+            k = _slice(x.k, block.first_key, config.block)
+            v = _slice(x.v, block.first_key, config.block)
+            weights = jnp.exp(block.scores - row_max) * dense.reciprocal(row_sum)
+            d_weights = block.dropout(dense.dot_products(tile_d_out, v))
+            d_scores = weights * (d_weights - tile_delta)
+            dv = _add_at(sums.v, _sum_over_queries(block.dropout(weights), tile_d_out, kv_heads), block.first_key)
+            d_bias = sums.bias
             if d_bias is not None:
-                shared = tuple(axis for axis, size in enumerate(d_bias.shape) if size == 1)
-                d_bias = _add(d_bias, d_scores.sum(shared, keepdims=True), row, block.column)
+                broadcast_axes = tuple(axis for axis, size in enumerate(d_bias.shape) if size == 1)
+                d_bias = _add_at(d_bias, d_scores.sum(broadcast_axes, keepdims=True), first_query, block.first_key)
             if config.soft_cap is not None:
-                d_scores *= 1 - jnp.square(block.unmasked / config.soft_cap)
-            dk = _add(dk, _sum_over_queries(d_scores, q, k.shape[1]), block.column)
-            return dq + dense.weighted_sum(d_scores, k), dk, dv, d_bias
+                d_scores *= 1 - jnp.square(block.unmasked_scores / config.soft_cap)
+            dk = _add_at(sums.k, _sum_over_queries(d_scores, q, kv_heads), block.first_key)
+            dq = sums.q + dense.weighted_sum(d_scores, k)
+            return _Gradients(dq, dk, dv, d_bias)
 
-        dq, *others = _over_keys(config, x, row, seen, step, (jnp.zeros_like(q, jnp.float32), *grads[1:]))
-        return _add(grads[0], dq, row), *others
+        sums = gradients._replace(q=jnp.zeros_like(q, jnp.float32))  # in the inner loop, dq is only this tile's
+        sums = _for_each_block(config, x, first_query, visible_keys, add_block, sums)
+        return sums._replace(q=_add_at(gradients.q, sums.q, first_query))
 
-    wanted = x.q, x.k, x.v, x.bias
-    dq, dk, dv, d_bias = _over_queries(config, x, tile, jax.tree.map(lambda a: jnp.zeros_like(a, jnp.float32), wanted))
-    dq, dk, dv, d_bias = jax.tree.map(
-        lambda grad, a: grad.astype(a.dtype), (dq * config.scale, dk * config.scale, dv, d_bias), wanted
-    )
-    return (_Inputs(dq, dk, dv, None, None, None, d_bias),)  # type: ignore[arg-type]
+    primals = _Gradients(x.q, x.k, x.v, x.bias)
+    gradients = jax.tree.map(lambda primal: jnp.zeros_like(primal, jnp.float32), primals)
+    gradients = _for_each_tile(config, x, add_tile, gradients)
+    gradients = gradients._replace(q=gradients.q * config.scale, k=gradients.k * config.scale)
+    dq, dk, dv, d_bias = jax.tree.map(lambda gradient, primal: gradient.astype(primal.dtype), gradients, primals)
+    return (_Inputs(dq, dk, dv, visible_keys=None, seeds=None, mask=None, bias=d_bias),)  # type: ignore[arg-type]
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def _over_queries(config: _Config, x: _Inputs, visit: Callable[[Array, Span, Any], Any], state: Any) -> Any:
-    """Folds `visit(first row, the tile's ranges, state)` over the tiles of queries.
+def _for_each_tile(config: _Config, x: _Inputs, visit: Callable[[Array, Span, State], State], state: State) -> State:
+    """Runs `state = visit(first query, the tile's visible keys, state)` for each tile of queries.
 
-    The last tile is moved back to fit, since padding would copy a dense bias. The rows that it repeats see nothing.
+    The last tile is moved back to fit, since padding would copy a dense bias. The queries that it repeats see nothing.
     """
     queries = x.q.shape[2]
 
-    def body(index: Array, state: Any) -> Any:
-        row = jnp.minimum(index * config.rows, queries - config.rows)
-        fresh = row + jnp.arange(config.rows) >= index * config.rows
-        seen = Span(*(jnp.where(fresh, lax.dynamic_slice_in_dim(a, row, config.rows, 1), 0) for a in x.seen))
-        return visit(row, seen, state)
+    def body(index: Array, state: State) -> State:
+        first_query = jnp.minimum(index * config.tile, queries - config.tile)
+        is_new = first_query + jnp.arange(config.tile) >= index * config.tile
+        lo, hi = (jnp.where(is_new, _slice(bound, first_query, config.tile, axis=1), 0) for bound in x.visible_keys)
+        return visit(first_query, Span(lo, hi), state)
 
-    return lax.fori_loop(0, -(-queries // config.rows), body, state)
+    return lax.fori_loop(0, math.ceil(queries / config.tile), body, state)
 
 
-def _over_keys(
-    config: _Config, x: _Inputs, row: Array, seen: Span, visit: Callable[[_Block, Any], Any], state: Any
-) -> Any:
-    """Folds `visit(block, state)` over the blocks between the first and the last key that a tile sees in any row."""
-    keys, q = x.k.shape[2], _rows(x.q, row, config.rows)
-    first, end = jnp.where(seen.lo < seen.hi, seen.lo, keys).min(), seen.hi.max()
+def _for_each_block(
+    config: _Config,
+    x: _Inputs,
+    first_query: Array,
+    visible_keys: Span,
+    visit: Callable[[_Block, State], State],
+    state: State,
+) -> State:
+    """Runs `state = visit(block, state)` from the first to the last key that a tile sees in any row of the batch."""
+    keys = x.k.shape[2]
+    q = _slice(x.q, first_query, config.tile)
+    lo, hi = visible_keys
+    lowest_key = jnp.where(lo < hi, lo, keys).min()
+    end = hi.max()
 
-    def body(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+    def body(carry: tuple[Array, State]) -> tuple[Array, State]:
         start, state = carry
-        column = jnp.minimum(start, keys - config.columns)  # the last block is moved back too
-        within = Span(jnp.maximum(seen.lo, start) - column, seen.hi - column)
-        mask, bias = (a if a is None else _window(a, row, column, config) for a in (x.mask, x.bias))
-        scores = dense.scores(q, _rows(x.k, column, config.columns), config.scale, config.soft_cap)
+        first_key = jnp.minimum(start, keys - config.block)  # the last block is moved back too
+        visible_in_block = Span(jnp.maximum(lo, start) - first_key, hi - first_key)
+        mask = _slice_scores(x.mask, first_query, first_key, config)
+        bias = _slice_scores(x.bias, first_query, first_key, config)
+        scores = dense.scaled_scores(q, _slice(x.k, first_key, config.block), config.scale, config.soft_cap)
 
-        def drop(weights: Array) -> Array:
+        def dropout(weights: Array) -> Array:
             if x.seeds is None:
                 return weights
-            rows, columns = row + jnp.arange(config.rows)[:, None], column + jnp.arange(config.columns)
-            keep = kept(x.seeds[..., None, None], rows, columns, config.dropout_rate)
+            query_index = first_query + jnp.arange(config.tile)[:, None]
+            key_index = first_key + jnp.arange(config.block)
+            keep = kept(x.seeds[..., None, None], query_index, key_index, config.dropout_rate)
             return jnp.where(keep, weights * (1 / (1 - config.dropout_rate)), 0)
 
-        return start + config.columns, visit(
-            _Block(column, dense.masked(scores, within, mask, bias), scores, drop), state
-        )
+        next_start = start + config.block
+        block = _Block(first_key, dense.masked(scores, visible_in_block, mask, bias), scores, dropout)
+        return next_start, visit(block, state)
 
-    return lax.while_loop(lambda carry: carry[0] < end, body, (first, state))[1]
+    _, state = lax.while_loop(lambda carry: carry[0] < end, body, (lowest_key, state))
+    return state
 
 
 def _sum_over_queries(weights: Array, x: Array, kv_heads: int) -> Array:
     """weights^T x in float32, summed over the heads that share their keys."""
-    weights, x = dense.grouped(weights.astype(x.dtype), kv_heads), dense.grouped(x, kv_heads)
-    return dense.float32_einsum("bnqk,bnqd->bnkd", weights, x)
+    weights = dense.grouped(weights.astype(x.dtype), kv_heads)
+    return dense.float32_einsum("bnqk,bnqd->bnkd", weights, dense.grouped(x, kv_heads))
 
 
-def _rows(x: Array, start: Array, size: int) -> Array:
-    return lax.dynamic_slice_in_dim(x, start, size, axis=2)
+def _slice(x: Array, start: Array, size: int, axis: int = 2) -> Array:
+    return lax.dynamic_slice_in_dim(x, start, size, axis)
 
 
-def _window(x: Array, row: Array, column: Array, config: _Config) -> Array:
+def _slice_scores(x: Array | None, first_query: Array, first_key: Array, config: _Config) -> Array | None:
     """A block of a mask or a bias. Slices clamp their start, so an axis that broadcasts is read at 0."""
-    sizes = *x.shape[:2], min(x.shape[2], config.rows), min(x.shape[3], config.columns)
-    return lax.dynamic_slice(x, _corner(row, column), sizes)
+    if x is None:
+        return None
+    sizes = *x.shape[:2], min(x.shape[2], config.tile), min(x.shape[3], config.block)
+    return lax.dynamic_slice(x, _start_indices(first_query, first_key), sizes)
 
 
-def _corner(row: Array, column: Array | int) -> list[Array]:
+def _add_at(x: Array, update: Array, row: Array, column: Array | int = 0) -> Array:
+    """`x` with `update` added to the part of its last two axes that starts at (row, column)."""
+    start = _start_indices(row, column)
+    return lax.dynamic_update_slice(x, lax.dynamic_slice(x, start, update.shape) + update, start)
+
+
+def _start_indices(row: Array, column: Array | int) -> list[Array]:
     return [jnp.asarray(index, jnp.int32) for index in (0, 0, row, column)]
-
-
-def _add(whole: Array, part: Array, row: Array, column: Array | int = 0) -> Array:
-    corner = _corner(row, column)
-    return lax.dynamic_update_slice(whole, lax.dynamic_slice(whole, corner, part.shape) + part, corner)

@@ -23,7 +23,7 @@ class Call(NamedTuple):
     dropout_rate: float = 0.0
     soft_cap: float | None = None
     mask: bool = False  # whether there is a dense one
-    bias: bool = False
+    bias: bool = False  # likewise
     most_segments: int | None = None  # in a row of the job's data, where known; a kernel must stay right beyond it
 
     @classmethod

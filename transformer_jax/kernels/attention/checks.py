@@ -27,7 +27,8 @@ def check_arrays(q: Array, k: Array, v: Array) -> None:
 def check_ranges(ranges: Ranges, q: Array, k: Array) -> None:
     if not isinstance(ranges, Ranges):
         raise ValueError(f"ranges must come from key_ranges, not be a {type(ranges).__name__}")
-    made, needed = (*ranges.keys.lo.shape, ranges.queries.lo.shape[-1]), (*q.shape[:2], k.shape[1])
+    made = (*ranges.keys.lo.shape, ranges.queries.lo.shape[-1])
+    needed = (*q.shape[:2], k.shape[1])
     if made != needed:
         raise ValueError(f"ranges were made for (batch, queries, keys) = {made}, not {needed}")
 
@@ -46,17 +47,17 @@ def checked_soft_cap(cap: Any) -> float | None:
 
 
 def checked_mask_and_bias(mask: Any, bias: Any, q: Array, k: Array) -> tuple[Array | None, Array | None]:
-    """Both with four axes, once they are known to broadcast to [batch, heads, queries, keys]."""
+    """The mask and the bias with four axes each, once they are known to broadcast to [batch, heads, queries, keys]."""
     full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
 
-    def checked(name: str, x: Any, kind: Any, advice: str) -> Array | None:
+    def checked(name: str, x: Any, dtype_class: Any, advice: str) -> Array | None:
         if x is None:
             return None
         x = jnp.asarray(x)
-        if not jnp.issubdtype(x.dtype, kind):
+        if not jnp.issubdtype(x.dtype, dtype_class):
             raise ValueError(f"{name} must be {advice}, not {x.dtype}")
         shape = (1,) * (4 - x.ndim) + x.shape
-        if x.ndim > 4 or any(size not in (1, whole) for size, whole in zip(shape, full, strict=True)):
+        if x.ndim > 4 or any(size not in (1, full_size) for size, full_size in zip(shape, full, strict=True)):
             raise ValueError(f"{name} of shape {x.shape} does not broadcast to (batch, heads, queries, keys) = {full}")
         return x.reshape(shape)
 

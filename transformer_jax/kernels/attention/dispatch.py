@@ -1,7 +1,7 @@
-"""Hands each device's arrays to the kernel that was chosen."""
+"""Runs the chosen kernel on each device's arrays."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +23,12 @@ class Options(NamedTuple):
 
 
 def fits_one_block(queries: int, keys: int) -> bool:
-    """Whether to skip the loops: the scores are few, or one side is so short that they are linear in the other."""
+    """Whether XLA may store all the scores: they are few, or one side is so short that they grow linearly."""
     return queries * keys <= 512**2 or min(queries, keys) <= 128
 
 
 def attend(x: Operands, kernel: Kernel, layout: Layout | None, options: Options) -> Array:
-    """Attention by that kernel. `x.seeds` has one seed a row."""
+    """Computes attention with `kernel`. Here `x.seeds` has one seed a row, from which each head gets its own."""
     if kernel == registry.XLA:
         kernel = Kernel("xla", "dense" if fits_one_block(x.q.shape[1], x.k.shape[1]) else "blockwise")
     return _attend(x, kernel, layout, options)
@@ -49,9 +49,10 @@ def _attend(x: Operands, kernel: Kernel, layout: Layout | None, options: Options
 
 def _on_one_device(kernel: Kernel, options: Options, x: Operands) -> Array:
     if kernel.implementation == "xla":
-        path: Any = dense if kernel.variant == "dense" else blockwise
-        return path.attend(x.q, x.k, x.v, x.ranges and x.ranges.keys, x.seeds, x.mask, x.bias, **options._asdict())
-    attend = functools.partial(registry.module(kernel.implementation).attend, x.q, x.k, x.v, x.ranges)
+        attend_by_xla = dense.attend if kernel.variant == "dense" else blockwise.attend
+        visible_keys = None if x.ranges is None else x.ranges.keys
+        return attend_by_xla(x.q, x.k, x.v, visible_keys, x.seeds, x.mask, x.bias, **options._asdict())
+    module = registry.module(kernel.implementation)
     if kernel.implementation == "cudnn":
-        return attend(scale=options.scale, mask=x.mask, variant=kernel.variant)
-    return attend(x.seeds, **options._asdict(), variant=kernel.variant)
+        return module.attend(x.q, x.k, x.v, x.ranges, scale=options.scale, mask=x.mask, variant=kernel.variant)
+    return module.attend(x.q, x.k, x.v, x.ranges, x.seeds, **options._asdict(), variant=kernel.variant)

@@ -46,8 +46,8 @@ def flax_attention_fn(
         module: Any = None,
         is_causal: bool = False,
     ) -> Float[Array, "*batch queries heads dim"]:
-        leading = query.shape[:-3]
-        rows = math.prod(leading)
+        batch_shape = query.shape[:-3]
+        rows = math.prod(batch_shape)
         q, k, v = (x.reshape(rows, *x.shape[-3:]).astype(dtype or x.dtype) for x in (query, key, value))
         if window is not None and mask is not None and q.shape[1] == 1 < k.shape[1]:
             raise ValueError("window cannot tell where a query stands in Flax's decoding cache: put it in the mask")
@@ -56,43 +56,44 @@ def flax_attention_fn(
             if dropout_rng is None:
                 raise ValueError("attention dropout needs a dropout_rng")
             seeds = dropout_seeds(dropout_rng, rows)
-        ids, kv_ids = (x if x is None else _merge_rows(x, leading, 1) for x in (segment_ids, kv_segment_ids))
-        visible: dict[str, Any] = {
+        ids, kv_ids = (x if x is None else _merge_rows(x, batch_shape, 1) for x in (segment_ids, kv_segment_ids))
+        mask_options: dict[str, Any] = {
             "causal": causal or is_causal,
             "window": window,
             "segment_ids": ids,
             "kv_segment_ids": kv_ids,
             "prefix_lengths": prefix_lengths,
         }
-        dense: dict[str, Any] = {
-            "mask": None if mask is None else _merge_rows(mask, leading, 3).astype(bool),  # Flax's masks are floats
-            "bias": None if bias is None else _merge_rows(bias, leading, 3),
+        dense_options: dict[str, Any] = {
+            "mask": None if mask is None else _merge_rows(mask, batch_shape, 3).astype(bool),  # Flax's masks are floats
+            "bias": None if bias is None else _merge_rows(bias, batch_shape, 3),
         }
         with _matmul_precision(precision):
             if module is not None:
-                weights = attention_weights(q, k, key_ranges(rows, q.shape[1], k.shape[1], **visible), **dense)
-                _sow(module, weights.reshape(*leading, *weights.shape[1:]))
+                ranges = key_ranges(rows, q.shape[1], k.shape[1], **mask_options)
+                weights = attention_weights(q, k, ranges, **dense_options)
+                _sow(module, weights.reshape(*batch_shape, *weights.shape[1:]))
             out = dot_product_attention(
                 q,
                 k,
                 v,
-                **visible,
-                **dense,
+                **mask_options,
+                **dense_options,
                 dropout_rate=dropout_rate,
                 dropout_seeds=seeds,
                 implementation=implementation,
             )
-        return out.reshape(*leading, *out.shape[1:])
+        return out.reshape(*batch_shape, *out.shape[1:])
 
     return attention_fn
 
 
-def _merge_rows(x: Any, leading: tuple[int, ...], trailing: int) -> Any:
-    """Flax allows any number of batch axes, and we take one. `x` has `trailing` axes after them."""
-    if x.ndim <= trailing + 1 and len(leading) == 1:
+def _merge_rows(x: Any, batch_shape: tuple[int, ...], trailing: int) -> Any:
+    """Merges the batch axes, of which Flax allows any number, into one. `x` has `trailing` axes after them."""
+    if x.ndim <= trailing + 1 and len(batch_shape) == 1:
         return x
     rest = ((1,) * trailing + x.shape)[-trailing:]
-    return jnp.broadcast_to(x, (*leading, *rest)).reshape(-1, *rest)
+    return jnp.broadcast_to(x, (*batch_shape, *rest)).reshape(-1, *rest)
 
 
 def _matmul_precision(precision: Any) -> contextlib.AbstractContextManager[Any]:

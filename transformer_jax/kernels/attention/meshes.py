@@ -1,4 +1,4 @@
-"""Runs attention on each device's own share of the batch, the heads and the queries.
+"""Runs attention on each device's shard of the batch, the heads and the queries.
 
 The compiler cannot see into a kernel, so left alone it would gather the inputs onto every device.
 """
@@ -23,7 +23,8 @@ from transformer_jax.parallel.sharding import mesh_of
 
 Axes = tuple[str, ...]
 
-HEAD_AXIS = re.compile(r"model|tensor|head|^[tm]p$", re.IGNORECASE)
+HEAD_AXIS = re.compile(r"model|tensor|head|^[tm]p$", re.IGNORECASE)  # mesh axes that likely split the heads
+BATCH, QUERIES, HEADS = range(3)  # the axes of q that can be split
 
 
 class Operands(NamedTuple):
@@ -33,7 +34,7 @@ class Operands(NamedTuple):
     k: Array
     v: Array
     ranges: Ranges | None
-    seeds: Array | None  # [batch, heads]
+    seeds: Array | None  # [batch], and [batch, heads] once `dispatch` has given each head its own
     mask: Array | None
     bias: Array | None
 
@@ -45,16 +46,17 @@ class Layout(NamedTuple):
     batch: Axes
     queries: Axes
     heads: Axes
-    guessed: bool
+    guessed: bool  # the mesh has Auto axes, and where they lie is not known while tracing
 
 
 def find_layout(q: Array, *others: Array) -> Layout | None:
-    """How to split a call over the devices, or None if there is nothing to split it over."""
+    """The layout of a call on the current mesh, or None if there is nothing to split it over."""
     mesh = mesh_of(q, *others)
     if not mesh.explicit_axes and (not mesh.auto_axes or mesh.size == 1):
         return None
     if sharding.on_our_mesh():
-        batch, queries, heads = (_axes(entry) for entry in sharding.fit(tuple(sharding.QUERIES), q.shape, mesh)[:3])
+        spec = sharding.fit(tuple(sharding.QUERIES), q.shape, mesh)
+        batch, queries, heads = map(_axes, spec[:3])
         return Layout(mesh, batch, queries, heads, guessed=False)
     explicit = [_axes(entry) for entry in jax.typeof(q).sharding.spec[:3]]
     batch, queries, heads = _place_auto_axes(mesh, explicit, q.shape)
@@ -67,29 +69,40 @@ def _place_auto_axes(mesh: AbstractMesh, explicit: list[Axes], shape: tuple[int,
     Where such an axis really lies is settled only after tracing, so its name breaks ties. A wrong guess costs an
     exchange of shards.
     """
-    orders = ((2, 0, None) if HEAD_AXIS.search(str(axis)) else (0, 2, None) for axis in mesh.auto_axes)
-    choices = [order if mesh.shape[axis] > 1 else (None,) for axis, order in zip(mesh.auto_axes, orders, strict=True)]
-    splits = (
-        [(*explicit[dim], *(a for a, at in zip(mesh.auto_axes, places, strict=True) if at == dim)) for dim in range(3)]
-        for places in itertools.product(*choices)
-    )
-    even = (split for split in splits if all(shape[dim] % _size(mesh, split[dim]) == 0 for dim in range(3)))
-    return max(even, key=lambda split: _size(mesh, sum(split, ())))
+
+    def places_for(axis: str) -> tuple[int | None, ...]:
+        """The axes of q that it could split, the likeliest first. None leaves it unused."""
+        if mesh.shape[axis] == 1:
+            return (None,)
+        return (HEADS, BATCH, None) if HEAD_AXIS.search(str(axis)) else (BATCH, HEADS, None)
+
+    even_splits = []
+    for places in itertools.product(*map(places_for, mesh.auto_axes)):
+        split = list(explicit)
+        for axis, place in zip(mesh.auto_axes, places, strict=True):
+            if place is not None:
+                split[place] += (axis,)
+        if all(shape[dim] % _size(mesh, split[dim]) == 0 for dim in (BATCH, QUERIES, HEADS)):
+            even_splits.append(split)
+    return max(even_splits, key=lambda split: math.prod(_size(mesh, axes) for axes in split))
 
 
 def on_shards(attend: Callable[[Operands], Array], x: Operands, layout: Layout | None) -> Array:
     """`attend(x)`, computed shard by shard. Keys and values are gathered only along axes that split the queries."""
     if layout is None:
         return attend(_vary_together(x))
-    mesh, (batch, queries, heads) = layout.mesh, (axes or None for axes in layout[1:4])
-    group, head_shards = x.q.shape[2] // x.k.shape[2], _size(mesh, layout.heads)
-    keys_split = x.k.shape[2] % head_shards == 0
+    mesh = layout.mesh
+    batch = layout.batch or None
+    queries = layout.queries or None
+    heads = layout.heads or None
+    group = x.q.shape[2] // x.k.shape[2]  # query heads for each key head
+    splits_kv_heads = x.k.shape[2] % _size(mesh, layout.heads) == 0
 
-    def local(x: Operands) -> Array:
-        if not keys_split:  # fewer key heads than devices: each takes the ones that its query heads share
+    def on_one_shard(x: Operands) -> Array:
+        if not splits_kv_heads:  # fewer key heads than devices: each takes the ones that its query heads share
             count = x.q.shape[2]
-            mine = (lax.axis_index(heads) * count + jnp.arange(0, count, math.gcd(count, group))) // group
-            x = x._replace(k=x.k[:, :, mine], v=x.v[:, :, mine])
+            kv_heads = (lax.axis_index(heads) * count + jnp.arange(0, count, math.gcd(count, group))) // group
+            x = x._replace(k=x.k[:, :, kv_heads], v=x.v[:, :, kv_heads])
         if splits_queries(layout):
             x = _start_at(x, lax.axis_index(queries) * x.q.shape[1])
         return attend(x)
@@ -99,22 +112,23 @@ def on_shards(attend: Callable[[Operands], Array], x: Operands, layout: Layout |
             return None
         return P(*(axes if size > 1 else None for axes, size in zip((batch, heads, queries), a.shape, strict=False)))
 
-    q_spec, kv_spec = P(batch, queries, heads), P(batch, None, heads if keys_split else None)
-    specs: Any = (
-        q_spec,
-        kv_spec,
-        kv_spec,
-        x.ranges and _ranges_specs(x.ranges, by_query=P(batch, queries), by_key=P(batch)),
-        None if x.seeds is None else P(batch, heads),
-        broadcast_spec(x.mask),
-        broadcast_spec(x.bias),
-    )
-    specs = Operands(*specs)
+    q_spec = P(batch, queries, heads)
+    kv_spec = P(batch, None, heads if splits_kv_heads else None)
+    spec_of: dict[str, Any] = {
+        "q": q_spec,
+        "k": kv_spec,
+        "v": kv_spec,
+        "ranges": None if x.ranges is None else _ranges_specs(x.ranges, by_query=P(batch, queries), by_key=P(batch)),
+        "seeds": None if x.seeds is None else P(batch, heads),
+        "mask": broadcast_spec(x.mask),
+        "bias": broadcast_spec(x.bias),
+    }
+    specs = Operands(**spec_of)
     with jax.sharding.use_abstract_mesh(mesh):
         if mesh.explicit_axes:
             x = jax.tree.map(lambda a, spec: jax.reshard(a, _only(spec, mesh.explicit_axes)), x, specs)
-        free = {*mesh.auto_axes, *mesh.explicit_axes}
-        return jax.shard_map(local, in_specs=(specs,), out_specs=q_spec, axis_names=free, check_vma=False)(x)
+        axes = {*mesh.auto_axes, *mesh.explicit_axes}
+        return jax.shard_map(on_one_shard, in_specs=(specs,), out_specs=q_spec, axis_names=axes, check_vma=False)(x)
 
 
 def _ranges_specs(ranges: Ranges, by_query: P, by_key: P) -> Ranges:
@@ -127,8 +141,11 @@ def shard_shape(layout: Layout | None, q: Array, k: Array) -> tuple[int, int, in
     """The rows, queries, heads and key heads that `on_shards` gives each device."""
     if layout is None:
         return *q.shape[:3], k.shape[2]  # type: ignore[return-value]
-    batch, queries, heads = (size // _size(layout.mesh, axes) for size, axes in zip(q.shape, layout[1:4], strict=False))
-    return batch, queries, heads, heads // math.gcd(heads, q.shape[2] // k.shape[2])
+    batch = q.shape[BATCH] // _size(layout.mesh, layout.batch)
+    queries = q.shape[QUERIES] // _size(layout.mesh, layout.queries)
+    heads = q.shape[HEADS] // _size(layout.mesh, layout.heads)
+    group = q.shape[HEADS] // k.shape[HEADS]
+    return batch, queries, heads, heads // math.gcd(heads, group)
 
 
 def splits_queries(layout: Layout | None) -> bool:
@@ -136,16 +153,16 @@ def splits_queries(layout: Layout | None) -> bool:
     return layout is not None and _size(layout.mesh, layout.queries) > 1
 
 
-def _start_at(x: Operands, row: Array) -> Operands:
-    """Renumbers the queries for a shard whose first one is number `row`."""
+def _start_at(x: Operands, first_query: Array) -> Operands:
+    """Renumbers the queries for a shard whose first one is number `first_query` of its row."""
     if x.ranges is not None:
-        lo, hi = (jnp.clip(bound - row, 0, x.q.shape[1]) for bound in x.ranges.queries)
+        lo, hi = (jnp.clip(bound - first_query, 0, x.q.shape[1]) for bound in x.ranges.queries)
         x = x._replace(ranges=x.ranges._replace(queries=span(lo, hi, lo.shape)))
-    return x if x.seeds is None else x._replace(seeds=skip_rows(x.seeds, row))
+    return x if x.seeds is None else x._replace(seeds=skip_rows(x.seeds, first_query))
 
 
 def _vary_together(x: Operands) -> Operands:
-    """Inside a caller's `shard_map`, loops and custom gradients need all operands to vary over the same axes."""
+    """Marks all operands as varying over the same axes, as loops and custom gradients need in a `shard_map`."""
 
     def varying(a: Array) -> frozenset[str]:
         return jax.typeof(a).manual_axis_type.varying
@@ -155,7 +172,10 @@ def _vary_together(x: Operands) -> Operands:
 
 
 def _axes(entry: Any) -> Axes:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    if entry is None:
+        return ()
+    return entry if isinstance(entry, tuple) else (entry,)
 
 
 def _size(mesh: AbstractMesh, axes: Axes) -> int:
@@ -163,4 +183,5 @@ def _size(mesh: AbstractMesh, axes: Axes) -> int:
 
 
 def _only(spec: P, axes: Axes) -> P:
+    """`spec` without any other mesh axes than these."""
     return P(*(tuple(axis for axis in _axes(entry) if axis in axes) or None for entry in spec))

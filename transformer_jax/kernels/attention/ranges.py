@@ -1,4 +1,12 @@
-"""Masks as ranges: query i sees the keys [lo, hi), and key j is seen by the queries [lo, hi)."""
+"""Attention masks as ranges: each query sees one run of keys, [lo, hi).
+
+Causal masks, windows, padding and packed segments all have this form. It takes memory linear in the length, and it
+tells a kernel which blocks of keys to skip. For a causal mask over two segments and padding:
+
+    segment_ids   1 1 1 2 2 0
+    lo            0 0 0 3 3 0
+    hi            1 2 3 4 5 0
+"""
 
 import dataclasses
 import functools
@@ -15,14 +23,17 @@ from transformer_jax.parallel.sharding import compiler_sharded
 
 COMPARE_ALL_UP_TO = 512  # ids are matched pair by pair while the shorter side has no more than this
 
+Segments = Literal["none", "self", "cross"]  # "self": queries and keys have the same segment ids
+
 
 class Span(NamedTuple):
-    """Half-open intervals. An empty one is (0, 0)."""
+    """A half-open interval [lo, hi) for each position. An empty one is (0, 0)."""
 
     lo: Int[Array, "batch length"]
     hi: Int[Array, "batch length"]
 
     def covers(self, index: Int[Array, " columns"]) -> Bool[Array, "batch length columns"]:
+        """The dense mask: whether each interval holds each index."""
         return (self.lo[..., None] <= index) & (index < self.hi[..., None])
 
 
@@ -33,15 +44,15 @@ class Pattern:
 
     causal: bool = False
     window: int | None = None
-    segments: Literal["none", "self", "cross"] = "none"  # "self": queries and keys have the same ids
+    segments: Segments = "none"
     irregular: bool = False  # the fields above do not say it all, so only the ranges describe the mask
 
 
 class Ranges(NamedTuple):
-    """One mask, both ways: the backward pass walks from keys to queries. The rest says what it was made of."""
+    """A mask as ranges, in both directions, as the backward pass also goes from keys to queries."""
 
-    keys: Span  # [batch, queries]
-    queries: Span  # [batch, keys]
+    keys: Span  # [batch, queries]: the keys that each query sees
+    queries: Span  # [batch, keys]: the queries that see each key
     pattern: Pattern = Pattern(irregular=True)
     segment_ids: Int[Array, "batch queries"] | None = None  # both are there unless `pattern.segments` is "none"
     kv_segment_ids: Int[Array, "batch keys"] | None = None
@@ -64,27 +75,27 @@ def key_ranges(
 ) -> Ranges:
     """The ranges of a mask, to compute once and hand to every layer's `dot_product_attention`.
 
-    The keywords mean what they mean there.
+    The keywords are those of `dot_product_attention`.
     """
     if window is not None and not isinstance(window, jax.core.Tracer):
         if np.ndim(window) or not np.issubdtype(np.asarray(window).dtype, np.integer) or window < 1:
             raise ValueError(f"window must be a whole number of at least 1, not {window}")
-        window = min(int(window), queries + keys)  # a wider one hides nothing more, and could overflow
-    segment_ids, kv_segment_ids, prefix_lengths = (
-        np.asarray(x) if isinstance(x, list | tuple) else x for x in (segment_ids, kv_segment_ids, prefix_lengths)
-    )
+        window = min(int(window), queries + keys)  # a larger one hides nothing more, and could overflow
+    segment_ids = _list_as_array(segment_ids)
+    kv_segment_ids = _list_as_array(kv_segment_ids)
+    prefix_lengths = _list_as_array(prefix_lengths)
     if prefix_lengths is not None:
-        if not causal:
-            raise ValueError("prefix_lengths opens up a causal mask, so it needs causal=True")
-        shape, dtype = jnp.shape(prefix_lengths), jnp.result_type(prefix_lengths)
-        if shape not in ((), (batch,), (batch, 1), (batch, keys)) or not jnp.issubdtype(dtype, jnp.integer):
-            raise ValueError(
-                f"prefix_lengths must be integers of shape (), {(batch,)} or {batch, keys}, not {dtype}{shape}"
-            )
+        _check_prefix_lengths(prefix_lengths, causal, batch, keys)
+
+    segments: Segments = "none"
+    if kv_segment_ids is not None:
+        segments = "cross"
+    elif segment_ids is not None:
+        segments = "self"
     pattern = Pattern(
         causal=bool(causal),
         window=window if isinstance(window, int) else None,
-        segments="cross" if kv_segment_ids is not None else "none" if segment_ids is None else "self",
+        segments=segments,
         irregular=prefix_lengths is not None or isinstance(window, jax.core.Tracer),
     )
     if segment_ids is not None and kv_segment_ids is None:
@@ -98,9 +109,9 @@ def key_ranges(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _sharded_ranges(static: tuple[int, int, int, Pattern], *arrays: Any) -> Ranges:
-    """On a mesh with Explicit axes, the rows of the result are split as those of the arguments are."""
-    rows = next((jax.typeof(x).sharding.spec[0] for x in arrays if x is not None and x.ndim), None)
-    return compiler_sharded(functools.partial(_key_ranges, *static), P(rows), *arrays)
+    """`_key_ranges`, whose rows are split over a mesh's Explicit axes as those of the arguments are."""
+    batch_axes = next((jax.typeof(x).sharding.spec[0] for x in arrays if x is not None and x.ndim), None)
+    return compiler_sharded(functools.partial(_key_ranges, *static), P(batch_axes), *arrays)
 
 
 def _key_ranges(
@@ -113,44 +124,59 @@ def _key_ranges(
     k_ids: Array | None,
     prefix: Array | None,
 ) -> Ranges:
-    # No step here gathers single elements, which a TPU does slowly.
+    """Starts from each token's segment, and narrows that by the causal mask and the window.
+
+    A query sees the keys [key_lo, key_hi), and a key is visible to the queries [query_lo, query_hi).
+    No step gathers single elements, which a TPU does slowly.
+    """
     if k_ids is None:
-        k_runs = Span(jnp.asarray(0), jnp.asarray(keys))
-        lo, hi, first, last = map(jnp.asarray, (0, keys, 0, queries))
+        key_segments = Span(jnp.asarray(0), jnp.asarray(keys))
+        key_lo, key_hi = jnp.asarray(0), jnp.asarray(keys)
+        query_lo, query_hi = jnp.asarray(0), jnp.asarray(queries)
     elif pattern.segments == "self":
         q_ids = k_ids = k_ids.astype(jnp.int32)
-        lo, hi = first, last = k_runs = _runs(k_ids)
+        key_segments = _segment_spans(k_ids)
+        key_lo, key_hi = key_segments
+        query_lo, query_hi = key_segments
     else:
         k_ids = k_ids.astype(jnp.int32)
-        k_runs = _runs(k_ids)
+        key_segments = _segment_spans(k_ids)
         if q_ids is None:  # a padding mask: every query has id 1, so one stands for all
             q_ids = jnp.ones_like(k_ids, shape=(batch, 1))
-            first, last = jnp.asarray(0), jnp.where(k_ids == 1, queries, 0)
+            query_lo, query_hi = jnp.asarray(0), jnp.where(k_ids == 1, queries, 0)
         else:
             q_ids = q_ids.astype(jnp.int32)
-            first, last = _look_up(k_ids, q_ids, *_runs(q_ids))
-        lo, hi = _look_up(q_ids, k_ids, *k_runs)
+            query_lo, query_hi = _look_up(k_ids, q_ids, *_segment_spans(q_ids))
+        key_lo, key_hi = _look_up(q_ids, k_ids, *key_segments)
 
-    # The last query stands level with the last key.
-    level_key, level_query = jnp.arange(queries) + keys - queries, jnp.arange(keys) + queries - keys
+    # The diagonal runs through the last query and the last key.
+    diagonal_key = jnp.arange(queries) + keys - queries  # for each query
+    diagonal_query = jnp.arange(keys) + queries - keys  # for each key
     if pattern.causal:
-        reach, earliest = level_key + 1, level_query
+        causal_key_hi = diagonal_key + 1
+        causal_query_lo = diagonal_query
         if prefix is not None:
             prefix = jnp.broadcast_to(prefix[:, None] if prefix.ndim == 1 else prefix, (batch, keys))
-            prefix_end = prefix + k_runs.lo
+            prefix_end = prefix + key_segments.lo
             if q_ids is None or k_ids is None:
-                reach = jnp.maximum(reach, prefix_end[:, :1])
+                causal_key_hi = jnp.maximum(causal_key_hi, prefix_end[:, :1])
             elif pattern.segments == "self":
-                reach = jnp.maximum(reach, prefix_end)
+                causal_key_hi = jnp.maximum(causal_key_hi, prefix_end)
             else:
-                reach = jnp.maximum(reach, *_look_up(q_ids, k_ids, prefix_end))
-            earliest = jnp.where(jnp.arange(keys) < prefix_end, 0, earliest)
-        hi, first = jnp.minimum(hi, reach), jnp.maximum(first, earliest)
+                causal_key_hi = jnp.maximum(causal_key_hi, *_look_up(q_ids, k_ids, prefix_end))
+            causal_query_lo = jnp.where(jnp.arange(keys) < prefix_end, 0, causal_query_lo)
+        key_hi = jnp.minimum(key_hi, causal_key_hi)
+        query_lo = jnp.maximum(query_lo, causal_query_lo)
     if window is not None:
-        lo, hi = jnp.maximum(lo, level_key - window + 1), jnp.minimum(hi, level_key + window)
-        first, last = jnp.maximum(first, level_query - window + 1), jnp.minimum(last, level_query + window)
-    q_ids = None if q_ids is None else jnp.broadcast_to(q_ids, (batch, queries))
-    return Ranges(span(lo, hi, (batch, queries)), span(first, last, (batch, keys)), pattern, q_ids, k_ids)
+        key_lo = jnp.maximum(key_lo, diagonal_key - window + 1)
+        key_hi = jnp.minimum(key_hi, diagonal_key + window)
+        query_lo = jnp.maximum(query_lo, diagonal_query - window + 1)
+        query_hi = jnp.minimum(query_hi, diagonal_query + window)
+    if q_ids is not None:
+        q_ids = jnp.broadcast_to(q_ids, (batch, queries))
+    visible_keys = span(key_lo, key_hi, (batch, queries))
+    visible_queries = span(query_lo, query_hi, (batch, keys))
+    return Ranges(visible_keys, visible_queries, pattern, q_ids, k_ids)
 
 
 def span(lo: ArrayLike, hi: ArrayLike, shape: tuple[int, ...]) -> Span:
@@ -158,7 +184,7 @@ def span(lo: ArrayLike, hi: ArrayLike, shape: tuple[int, ...]) -> Span:
     return Span(*(jnp.broadcast_to(jnp.where(jnp.less(lo, hi), x, 0), shape).astype(jnp.int32) for x in (lo, hi)))
 
 
-def _runs(ids: Int[Array, "batch length"]) -> Span:
+def _segment_spans(ids: Int[Array, "batch length"]) -> Span:
     """The run of equal ids that each token lies in. Padding gets an empty interval."""
     length = ids.shape[1]
     index = jnp.arange(length)
@@ -172,8 +198,12 @@ def _runs(ids: Int[Array, "batch length"]) -> Span:
 def _look_up(
     ids: Int[Array, "batch length"], among: Int[Array, "batch others"], *columns: Int[Array, "batch others"]
 ) -> list[Int[Array, "batch length"]]:
-    """For each id, the largest value that each column has where `among` has that id, or 0 if that is larger."""
-    length, others = ids.shape[1], among.shape[1]
+    """Looks each id up in a table whose keys are `among`, and returns its value in each of the table's `columns`.
+
+    An id with several entries gets their maximum. No result is under 0, which is what an absent id gets.
+    """
+    length = ids.shape[1]
+    others = among.shape[1]
     if min(length, others) <= COMPARE_ALL_UP_TO:
         same = ids[:, :, None] == among[:, None]
         return [jnp.where(same, column[:, None], 0).max(-1, initial=0) for column in columns]
@@ -183,12 +213,27 @@ def _look_up(
         same = left[0] == right[0]
         return [right[0], *(jnp.maximum(jnp.where(same, a, 0), b) for a, b in zip(left[1:], right[1:], strict=True))]
 
-    both = jnp.concatenate([among, ids], axis=1)
-    place = jnp.broadcast_to(jnp.arange(others + length), both.shape)
+    all_ids = jnp.concatenate([among, ids], axis=1)
+    position = jnp.broadcast_to(jnp.arange(others + length), all_ids.shape)
     values = [jnp.pad(column, ((0, 0), (0, length))) for column in columns]
-    both, place, *values = lax.sort([both, place, *values], num_keys=2)
-    _, *values = lax.associative_scan(spread, [both, *values], axis=1)
-    return [x[:, others:] for x in lax.sort([place, *values])[1:]]
+    all_ids, position, *values = lax.sort([all_ids, position, *values], num_keys=2)
+    _, *values = lax.associative_scan(spread, [all_ids, *values], axis=1)
+    _, *values = lax.sort([position, *values])
+    return [x[:, others:] for x in values]
+
+
+def _list_as_array(x: Any) -> Any:
+    return np.asarray(x) if isinstance(x, list | tuple) else x
+
+
+def _check_prefix_lengths(lengths: ArrayLike, causal: bool, batch: int, keys: int) -> None:
+    if not causal:
+        raise ValueError("prefix_lengths opens up a causal mask, so it needs causal=True")
+    shape = jnp.shape(lengths)
+    dtype = jnp.result_type(lengths)
+    if shape not in ((), (batch,), (batch, 1), (batch, keys)) or not jnp.issubdtype(dtype, jnp.integer):
+        allowed = f"(), {(batch,)} or {batch, keys}"
+        raise ValueError(f"prefix_lengths must be integers of shape {allowed}, not {dtype}{shape}")
 
 
 def _check_ids(name: str, ids: ArrayLike | None, shape: tuple[int, int], only_ones: bool = False) -> None:
@@ -199,7 +244,7 @@ def _check_ids(name: str, ids: ArrayLike | None, shape: tuple[int, int], only_on
     if jnp.issubdtype(jnp.result_type(ids), jnp.inexact):
         raise ValueError(f"{name} must be integers, not {jnp.result_type(ids)}")
     if isinstance(ids, jax.core.Tracer) or not getattr(ids, "is_fully_addressable", True):
-        return
+        return  # the values cannot be read here
     values = np.asarray(ids)
     if only_ones and not np.isin(values, (0, 1)).all():
         raise ValueError(f"{name} without segment_ids is a padding mask, so it may hold only 0 and 1")
@@ -210,7 +255,8 @@ def _check_ids(name: str, ids: ArrayLike | None, shape: tuple[int, int], only_on
         raise ValueError(f"{name}: segment {run_ids[row, column]} of row {row} is not one contiguous run")
 
 
-def block_bounds(bounds: Span, rows: int) -> Span:
-    """For each tile of `rows` rows, the smallest interval that holds all their non-empty ones: `[batch, tiles]`."""
-    lo, hi = (jnp.pad(x, ((0, 0), (0, -x.shape[1] % rows))).reshape(len(x), -1, rows) for x in bounds)
-    return span(jnp.where(lo < hi, lo, jnp.iinfo(jnp.int32).max).min(-1), hi.max(-1), lo.shape[:2])
+def block_bounds(intervals: Span, tile: int) -> Span:
+    """For each run of `tile` positions, the smallest interval that holds their non-empty ones: `[batch, tiles]`."""
+    lo, hi = (jnp.pad(x, ((0, 0), (0, -x.shape[1] % tile))).reshape(len(x), -1, tile) for x in intervals)
+    lowest = jnp.where(lo < hi, lo, jnp.iinfo(jnp.int32).max).min(-1)
+    return span(lowest, hi.max(-1), lo.shape[:2])

@@ -13,7 +13,7 @@ from transformer_jax.kernels.devices import interpreting, kernel_name
 
 LANES = 128  # every block is a multiple of this
 BLOCKS = (1024, 512, 2048)  # the likeliest to win comes first
-KEYS_AT_ONCE = 512  # a larger block of keys is loaded whole and computed in parts, so that its scores fit in VMEM
+KEYS_PER_COMPUTE = 512  # a larger block of keys is loaded whole and computed in parts, so that its scores fit in VMEM
 
 
 class Variant(NamedTuple):
@@ -41,8 +41,8 @@ def unsupported(call: Call) -> str | None:
 
 
 def variants(call: Call) -> list[Variant]:
-    """The settings worth timing, with the best guess first."""
-    sizes = dict.fromkeys((_block(call.queries, min(size, 1024)), _block(call.keys, size)) for size in BLOCKS)
+    """The variants to time, with the best guess first."""
+    sizes = dict.fromkeys((_block_size(call.queries, min(size, 1024)), _block_size(call.keys, size)) for size in BLOCKS)
     fused = [Variant(*size) for size in sizes]
     if call.keys <= fused[0].keys:
         return fused
@@ -51,7 +51,7 @@ def variants(call: Call) -> list[Variant]:
     return [unfused, *fused] if call.pattern.window else [*fused, unfused]
 
 
-def _block(length: int, largest: int) -> int:
+def _block_size(length: int, largest: int) -> int:
     """The largest power of two up to `largest` that pads `length` by at most a quarter."""
     block = largest
     while block > LANES and -length % block > length // 4:
@@ -71,11 +71,14 @@ def attend(
     soft_cap: float | None,
     variant: Variant,
 ) -> Float[Array, "batch queries heads dim"]:
-    """Attention by Splash, from the pattern and the segment ids that the ranges were made of."""
+    """Computes attention with Splash, from the pattern and the segment ids that the ranges were made of."""
     from jax.experimental.pallas.ops.tpu import splash_attention as library
 
-    (_, queries, heads, _), keys = q.shape, k.shape[1]
-    q, k, v = _padded(q * scale, variant.queries), _padded(k, variant.keys), _padded(v, variant.keys)
+    _, queries, heads, _ = q.shape
+    keys = k.shape[1]
+    q = _padded(q * scale, variant.queries)
+    k = _padded(k, variant.keys)
+    v = _padded(v, variant.keys)
     mask = _mask(library, ranges.pattern, (q.shape[1], k.shape[1]), offset=keys - queries)
     kernel = library.make_splash_mha_single_device(
         library.MultiHeadMask([mask] * heads),
@@ -86,8 +89,10 @@ def attend(
     ids = None
     if ranges.pattern.segments != "none" or k.shape[1] > keys:
         q_ids = _ids(ranges.segment_ids, ranges.keys.lo, variant.queries)
-        ids = library.SegmentIds(q_ids, _ids(ranges.kv_segment_ids, ranges.queries.lo, variant.keys))
-    out = jax.vmap(kernel)(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), ids).swapaxes(1, 2)[:, :queries]
+        kv_ids = _ids(ranges.kv_segment_ids, ranges.queries.lo, variant.keys)
+        ids = library.SegmentIds(q_ids, kv_ids)
+    out = jax.vmap(kernel)(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), ids)
+    out = out.swapaxes(1, 2)[:, :queries]
     if ranges.pattern.segments == "none" and queries <= keys:
         return out
     # Splash lets padding see padding, and has no defined result for a query that sees nothing.
@@ -99,27 +104,28 @@ def _padded(x: Array, block: int) -> Array:
 
 
 def _ids(given: Array | None, like: Array, block: int) -> Array:
+    """Segment ids that also hide the padding up to a whole block. Without `given`, each row is one segment."""
     return _padded(jnp.ones_like(like) if given is None else given, block)
 
 
 def _mask(library: Any, pattern: Pattern, shape: tuple[int, int], offset: int) -> Any:
     if pattern.window:
-        reach = pattern.window - 1
-        return library.LocalMask(shape, (reach, 0 if pattern.causal else reach), offset)
+        distance = pattern.window - 1
+        return library.LocalMask(shape, (distance, 0 if pattern.causal else distance), offset)
     return library.CausalMask(shape, offset) if pattern.causal else library.FullMask(shape)
 
 
 def _block_sizes(library: Any, variant: Variant) -> Any:
-    at_once = min(variant.keys, KEYS_AT_ONCE)
+    keys_per_compute = min(variant.keys, KEYS_PER_COMPUTE)
     sizes = functools.partial(
         library.BlockSizes,
         block_q=variant.queries,
         block_kv=variant.keys,
-        block_kv_compute=at_once,
+        block_kv_compute=keys_per_compute,
         block_q_dkv=variant.queries,
         block_kv_dkv=variant.keys,
-        block_kv_dkv_compute=at_once,
+        block_kv_dkv_compute=keys_per_compute,
     )
     if variant.fused_backward:
         return sizes(use_fused_bwd_kernel=True)
-    return sizes(block_q_dq=variant.queries, block_kv_dq=at_once)
+    return sizes(block_q_dq=variant.queries, block_kv_dq=keys_per_compute)

@@ -1,4 +1,4 @@
-"""A call of attention as a problem for the trials, which compare its kernels and time them."""
+"""Sets up a call of attention for the autotuner, which checks each kernel against the XLA path and times it."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ SegmentIds = tuple[Int[np.ndarray, "batch queries"], Int[np.ndarray, "batch keys
 
 
 def attention_problem(call: Call, kernels: Sequence[Kernel], ids: SegmentIds | None, gradients: bool) -> Problem:
-    """A contest between those kernels and the XLA path, on random arrays of the call's shape."""
+    """The tuning problem whose candidates are `kernels` and the XLA path, on random arrays of the call's shape."""
     options = dispatch.Options(call.head_dim**-0.5, call.dropout_rate, call.soft_cap)
 
     def run(kernel: Kernel, arrays: Sequence[Array], ranges: Any, seeds: Array | None) -> Any:
@@ -39,13 +39,14 @@ def output_and_gradients(
     attend: Callable[..., Array], q: Array, k: Array, v: Array, cotangent: Array, **options: Any
 ) -> tuple[Array, ...]:
     """`attend(q, k, v, **options)` and its gradients for q, k and v."""
-    out, pull = jax.vjp(functools.partial(attend, **options), q, k, v)
-    return out, *pull(cotangent)
+    out, pull_back = jax.vjp(functools.partial(attend, **options), q, k, v)
+    return out, *pull_back(cotangent)
 
 
 def _inputs(call: Call, ids: SegmentIds | None) -> tuple:
-    """q, k, v and a cotangent; the ranges; and the dropout seeds."""
-    rng, pattern = np.random.default_rng(0), call.pattern
+    """The arguments of a trial: q, k, v and a cotangent in a list, the ranges, and the dropout seeds."""
+    rng = np.random.default_rng(0)
+    pattern = call.pattern
     q_shape = call.batch, call.queries, call.heads, call.head_dim
     k_shape = call.batch, call.keys, call.kv_heads, call.head_dim
     arrays = [normal(rng, shape, call.dtype) for shape in (q_shape, k_shape, k_shape, q_shape)]
@@ -64,6 +65,7 @@ def _inputs(call: Call, ids: SegmentIds | None) -> tuple:
 
 
 def _describe(call: Call, ids: SegmentIds | None) -> str:
+    """The call in words. It is the key of its timings, in the cache and in a run's record."""
     pattern = call.pattern
     parts = [
         call.dtype,
