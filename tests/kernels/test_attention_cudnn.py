@@ -124,8 +124,8 @@ def test_every_variant_of_any_call_matches_the_reference(data):
 
 @jit
 def passes_of(q_ids, kv_ids):
-    schedule = ragged.make_schedule(key_ranges(2, 12, 9, segment_ids=q_ids, kv_segment_ids=kv_ids), room=4)
-    return schedule, jax.vmap(lambda number: schedule.segments(number, room=4))(jnp.arange(5))
+    schedule = ragged.make_schedule(key_ranges(2, 12, 9, segment_ids=q_ids, kv_segment_ids=kv_ids), capacity=4)
+    return schedule, jax.vmap(lambda number: schedule.segments(number, capacity=4))(jnp.arange(5))
 
 
 @settings(max_examples=100)

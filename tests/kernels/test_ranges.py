@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from tests.kernels.attention_reference import mask_options, segment_rows, visible
 from transformer_jax.kernels.attention import key_ranges
-from transformer_jax.kernels.attention.ranges import Span, _look_up, block_bounds
+from transformer_jax.kernels.attention.ranges import Span, block_bounds
 
 
 def assert_describes(ranges, mask):
@@ -39,18 +39,14 @@ def test_ranges_describe_the_mask_at_many_shapes(data, shape):
     check_random_mask(data, shape)
 
 
-@jax.jit
-def looked_up_by_sorting(*arrays):
-    with mock.patch("transformer_jax.kernels.attention.ranges.COMPARE_ALL_UP_TO", 0):
-        return _look_up(*arrays)
-
-
 @settings(max_examples=30)
-@given(segment_rows(2, 7), segment_rows(2, 10))
-def test_long_rows_match_their_ids_as_short_ones_do(ids, among):
-    values = np.random.default_rng(0).integers(-3, 20, (2, 10), np.int32)
-    expected = np.where(ids[:, :, None] == among[:, None], values[:, None], 0).max(-1, initial=0)
-    np.testing.assert_array_equal(looked_up_by_sorting(-ids, -among, values)[0], expected)
+@given(segment_rows(2, 7), segment_rows(2, 10), st.sampled_from([1, -1]))
+def test_ids_matched_by_sorting_as_in_long_rows_describe_the_mask(q_ids, kv_ids, sign):
+    ids = {"segment_ids": sign * q_ids, "kv_segment_ids": sign * kv_ids}
+    options = ids | {"causal": True, "prefix_lengths": np.array([2, 0], np.int32)}
+    with mock.patch("transformer_jax.kernels.attention.ranges.COMPARE_ALL_UP_TO", 0):
+        assert " sort[" in str(jax.make_jaxpr(lambda: key_ranges(2, 7, 10, **options))())
+        assert_describes(key_ranges(2, 7, 10, **options), visible(2, 7, 10, **options))
 
 
 def test_long_rows_of_cross_attention_take_linear_memory():

@@ -46,8 +46,8 @@ def dot_product_attention(
         v: `[batch, keys, kv_heads, value_dim]`.
         causal: Hides later keys. With unequal lengths, the last query is aligned with the last key.
         window: Hides keys `window` or more positions away, on either side.
-        segment_ids: `[batch, queries]`. Equal ids see each other, and 0 is padding, which sees and is seen by
-            nothing. Each id is one contiguous run, in any order of ids.
+        segment_ids: `[batch, queries]`. Equal ids see each other, and 0 is padding, which sees nothing and is
+            hidden. Each id is one contiguous run, in any order of ids.
         kv_segment_ids: `[batch, keys]`, if they differ from `segment_ids`. Alone, it is a padding mask for the keys:
             every query sees those marked 1.
         prefix_lengths: With `causal`, how many keys at the start of a segment all of its queries see: a number,

@@ -1,7 +1,14 @@
-"""Row kernels: the memory-bound parts of a training step, each in one pass over a token's vector, for Hopper GPUs.
+"""Row kernels for Hopper GPUs: the memory-bound parts of a training step, each fused into one pass.
 
-`add_norm` and `softmax_loss` hold the kernels, and load on first use. Their plain twins are in `kernels.norm` and
-`kernels.loss`, which call them only while a gradient is taken: evaluation and decoding always run the twins.
+Here a *row* is one token's vector of features or of logits.
+
+    add_norm.py       dropout, the residual addition and the norm
+    softmax_loss.py   the cross-entropy and its gradient
+    vectors.py        what the two share
+    choice.py         asks the autotuner whether they beat XLA
+
+This file says when and where they can run. The kernels load on first use. Their plain JAX references are in
+`kernels.norm` and `kernels.loss`, which call them only under a gradient: evaluation and decoding run the references.
 """
 
 import math
@@ -36,10 +43,12 @@ def unsupported(dtype: DTypeLike) -> str | None:
 
 
 def takes_width(width: int) -> bool:
+    """Whether the norm kernel takes a model of this width."""
     return width % THREADS == 0 and width <= MAX_WIDTH
 
 
 def takes_vocabulary(size: int) -> bool:
+    """Whether the loss kernel takes a vocabulary of this size."""
     return size <= MAX_VOCABULARY
 
 
@@ -49,29 +58,31 @@ class Placement(NamedTuple):
     mesh: AbstractMesh | None
     interpreted: bool
 
-    def run(self, kernel: Callable[..., Any], spec: P, split: tuple, whole: tuple = ()) -> Any:
-        """`kernel(*split, *whole)` on each device's tokens. `spec` cuts up the arrays of `split` and the results."""
+    def run(self, kernel: Callable[..., Any], spec: P, sharded: tuple, replicated: tuple = ()) -> Any:
+        """Runs `kernel(*sharded, *replicated)` on each device's tokens. `spec` splits `sharded` and the results."""
 
-        def local(split: tuple, whole: tuple) -> Any:
+        def local(sharded: tuple, replicated: tuple) -> Any:
             if self.interpreted:
-                return mosaic.on_host(kernel, jax.eval_shape(kernel, *split, *whole), *split, *whole)
-            return kernel(*split, *whole)
+                shapes = jax.eval_shape(kernel, *sharded, *replicated)
+                return mosaic.on_host(kernel, shapes, *sharded, *replicated)
+            return kernel(*sharded, *replicated)
 
         if self.mesh is None:
-            return local(split, whole)
+            return local(sharded, replicated)
         with jax.sharding.use_abstract_mesh(self.mesh):
-            return jax.shard_map(local, in_specs=(spec, P()), out_specs=spec, check_vma=False)(split, whole)
+            return jax.shard_map(local, in_specs=(spec, P()), out_specs=spec, check_vma=False)(sharded, replicated)
 
 
 def place(x: Array, batch: int, length: int) -> Placement | None:
     """Where row kernels run for `x`, which holds `batch` rows of `length` tokens, or None if they cannot."""
-    mesh, interpreted = sharding.mesh_of(x), bool(devices.interpreting.value)
+    mesh = sharding.mesh_of(x)
+    interpreted = bool(devices.interpreting.value)
     with jax.sharding.use_abstract_mesh(mesh):  # the mesh says which kind of device this is for
         if unsupported(x.dtype):
             return None
     if sharding.on_our_mesh():
-        even = math.prod(sharding.token_shards(batch, length)) * mesh.shape["tensor"] == mesh.size
-        return Placement(mesh, interpreted) if even else None
+        splits_evenly = math.prod(sharding.token_shards(batch, length)) * mesh.shape["tensor"] == mesh.size
+        return Placement(mesh, interpreted) if splits_evenly else None
     # On anyone else's mesh only the compiler knows where the tokens lie, and it cannot split a kernel.
-    alone = mesh.size <= 1 and mesh.auto_axes == mesh.axis_names
-    return Placement(None, interpreted) if alone else None
+    is_one_device = mesh.size <= 1 and mesh.auto_axes == mesh.axis_names
+    return Placement(None, interpreted) if is_one_device else None

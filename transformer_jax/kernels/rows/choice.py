@@ -1,6 +1,7 @@
-"""Asks the tuner whether a row kernel beats its plain twin. Without a tuner, the kernel is the best guess.
+"""Asks the autotuner whether a row kernel beats its plain JAX reference. Without a tuner, the kernel is used.
 
-A problem takes the public function that holds both, which this module cannot import, and sets its `row_kernels`.
+`add_norm` and `cross_entropy` each hold a kernel and its reference, and switch between them by `row_kernels`. They
+import this module, so they are passed in as arguments.
 """
 
 import functools
@@ -18,25 +19,27 @@ from transformer_jax.parallel import sharding
 Shape = tuple[int, int, int]  # one device's rows, their length and the model's width
 
 DTYPE = "bfloat16"  # the only one that the kernels take
-EXACT_COLUMNS = 16
+EXACT_COLUMNS = 16  # the features that are not zero in a trial of the loss
 
 
 def norm_is_faster(
     add_norm: Callable[..., Any], x: Array, branch: Array | None, bias: Array | None, epsilon: float, rate: float
 ) -> bool:
+    """Whether to use the norm kernel for these arguments."""
     shape = _shard_shape(*x.shape)
-    return _wins(norm_problem(add_norm, shape, branch is not None, bias is not None, epsilon, rate))
+    return _kernel_wins(norm_problem(add_norm, shape, branch is not None, bias is not None, epsilon, rate))
 
 
 def loss_is_faster(cross_entropy: Callable[..., Any], features: Array, vocab: int, smoothing: float) -> bool:
+    """Whether to use the loss kernel for these arguments."""
     batch, _, length, width = features.shape
-    return _wins(loss_problem(cross_entropy, _shard_shape(batch, length, width), vocab, smoothing))
+    return _kernel_wins(loss_problem(cross_entropy, _shard_shape(batch, length, width), vocab, smoothing))
 
 
 def norm_problem(
     add_norm: Callable[..., Any], shape: Shape, adds: bool, centred: bool, epsilon: float, rate: float
 ) -> Problem:
-    """The norm of x, or if it `adds`, of x + dropout(branch)."""
+    """The tuning problem for the norm of x or, if it `adds`, of x + dropout(branch)."""
 
     def inputs() -> tuple:
         rng = np.random.default_rng(0)
@@ -46,27 +49,34 @@ def norm_problem(
         return (x, branch if adds else None, scale, bias if centred else None), seeds, tuple(cotangents)
 
     def run(row_kernels: bool, arrays: tuple, seeds: Array, cotangents: tuple) -> tuple:
-        both = functools.partial(add_norm, seeds=seeds, epsilon=epsilon, rate=rate, row_kernels=row_kernels)
+        sum_and_norm = functools.partial(add_norm, seeds=seeds, epsilon=epsilon, rate=rate, row_kernels=row_kernels)
         # Pre-LN uses both results and Post-LN only the norm, and each has its own backward kernel.
-        results, pre = jax.vjp(both, *arrays)
-        _, post = jax.vjp(lambda *arrays: both(*arrays)[1], *arrays)
-        return results, pre(cotangents), post(cotangents[1])
+        results, pre_ln_vjp = jax.vjp(sum_and_norm, *arrays)
+        _, post_ln_vjp = jax.vjp(lambda *arrays: sum_and_norm(*arrays)[1], *arrays)
+        return results, pre_ln_vjp(cotangents), post_ln_vjp(cotangents[1])
 
-    parts = ["LayerNorm" if centred else "RMSNorm", *["residual"] * adds, *["dropout"] * (adds and rate > 0)]
+    parts = ["LayerNorm" if centred else "RMSNorm"]
+    if adds:
+        parts.append("residual")
+    if adds and rate > 0:
+        parts.append("dropout")
     return _problem("norm", shape, ", ".join(parts), run, inputs)
 
 
 def loss_problem(cross_entropy: Callable[..., Any], shape: Shape, vocab: int, smoothing: float) -> Problem:
-    """The output projection and its cross-entropy."""
+    """The tuning problem for the output projection and its cross-entropy."""
 
     def inputs() -> tuple:
-        rng, (batch, length, width) = np.random.default_rng(0), shape
+        rng = np.random.default_rng(0)
+        batch, length, width = shape
         # Small whole numbers make the logits exact, so that where a compiler chooses to round them does not show.
         features = normal(rng, (batch, 1, length, width), DTYPE)
         features[..., :EXACT_COLUMNS] = features[..., :EXACT_COLUMNS].astype(np.float32).round()
         features[..., EXACT_COLUMNS:] = 0
         table = normal(rng, (vocab, width), np.float32).round()
-        return features, table, rng.integers(vocab, size=shape[:2], dtype=np.int32), rng.random(shape[:2], np.float32)
+        labels = rng.integers(vocab, size=(batch, length), dtype=np.int32)
+        weights = rng.random((batch, length), np.float32)
+        return features, table, labels, weights
 
     def run(row_kernels: bool, features: Array, table: Array, labels: Array, weights: Array) -> tuple:
         def loss(features: Array, table: Array) -> tuple[Array, Array]:
@@ -81,14 +91,15 @@ def _problem(
     operation: str, shape: Shape, details: str, run: Callable[..., Any], inputs: Callable[[], tuple]
 ) -> Problem:
     candidates = {"pallas": functools.partial(run, True), XLA: functools.partial(run, False)}
-    return Problem(operation, "{}, {} rows of {}, width {}, {}".format(DTYPE, *shape, details), candidates, inputs)
+    batch, length, width = shape
+    return Problem(operation, f"{DTYPE}, {batch} rows of {length}, width {width}, {details}", candidates, inputs)
 
 
-def _wins(problem: Problem) -> bool:
+def _kernel_wins(problem: Problem) -> bool:
     tuner = active_tuner()
     return tuner is None or (tuner.gradients and tuner.choose(problem) != XLA)
 
 
 def _shard_shape(batch: int, length: int, width: int) -> Shape:
-    down, across = sharding.token_shards(batch, length)
-    return batch // down, length // across, width
+    batch_shards, length_shards = sharding.token_shards(batch, length)
+    return batch // batch_shards, length // length_shards, width

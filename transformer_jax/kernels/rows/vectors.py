@@ -15,14 +15,15 @@ Ref: TypeAlias = Any  # a reference to global or shared memory, or to a barrier
 
 
 def launch(kernel: Callable[..., None], programs: int, inputs: Any, outputs: Any, scratch: Sequence = ()) -> Any:
-    """Runs `kernel(program, inputs, outputs, *scratch)`. Both are tuples, in which None stands for an absent array."""
-    (arrays, input_tree), (shapes, output_tree) = jax.tree.flatten(inputs), jax.tree.flatten(outputs)
+    """Runs `kernel(program, inputs, outputs, *scratch)`. In `inputs` and `outputs`, None is an absent array."""
+    arrays, input_tree = jax.tree.flatten(inputs)
+    shapes, output_tree = jax.tree.flatten(outputs)
     count = len(arrays) + len(shapes)
 
     def run(*refs: Ref) -> None:
-        given = jax.tree.unflatten(input_tree, refs[: len(arrays)])
-        made = jax.tree.unflatten(output_tree, refs[len(arrays) : count])
-        kernel(jax.lax.axis_index("program"), given, made, *refs[count:])
+        input_refs = jax.tree.unflatten(input_tree, refs[: len(arrays)])
+        output_refs = jax.tree.unflatten(output_tree, refs[len(arrays) : count])
+        kernel(jax.lax.axis_index("program"), input_refs, output_refs, *refs[count:])
 
     call = plgpu.kernel(
         run,
@@ -37,17 +38,20 @@ def launch(kernel: Callable[..., None], programs: int, inputs: Any, outputs: Any
 
 
 def read(ref: Ref) -> Array:
+    """Loads an array into registers, as float32."""
     return plgpu.load(ref, layout=_strided(ref.shape), optimized=False).astype(jnp.float32)
 
 
 def filled(shape: tuple[int, ...], value: float) -> Array:
+    """`jnp.full`, in the layout of `read`."""
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), _strided(shape))
 
 
 def indices(shape: tuple[int, ...], axis: int, dtype: Any = jnp.int32) -> Array:
+    """Each element's index along `axis`, in the layout of `read`."""
     return plgpu.broadcasted_iota(dtype, shape, axis, layout=_strided(shape))
 
 
 def _strided(shape: tuple[int, ...]) -> Any:
-    """Neighbouring threads hold neighbouring runs of up to 8 elements, so that their accesses coalesce."""
+    """The layout in which neighbouring threads hold neighbouring runs of up to 8 elements, so accesses coalesce."""
     return plgpu.Layout.WG_STRIDED(shape, vec_size=math.gcd(math.prod(shape) // THREADS, 8))

@@ -1,7 +1,8 @@
 """NVIDIA's fused attention, in whichever of its modes expresses the mask.
 
-`whole_rows` runs rows that are unmasked, causal, causal with a window, or under a dense mask. `ragged` runs the
-segments of packed and padded rows. `binding` calls the library for both.
+whole_rows.py   rows that are unmasked, causal, causal with a window, or under a dense mask
+ragged.py       the segments of packed and padded rows, as sequences of variable length
+binding.py      calls the library for both
 """
 
 from typing import Literal, NamedTuple
@@ -25,7 +26,7 @@ class Variant(NamedTuple):
     """How the mask reaches cuDNN."""
 
     mode: Literal["built-in mask", "dense mask", "unpacked", "ragged"]
-    segments: int | None = None  # that one ragged call has room for, per row; more are right, but take further calls
+    segments: int | None = None  # the capacity of one ragged call, per row; more segments take further calls
 
     def __str__(self) -> str:
         return self.mode if self.segments is None else f"{self.mode}, {self.segments} segments a row"
@@ -39,13 +40,13 @@ UNPACKED = Variant("unpacked")  # the built-in causal mask, for rows that have i
 def unsupported(call: Call) -> str | None:
     """Why cuDNN cannot serve a call, or None if it can."""
     capability = compute_capability()
-    widest_head = 256 if capability == 9 else 128  # elsewhere, only the forward pass goes further
+    largest_head = 256 if capability == 9 else 128  # elsewhere, only the forward pass goes further
     if capability < 8:
         return "cuDNN needs an NVIDIA GPU from Ampere on"
     if call.dtype not in ("bfloat16", "float16"):
         return f"cuDNN takes bfloat16 or float16, not {call.dtype}"
-    if call.head_dim % 8 or call.head_dim > widest_head:
-        return f"cuDNN takes head sizes that are multiples of 8 up to {widest_head} on this GPU, not {call.head_dim}"
+    if call.head_dim % 8 or call.head_dim > largest_head:
+        return f"cuDNN takes head sizes that are multiples of 8 up to {largest_head} on this GPU, not {call.head_dim}"
     if call.dropout_rate:
         return "cuDNN cannot draw our dropout masks"
     if call.soft_cap:
@@ -53,21 +54,23 @@ def unsupported(call: Call) -> str | None:
     if min(call.queries, call.keys) < 2:
         return f"cuDNN needs lengths over 1, not {call.queries} and {call.keys}"
     if not variants(call):
-        return f"cuDNN would need a dense mask here, and {_no_dense_mask(call)}"
+        return f"cuDNN would need a dense mask here, and {_dense_mask_unsupported(call)}"
     return binding.broken()
 
 
 def variants(call: Call) -> list[Variant]:
-    """The modes worth timing, with the best guess first."""
-    dense = [] if _no_dense_mask(call) else [DENSE]
+    """The modes to time, with the best guess first."""
+    dense = [] if _dense_mask_unsupported(call) else [DENSE]
     if call.mask or not _has_a_mode(call.pattern, call.queries, call.keys):
         return dense
     if call.pattern.segments == "none":
         return [BUILT_IN]
     unpacked = [UNPACKED] if call.pattern.causal and call.most_segments == 1 else []
-    sizes = ragged.sizes(call, call.most_segments or USUAL_SEGMENTS) if _has_ragged_mode() else []
-    packed = [Variant("ragged", size) for size in sizes]
-    return unpacked + (packed + dense if max(call.queries, call.keys) >= RAGGED_OVERTAKES else dense + packed)
+    capacities = ragged.capacities(call, call.most_segments or USUAL_SEGMENTS) if _has_ragged_mode() else []
+    packed = [Variant("ragged", capacity) for capacity in capacities]
+    if max(call.queries, call.keys) >= RAGGED_OVERTAKES:
+        return unpacked + packed + dense
+    return unpacked + dense + packed
 
 
 def attend(
@@ -84,7 +87,9 @@ def attend(
 
     `variant` is one of the call's `variants`, by default the first.
     """
-    pattern, queries, keys = ranges.pattern, q.shape[1], k.shape[1]
+    pattern = ranges.pattern
+    queries = q.shape[1]
+    keys = k.shape[1]
     if variant is None:
         call = Call.of(q, k, v, pattern=pattern, mask=mask is not None)
         if reason := unsupported(call):
@@ -102,7 +107,7 @@ def attend(
     options = Options(scale, pattern.causal, _window(pattern, queries, keys))
     if variant == UNPACKED:
         return whole_rows.attend_unpacked(q, k, v, ranges, options)
-    if variant.segments is None:
+    if variant.segments is None:  # BUILT_IN
         return whole_rows.attend(q, k, v, None, options)
     return ragged.attend(q, k, v, ranges, variant.segments, options)
 
@@ -125,11 +130,11 @@ def _has_a_mode(pattern: Pattern, queries: int, keys: int) -> bool:
 
 
 def _has_ragged_mode() -> bool:
-    """Hopper and the Blackwells for data centres have it. Ampere, Ada and the other Blackwells got it in 9.18.1."""
+    """Whether cuDNN has its ragged mode here: on Hopper and data-centre Blackwells, and on the rest from 9.18.1."""
     return 9 <= compute_capability() < 12 or binding.library_version() >= 91801
 
 
-def _no_dense_mask(call: Call) -> str | None:
+def _dense_mask_unsupported(call: Call) -> str | None:
     if call.queries % 2 or call.keys % 2:
         return f"that takes even lengths, not {call.queries} and {call.keys}"
     if not call.mask and call.queries * call.keys > LONGEST_DENSE_MASK**2:

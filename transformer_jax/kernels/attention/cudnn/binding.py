@@ -26,20 +26,20 @@ class Options(NamedTuple):
 class Segments(NamedTuple):
     """The sequences of a ragged call. Positions count through the whole batch, and ascend on both sides.
 
-    There is room for a multiple of the batch size, at least twice it. What is not used comes last, with no length.
+    The capacity is a multiple of the batch size, at least twice it. Unused entries come last, with length 0.
     """
 
-    q_start: Int[Array, " room"]
-    q_length: Int[Array, " room"]
-    kv_start: Int[Array, " room"]
-    kv_length: Int[Array, " room"]
+    q_start: Int[Array, " capacity"]
+    q_length: Int[Array, " capacity"]
+    kv_start: Int[Array, " capacity"]
+    kv_length: Int[Array, " capacity"]
 
 
 def forward(
     q: Array, k: Array, v: Array, bias: Array | None, segments: Segments | None, options: Options, *, for_backward: bool
 ) -> tuple[Array, Array | None]:
     """The output, which is not written outside the segments, and the softmax's statistics if `for_backward`."""
-    out, *statistics = _jax()._dot_product_attention_fwd_p.bind(
+    out, *statistics = _jax_cudnn()._dot_product_attention_fwd_p.bind(
         *_operands(q, k, v, bias, segments), **_parameters(bias, segments, options), is_training=for_backward
     )
     return _varying_like(q, out), statistics[0] if for_backward else None
@@ -57,7 +57,7 @@ def backward(
     options: Options,
 ) -> tuple[Array, ...]:
     """The gradients of q, k and v, which are not written outside the segments."""
-    gradients = _jax()._dot_product_attention_bwd_p.bind(
+    gradients = _jax_cudnn()._dot_product_attention_bwd_p.bind(
         *_operands(q, k, v, bias, segments), statistics, out, d_out, **_parameters(bias, segments, options)
     )
     return tuple(map(_varying_like, (q, k, v), gradients))
@@ -65,13 +65,13 @@ def backward(
 
 def as_bias(mask: Bool[Array, "*shape"], dtype: Any) -> Float[Array, "*shape"]:
     """A mask as cuDNN takes it: added to the scores."""
-    return _jax().combine_bias_and_mask(None, mask, dtype)
+    return _jax_cudnn().combine_bias_and_mask(None, mask, dtype)
 
 
 def library_version() -> int:
-    """cuDNN's, such as 91801 for 9.18.1, or 0 without it."""
+    """The version of cuDNN, such as 91801 for 9.18.1, or 0 without it."""
     try:
-        return _jax().check_cudnn_version()
+        return _jax_cudnn().check_cudnn_version()
     except RuntimeError:
         return 0
 
@@ -80,7 +80,7 @@ def library_version() -> int:
 def broken() -> str | None:
     """Why this JAX's primitives, which are private, cannot be called as they are here, or None if they can."""
 
-    def both(x: Array, zeros: Array) -> tuple[Array, ...]:
+    def forward_and_backward(x: Array, zeros: Array) -> tuple[Array, ...]:
         inputs = x, x, x, as_bias(jnp.ones((1, 1, 8, 8), bool), x.dtype), Segments(*[zeros] * 4)
         out, statistics = forward(*inputs, Options(1.0), for_backward=True)
         return backward(*inputs, statistics, out, out, Options(1.0))
@@ -88,18 +88,19 @@ def broken() -> str | None:
     shapes = jax.ShapeDtypeStruct((1, 8, 1, 8), jnp.bfloat16), jax.ShapeDtypeStruct((2,), jnp.int32)
     try:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            jax.jit(both).trace(*shapes).lower(lowering_platforms=("cuda",))
+            jax.jit(forward_and_backward).trace(*shapes).lower(lowering_platforms=("cuda",))
     except (AttributeError, ImportError, TypeError, ValueError) as error:
         return f"JAX {jax.__version__} has changed its interface to cuDNN: {error}"
     return None
 
 
-def _jax() -> Any:
+def _jax_cudnn() -> Any:
     """JAX's module for cuDNN. It loads on first use, so that a JAX without it still serves the other kernels."""
     return importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
 
 
 def _operands(q: Array, k: Array, v: Array, bias: Array | None, segments: Segments | None) -> list[Array]:
+    """The primitives' operands, in their order. An empty array stands for one that is absent."""
     lengths: list[Array | None] = [None, None]
     offsets: list[Array | None] = [None, None]
     if segments is not None:
@@ -109,14 +110,14 @@ def _operands(q: Array, k: Array, v: Array, bias: Array | None, segments: Segmen
     return [jnp.zeros(0, q.dtype) if x is None else x for x in (q, k, v, bias, *lengths, *offsets, *page_tables)]
 
 
-def _offsets(start: Int[Array, " room"], x: Array) -> Int[Array, "batch room_per_row+1"]:
+def _offsets(start: Int[Array, " capacity"], x: Array) -> Int[Array, "batch capacity_per_row+1"]:
     """Each segment's first element in `x`, and then the end of `x`. Only XLA reads the shape: cuDNN sees one list."""
     batch, _, heads, dim = x.shape
     return jnp.pad(start * (heads * dim), (0, batch), constant_values=x.size).reshape(batch, -1)
 
 
 def _parameters(bias: Array | None, segments: Segments | None, options: Options) -> dict[str, Any]:
-    fused = _jax()
+    fused = _jax_cudnn()
     if segments is None:
         mask_type = fused.MaskType.CAUSAL if options.causal else fused.MaskType.NO_MASK
     else:
@@ -135,6 +136,6 @@ def _parameters(bias: Array | None, segments: Segments | None, options: Options)
     return parameters
 
 
-def _varying_like(model: Array, x: Array) -> Array:
-    """The zeros tell a caller's `shard_map` over which devices `x` differs."""
-    return x + jnp.zeros_like(model)
+def _varying_like(reference: Array, x: Array) -> Array:
+    """`x`, marked for a caller's `shard_map` as varying over the same devices as `reference`."""
+    return x + jnp.zeros_like(reference)

@@ -20,9 +20,9 @@ def attend_under_mask(
     """Attention under a dense mask. A query that sees no key gives zeros."""
     mask = jnp.broadcast_to(mask, (*mask.shape[:2], q.shape[1], k.shape[1]))
     # cuDNN has no defined result for a query that sees nothing. Show it every key, then discard what comes out.
-    sees = mask.any(-1, keepdims=True)
-    out = attend(q, k, v, binding.as_bias(mask | ~sees, q.dtype), Options(scale, causal))
-    return jnp.where(sees.swapaxes(1, 2), out, 0)
+    sees_a_key = mask.any(-1, keepdims=True)
+    out = attend(q, k, v, binding.as_bias(mask | ~sees_a_key, q.dtype), Options(scale, causal))
+    return jnp.where(sees_a_key.swapaxes(1, 2), out, 0)
 
 
 def attend_unpacked(q: Array, k: Array, v: Array, ranges: Ranges, options: Options) -> Array:
@@ -41,7 +41,8 @@ def attend_unpacked(q: Array, k: Array, v: Array, ranges: Ranges, options: Optio
     def by_xla(q: Array, k: Array, v: Array) -> Array:
         return blockwise.attend(q, k, v, ranges.keys, None, None, None, scale=options.scale, dropout_rate=0.0)
 
-    return jax.lax.cond(jnp.all((ids == ids[:, :1]) | ~is_token), by_cudnn, by_xla, q, k, v)
+    is_unpacked = jnp.all((ids == ids[:, :1]) | ~is_token)
+    return jax.lax.cond(is_unpacked, by_cudnn, by_xla, q, k, v)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -50,26 +51,26 @@ def attend(q: Array, k: Array, v: Array, bias: Array | None, options: Options) -
     return _forward(q, k, v, bias, options, for_backward=False)[0]
 
 
-def _attend_and_save(q: Array, k: Array, v: Array, bias: Array | None, options: Options) -> tuple[Array, tuple]:
+def _attend_forward(q: Array, k: Array, v: Array, bias: Array | None, options: Options) -> tuple[Array, tuple]:
     out, statistics = _forward(q, k, v, bias, options, for_backward=True)
     return out, (q, k, v, bias, statistics, out)
 
 
-def _gradients(options: Options, saved: tuple, d_out: Array) -> tuple[Array | None, ...]:
-    q, k, v, bias, statistics, out = saved
-    backward = _mapped_as_rows(functools.partial(binding.backward, options=options))
+def _attend_backward(options: Options, residuals: tuple, d_out: Array) -> tuple[Array | None, ...]:
+    q, k, v, bias, statistics, out = residuals
+    backward = _vmap_as_batch(functools.partial(binding.backward, options=options))
     return *backward(q, k, v, bias, None, statistics, out, d_out), None
 
 
-attend.defvjp(_attend_and_save, _gradients)
+attend.defvjp(_attend_forward, _attend_backward)
 
 
 def _forward(q: Array, k: Array, v: Array, bias: Array | None, options: Options, for_backward: bool) -> Any:
-    forward = _mapped_as_rows(functools.partial(binding.forward, options=options, for_backward=for_backward))
+    forward = _vmap_as_batch(functools.partial(binding.forward, options=options, for_backward=for_backward))
     return forward(q, k, v, bias, None)
 
 
-def _mapped_as_rows(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _vmap_as_batch(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """`kernel`, which under `vmap` runs once, on the rows of all the examples. Each array's first axis is its rows."""
     mappable = jax.custom_batching.custom_vmap(lambda *arrays: kernel(*arrays))
 

@@ -1,7 +1,14 @@
-"""Fused attention for Hopper GPUs, in Pallas's Mosaic GPU dialect.
+"""FlashAttention for Hopper GPUs, in Pallas's Mosaic GPU dialect. `blockwise.py` has the algorithm in plain JAX.
 
-`tiles` and `scores` hold what the kernels share, `forward` and `backward` the kernels, and `fused` joins them into one
-differentiable function. They load on first use, as Mosaic GPU is slow to import and differs in older JAX.
+    forward.py       the forward kernel
+    backward.py      the two backward kernels
+    fused.py         joins them into one differentiable function
+    tiles.py         what they share: the launch, the pipelined loop over blocks, and the matmuls
+    scores.py        the scale and the soft cap
+    variant.py       the block sizes
+    interpreter.py   runs all this on a CPU
+
+The kernels load on first use, as Mosaic GPU is slow to import and differs in older JAX.
 """
 
 from jaxtyping import Array, Float, UInt32
@@ -29,14 +36,14 @@ def unsupported(call: Call) -> str | None:
 
 
 def variants(call: Call) -> list[Variant]:
-    """The block sizes worth timing, with the best guess first.
+    """The block sizes to time, with the best guess first.
 
-    Short rows cannot fill a larger ring. With heads over 64 it would leave a program alone on its multiprocessor, and
-    the tensor cores idle during its softmax.
+    Short rows cannot fill a larger pipeline. With heads over 64, its shared memory would leave a program alone on its
+    multiprocessor, and the tensor cores idle during its softmax.
     """
     if call.head_dim > 64 or min(call.queries, call.keys) <= 128:
         return [Variant()]
-    return [Variant(), Variant(columns=128), Variant(slots=3)]
+    return [Variant(), Variant(block=128), Variant(stages=3)]
 
 
 def attend(
@@ -57,6 +64,7 @@ def attend(
     from transformer_jax.kernels.attention.gpu import fused, scores, tiles
 
     if seeds is None or not dropout_rate:
-        seeds, dropout_rate = None, 0.0
+        seeds = None
+        dropout_rate = 0.0
     options = tiles.Options(scores.Scoring(float(scale), soft_cap), float(dropout_rate), variant or Variant())
     return fused.attend(q, k, v, ranges, seeds, options)

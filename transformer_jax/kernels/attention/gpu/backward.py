@@ -1,10 +1,10 @@
-"""The backward kernels: one owns queries and the other keys, so that no gradient needs an atomic sum.
+"""The backward kernels: one takes tiles of queries and the other tiles of keys, so that no gradient needs atomics.
 
-Both recompute the weights from the scores and `log_total`. With d_weights = d_out @ v.T, zeroed where dropped,
+Both recompute the weights from the scores and `logsumexp`. With d_weights = d_out @ v.T, zeroed where dropped,
 
     d_scores = weights * (d_weights - delta) / (1 - rate),  where  delta = sum(out * d_out) * (1 - rate).
 
-A soft cap multiplies that by its slope. The constant factors are applied once, after the sweep.
+A soft cap multiplies that by its slope. The constant factors are applied once, after the loop.
 """
 
 import functools
@@ -28,23 +28,24 @@ def query_gradients(
     v: Float[Array, "batch keys kv_heads dim"],
     out: Float[Array, "batch queries heads dim"],
     d_out: Float[Array, "batch queries heads dim"],
-    log_total: Float[Array, "batch heads padded_queries"],
+    logsumexp: Float[Array, "batch heads padded_queries"],
     visible_keys: Span,
     seeds: UInt32[Array, "batch heads"] | None,
     options: tiles.Options,
 ) -> tuple[Float[Array, "batch queries heads dim"], Float[Array, "batch heads padded_queries"]]:
     """The gradient of q, and delta for `key_value_gradients`."""
-    dim, group = q.shape[3], q.shape[2] // k.shape[2]
+    dim = q.shape[3]
+    group = q.shape[2] // k.shape[2]  # query heads for each key head
     scoring, rate, variant = options
 
-    def backward(
+    def kernel(
         program: tiles.Program,
         q_ref: Ref,
         k_ref: Ref,
         v_ref: Ref,
         out_ref: Ref,
         d_out_ref: Ref,
-        log_total_ref: Ref,
+        logsumexp_ref: Ref,
         plan: tiles.Plan,
         seeds_ref: Ref,
         dq_ref: Ref,
@@ -52,60 +53,62 @@ def query_gradients(
         *,
         q_tile: Ref,
         d_out_tile: Ref,
-        k_slots: Ref,
-        v_slots: Ref,
+        k_stages: Ref,
+        v_stages: Ref,
         delta_tile: Ref,
         loaded: Ref,
         ring: Ref,
     ) -> None:
-        # `out` is read once, so it borrows a slot. With a tile of its own, heads of 128 would leave shared memory
+        # `out` is read once, so it borrows a stage. With a tile of its own, heads of 128 would leave shared memory
         # for one program per multiprocessor instead of two.
-        out_tile = v_slots.at[1, :TILE]
+        out_tile = v_stages.at[1, :TILE]
         for ref, tile in (q_ref, q_tile), (out_ref, out_tile), (d_out_ref, d_out_tile):
             tiles.start_copy(program.matrix(ref), tile, loaded)
-        log_total = tiles.load_per_row(program.vector(log_total_ref))
+        logsumexp = tiles.load_per_row(program.vector(logsumexp_ref))
         seed = seeds_ref[program.batch, program.head] if rate else None
 
         def begin() -> tuple[Array, Array]:
             plgpu.barrier_wait(loaded)
             out, d_out = (plgpu.load(x, layout=tiles.MATRIX).astype(jnp.float32) for x in (out_tile, d_out_tile))
             delta = (out * d_out).sum(axis=1) * (1 - rate)
-            plgpu.commit_smem()  # The read of `out` must end before the copy engine fills its slot.
+            plgpu.commit_smem()  # The read of `out` must end before the copy engine fills its stage.
             return tiles.filled((TILE, dim), 0), delta
 
         def step(block: tiles.Block, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             dq, delta = carry
-            keys, values = k_slots.at[block.slot], v_slots.at[block.slot]
-            products, d_weights = tiles.row_products((q_tile, keys), (d_out_tile, values))
+            keys = k_stages.at[block.stage]
+            values = v_stages.at[block.stage]
+            products, d_weights = tiles.matmuls_transposed((q_tile, keys), (d_out_tile, values))
             scores = block.mask(scoring.scores(products))
-            weights = jnp.exp2(scores * scoring.factor - along_rows(log_total, block.columns))
+            weights = jnp.exp2(scores * scoring.factor - along_rows(logsumexp, block.columns))
             if seed is not None:
-                d_weights = jnp.where(block.kept(seed, rate), d_weights, 0.0)
-            d_scores = scoring.through_cap(weights * (d_weights - along_rows(delta, block.columns)), scores)
-            [dq] = tiles.add_products((dq, d_scores, keys))
+                d_weights = jnp.where(block.dropout_mask(seed, rate), d_weights, 0.0)
+            d_scores = scoring.soft_cap_gradient(weights * (d_weights - along_rows(delta, block.columns)), scores)
+            [dq] = tiles.add_matmuls((dq, d_scores, keys))
             return dq, delta
 
-        streams, kv_head = [(k_ref, k_slots), (v_ref, v_slots)], divide(program.head, group)[0]
-        dq, delta = tiles.sweep(program, plan, streams, ring, begin, step, first_head=kv_head)
+        streams = [(k_ref, k_stages), (v_ref, v_stages)]
+        kv_head, _ = divide(program.head, group)
+        dq, delta = tiles.for_each_block(program, plan, streams, ring, begin, step, first_head=kv_head)
         tiles.store(
             (dq * (scoring.scale / (1 - rate)), q_tile, program.matrix(dq_ref)),
             (delta, delta_tile, program.vector(delta_ref)),
         )
 
     return tiles.launch(
-        backward,
+        kernel,
         q,
-        [q, log_total],
+        [q, logsumexp],
         name="backward_queries",
         last_first=True,
         q_tile=tiles.shared_matrix(q),
         d_out_tile=tiles.shared_matrix(d_out),
-        k_slots=tiles.shared_matrix(k, variant),
-        v_slots=tiles.shared_matrix(v, variant),
+        k_stages=tiles.shared_matrix(k, variant),
+        v_stages=tiles.shared_matrix(v, variant),
         delta_tile=tiles.shared_vector(),
         loaded=plgpu.Barrier(num_arrivals=3),
-        ring=plgpu.Barrier(num_arrivals=2, num_barriers=variant.slots),
-    )(q, k, v, out, d_out, log_total, tiles.make_plan(visible_keys, variant.columns), seeds)
+        ring=plgpu.Barrier(num_arrivals=2, num_barriers=variant.stages),
+    )(q, k, v, out, d_out, logsumexp, tiles.make_plan(visible_keys, variant.block), seeds)
 
 
 @functools.partial(jax.jit, static_argnames="options")
@@ -114,51 +117,56 @@ def key_value_gradients(
     k: Float[Array, "batch keys kv_heads dim"],
     v: Float[Array, "batch keys kv_heads dim"],
     d_out: Float[Array, "batch queries heads dim"],
-    log_total: Float[Array, "batch heads padded_queries"],
+    logsumexp: Float[Array, "batch heads padded_queries"],
     delta: Float[Array, "batch heads padded_queries"],
     visible_queries: Span,
     seeds: UInt32[Array, "batch heads"] | None,
     options: tiles.Options,
 ) -> tuple[Float[Array, "batch keys kv_heads dim"], Float[Array, "batch keys kv_heads dim"]]:
     """The gradients of k and v, summed over the query heads that share them."""
-    inputs = q, k, v, d_out, log_total, delta, tiles.make_plan(visible_queries, options.variant.columns), seeds
-    sweeps = [["keys", "values"]] if _both_fit_in_registers(k.shape[3], options) else [["keys"], ["values"]]
-    dk, dv = (gradient for wanted in sweeps for gradient in _key_owner(wanted, q, k, options)(*inputs))
+    plan = tiles.make_plan(visible_queries, options.variant.block)
+    inputs = q, k, v, d_out, logsumexp, delta, plan, seeds
+    if _both_fit_in_registers(k.shape[3], options):
+        dk, dv = _key_value_kernel(["keys", "values"], q, k, options)(*inputs)
+    else:
+        [dk] = _key_value_kernel(["keys"], q, k, options)(*inputs)
+        [dv] = _key_value_kernel(["values"], q, k, options)(*inputs)
     return dk, dv
 
 
 def _both_fit_in_registers(dim: int, options: tiles.Options) -> bool:
-    """Whether one sweep can hold the gradients of both k and v in a thread's 255 registers.
+    """Whether one kernel can hold the gradients of both k and v in a thread's 255 registers.
 
     The two take a register for each feature, and a block's two products one for each column. The other figures are
     fitted to the assembler's reports of spills.
     """
     per_column = 1 + (0.5 if options.dropout_rate else 0) + (0.25 if options.scoring.soft_cap else 0)
-    return dim + per_column * options.variant.columns <= 224
+    return dim + per_column * options.variant.block <= 224
 
 
-def _key_owner(wanted: list[str], q: Array, k: Array, options: tiles.Options) -> Callable[..., list[Array]]:
+def _key_value_kernel(wanted: list[str], q: Array, k: Array, options: tiles.Options) -> Callable[..., list[Array]]:
     """The kernel for the gradients of the "keys", the "values" or both. Here rows are keys."""
-    dim, group = q.shape[3], q.shape[2] // k.shape[2]
+    dim = q.shape[3]
+    group = q.shape[2] // k.shape[2]  # query heads for each key head
     scoring, rate, variant = options
 
-    def backward(
+    def kernel(
         program: tiles.Program,
         q_ref: Ref,
         k_ref: Ref,
         v_ref: Ref,
         d_out_ref: Ref,
-        log_total_ref: Ref,
+        logsumexp_ref: Ref,
         delta_ref: Ref,
         plan: tiles.Plan,
         seeds_ref: Ref,
         *gradient_refs: Ref,
         k_tile: Ref,
         v_tile: Ref,
-        q_slots: Ref,
-        d_out_slots: Ref,
-        log_total_slots: Ref,
-        delta_slots: Ref,
+        q_stages: Ref,
+        d_out_stages: Ref,
+        logsumexp_stages: Ref,
+        delta_stages: Ref,
         loaded: Ref,
         ring: Ref,
     ) -> None:
@@ -170,57 +178,60 @@ def _key_owner(wanted: list[str], q: Array, k: Array, options: tiles.Options) ->
             return [tiles.filled((TILE, dim), 0) for _ in wanted]
 
         def step(block: tiles.Block, gradients: list[Array]) -> list[Array]:
-            queries, d_out = q_slots.at[block.slot], d_out_slots.at[block.slot]
+            queries = q_stages.at[block.stage]
+            d_out = d_out_stages.at[block.stage]
             seed = seeds_ref[program.batch, block.head] if rate else None
 
-            def per_column(slots: Ref) -> Array:
-                return along_columns(plgpu.load(slots.at[block.slot], layout=tiles.PER_COLUMN))
+            def per_column(stages: Ref) -> Array:
+                return along_columns(plgpu.load(stages.at[block.stage], layout=tiles.PER_COLUMN))
 
             if "keys" in wanted:
-                products, d_weights = tiles.row_products((k_tile, queries), (v_tile, d_out))
+                products, d_weights = tiles.matmuls_transposed((k_tile, queries), (v_tile, d_out))
             else:
-                [products] = tiles.row_products((k_tile, queries))
+                [products] = tiles.matmuls_transposed((k_tile, queries))
             scores = block.mask(scoring.scores(products))
-            weights = jnp.exp2(scores * scoring.factor - per_column(log_total_slots))
-            kept = None if seed is None else block.kept(seed, rate, transposed=True)
+            weights = jnp.exp2(scores * scoring.factor - per_column(logsumexp_stages))
+            kept = None if seed is None else block.dropout_mask(seed, rate, transposed=True)
 
             def drop(x: Array) -> Array:
                 return x if kept is None else jnp.where(kept, x, 0.0)
 
-            terms = []
+            terms = []  # for each wanted gradient, the two factors of what this block adds to it
             if "keys" in wanted:
-                d_scores = scoring.through_cap(weights * (drop(d_weights) - per_column(delta_slots)), scores)
+                d_scores = scoring.soft_cap_gradient(weights * (drop(d_weights) - per_column(delta_stages)), scores)
                 terms.append((d_scores, queries))
             if "values" in wanted:
                 terms.append((drop(weights), d_out))
-            gradients = tiles.add_products(*((total, *term) for total, term in zip(gradients, terms, strict=True)))
-            plgpu.commit_smem()  # The reads in `per_column` must end before the copy engine refills the slot.
+            updates = [(gradient, *term) for gradient, term in zip(gradients, terms, strict=True)]
+            gradients = tiles.add_matmuls(*updates)
+            plgpu.commit_smem()  # The reads in `per_column` must end before the copy engine refills the stage.
             return gradients
 
         streams = [
-            (q_ref, q_slots),
-            (d_out_ref, d_out_slots),
-            (log_total_ref, log_total_slots),
-            (delta_ref, delta_slots),
+            (q_ref, q_stages),
+            (d_out_ref, d_out_stages),
+            (logsumexp_ref, logsumexp_stages),
+            (delta_ref, delta_stages),
         ]
-        gradients = tiles.sweep(program, plan, streams, ring, begin, step, first_head=program.head * group, heads=group)
+        first_head = program.head * group
+        gradients = tiles.for_each_block(program, plan, streams, ring, begin, step, first_head=first_head, heads=group)
         factors = {"keys": scoring.scale / (1 - rate), "values": 1 / (1 - rate)}
         staging = {"keys": k_tile, "values": v_tile}
         results = zip(wanted, gradients, gradient_refs, strict=True)
         tiles.store(*((x * factors[name], staging[name], program.matrix(ref)) for name, x, ref in results))
 
     return tiles.launch(
-        backward,
+        kernel,
         k,
         [k for _ in wanted],
         name=f"backward_{wanted[0]}",
         last_first=False,
         k_tile=tiles.shared_matrix(k),
         v_tile=tiles.shared_matrix(k),
-        q_slots=tiles.shared_matrix(q, variant),
-        d_out_slots=tiles.shared_matrix(q, variant),
-        log_total_slots=tiles.shared_vector(variant),
-        delta_slots=tiles.shared_vector(variant),
+        q_stages=tiles.shared_matrix(q, variant),
+        d_out_stages=tiles.shared_matrix(q, variant),
+        logsumexp_stages=tiles.shared_vector(variant),
+        delta_stages=tiles.shared_vector(variant),
         loaded=plgpu.Barrier(num_arrivals=2),
-        ring=plgpu.Barrier(num_arrivals=4, num_barriers=variant.slots),
+        ring=plgpu.Barrier(num_arrivals=4, num_barriers=variant.stages),
     )

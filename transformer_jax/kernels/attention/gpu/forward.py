@@ -1,4 +1,4 @@
-"""The forward kernel: a softmax that is rescaled block by block, so that the scores never leave the registers."""
+"""The forward kernel: an online softmax over the blocks of keys, so that the scores never leave the registers."""
 
 import functools
 
@@ -13,7 +13,8 @@ from transformer_jax.kernels.attention.ranges import Span
 from transformer_jax.kernels.mosaic import LOG2E, divide
 
 # Finite stand-ins for -inf and 0, with which a query that sees no key gives zeros instead of NaN.
-LOWEST, TINY = -1e30, 1e-30
+LOWEST = -1e30
+TINY = 1e-30
 
 
 @functools.partial(jax.jit, static_argnames="options")
@@ -25,11 +26,12 @@ def forward(
     seeds: UInt32[Array, "batch heads"] | None,
     options: tiles.Options,
 ) -> tuple[Float[Array, "batch queries heads dim"], Float[Array, "batch heads padded_queries"]]:
-    """The output, and the base-2 logarithm of each softmax's denominator."""
-    dim, group = q.shape[3], q.shape[2] // k.shape[2]
+    """The output, and each query's logsumexp in base 2, from which the backward pass recomputes the weights."""
+    dim = q.shape[3]
+    group = q.shape[2] // k.shape[2]  # query heads for each key head
     scoring, rate, variant = options
 
-    def forward(
+    def kernel(
         program: tiles.Program,
         q_ref: Ref,
         k_ref: Ref,
@@ -37,12 +39,12 @@ def forward(
         plan: tiles.Plan,
         seeds_ref: Ref,
         out_ref: Ref,
-        log_total_ref: Ref,
+        logsumexp_ref: Ref,
         *,
         q_tile: Ref,
-        k_slots: Ref,
-        v_slots: Ref,
-        log_total_tile: Ref,
+        k_stages: Ref,
+        v_stages: Ref,
+        logsumexp_tile: Ref,
         loaded: Ref,
         ring: Ref,
     ) -> None:
@@ -51,39 +53,43 @@ def forward(
 
         def begin() -> tuple[Array, Array, Array]:
             plgpu.barrier_wait(loaded)
-            return tiles.filled((TILE, dim), 0), tiles.filled((TILE,), LOWEST), tiles.filled((TILE,), 0)
+            out = tiles.filled((TILE, dim), 0)
+            row_max = tiles.filled((TILE,), LOWEST)
+            row_sum = tiles.filled((TILE,), 0)
+            return out, row_max, row_sum
 
         def step(block: tiles.Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            out, old_peak, total = carry
-            [products] = tiles.row_products((q_tile, k_slots.at[block.slot]))
+            out, old_max, row_sum = carry
+            [products] = tiles.matmuls_transposed((q_tile, k_stages.at[block.stage]))
             scores = block.mask(scoring.scores(products))
-            peak = jnp.maximum(old_peak, scores.max(axis=1) * scoring.factor)
-            decay = jnp.exp2(old_peak - peak)
-            weights = jnp.exp2(scores * scoring.factor - along_rows(peak, block.columns))
-            total = total * decay + weights.sum(axis=1)
+            row_max = jnp.maximum(old_max, scores.max(axis=1) * scoring.factor)
+            rescale = jnp.exp2(old_max - row_max)
+            weights = jnp.exp2(scores * scoring.factor - along_rows(row_max, block.columns))
+            row_sum = row_sum * rescale + weights.sum(axis=1)
             if seed is not None:
-                weights = jnp.where(block.kept(seed, rate), weights, 0.0)
-            [out] = tiles.add_products((out * along_rows(decay, dim), weights, v_slots.at[block.slot]))
-            return out, peak, total
+                weights = jnp.where(block.dropout_mask(seed, rate), weights, 0.0)
+            [out] = tiles.add_matmuls((out * along_rows(rescale, dim), weights, v_stages.at[block.stage]))
+            return out, row_max, row_sum
 
-        streams, kv_head = [(k_ref, k_slots), (v_ref, v_slots)], divide(program.head, group)[0]
-        out, peak, total = tiles.sweep(program, plan, streams, ring, begin, step, first_head=kv_head)
-        total = jnp.maximum(total, TINY)
+        streams = [(k_ref, k_stages), (v_ref, v_stages)]
+        kv_head, _ = divide(program.head, group)
+        out, row_max, row_sum = tiles.for_each_block(program, plan, streams, ring, begin, step, first_head=kv_head)
+        row_sum = jnp.maximum(row_sum, TINY)
         tiles.store(
-            (out * along_rows(1 / (1 - rate) / total, dim), q_tile, program.matrix(out_ref)),
-            (peak + jnp.log(total) * LOG2E, log_total_tile, program.vector(log_total_ref)),
+            (out * along_rows(1 / (1 - rate) / row_sum, dim), q_tile, program.matrix(out_ref)),
+            (row_max + jnp.log(row_sum) * LOG2E, logsumexp_tile, program.vector(logsumexp_ref)),
         )
 
     return tiles.launch(
-        forward,
+        kernel,
         q,
         [q, tiles.per_query(q)],
         name="forward",
         last_first=True,
         q_tile=tiles.shared_matrix(q),
-        k_slots=tiles.shared_matrix(k, variant),
-        v_slots=tiles.shared_matrix(v, variant),
-        log_total_tile=tiles.shared_vector(),
+        k_stages=tiles.shared_matrix(k, variant),
+        v_stages=tiles.shared_matrix(v, variant),
+        logsumexp_tile=tiles.shared_vector(),
         loaded=plgpu.Barrier(),
-        ring=plgpu.Barrier(num_arrivals=2, num_barriers=variant.slots),
-    )(q, k, v, tiles.make_plan(visible_keys, variant.columns), seeds)
+        ring=plgpu.Barrier(num_arrivals=2, num_barriers=variant.stages),
+    )(q, k, v, tiles.make_plan(visible_keys, variant.block), seeds)

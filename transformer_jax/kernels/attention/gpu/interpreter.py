@@ -1,4 +1,4 @@
-"""The GPU kernel's interpreter as a host callback, for tests of whole models."""
+"""The GPU kernel in JAX's CPU interpreter. It runs in a host callback, so that whole models can use it on a mesh."""
 
 import contextlib
 import functools
@@ -49,10 +49,16 @@ def _attend(options: Keywords, qkv: tuple[Array, ...], ranges: Ranges, seeds: Ar
     return _on_host(options, qkv[0], qkv, ranges, seeds, None)
 
 
-_attend.defvjp(
-    lambda options, *inputs: (_attend(options, *inputs), inputs),
-    lambda options, inputs, d_out: (_on_host(options, inputs[0], *inputs, d_out), None, None),
-)
+def _attend_forward(options: Keywords, qkv: tuple[Array, ...], ranges: Ranges, seeds: Array | None) -> tuple:
+    return _attend(options, qkv, ranges, seeds), (qkv, ranges, seeds)
+
+
+def _attend_backward(options: Keywords, residuals: tuple, d_out: Array) -> tuple:
+    qkv, ranges, seeds = residuals
+    return _on_host(options, qkv, qkv, ranges, seeds, d_out), None, None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
 
 
 def _on_host(options: Keywords, like: Any, *arrays: Any) -> Any:
@@ -66,4 +72,7 @@ def _output_or_gradients(options: Keywords, qkv: Any, ranges: Ranges, seeds: Any
     def kernel(q: Array, k: Array, v: Array) -> Array:
         return gpu.attend(q, k, v, ranges, seeds, **dict(options))
 
-    return kernel(*qkv) if d_out is None else jax.vjp(kernel, *qkv)[1](d_out)
+    if d_out is None:
+        return kernel(*qkv)
+    _, pull_back = jax.vjp(kernel, *qkv)
+    return pull_back(d_out)

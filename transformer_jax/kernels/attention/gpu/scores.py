@@ -23,7 +23,7 @@ class Scoring(NamedTuple):
 
     @property
     def factor(self) -> float:
-        """What turns a score into an exponent of 2."""
+        """The factor that turns a score into an exponent of 2."""
         return (self.soft_cap or self.scale) * LOG2E
 
     def scores(self, products: Array) -> Array:
@@ -34,8 +34,8 @@ class Scoring(NamedTuple):
         root = lax.rsqrt(1 + jnp.exp2(products * (2 * LOG2E * self.scale / self.soft_cap)))
         return 1 - 2 * root * root
 
-    def through_cap(self, d_exponents: Array, scores: Array) -> Array:
-        """The gradient of `scale * products`. Hidden scores are -inf, and get none."""
+    def soft_cap_gradient(self, d_exponents: Array, scores: Array) -> Array:
+        """Takes a gradient back through the cap, to `scale * products`. Hidden scores are -inf, and get none."""
         if self.soft_cap is None:
             return d_exponents
         return d_exponents * jnp.maximum(1 - scores * scores, 0.0)

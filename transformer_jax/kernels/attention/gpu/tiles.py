@@ -1,9 +1,13 @@
-"""What the kernels share.
+"""What the GPU attention kernels share: the launch, the pipelined loop over blocks, and the matmuls.
 
-A program is one warpgroup. It owns a tile of rows of one head, and sweeps over the blocks of columns that those rows
-see, which the copy engine (TMA) streams into a ring of shared-memory slots. Rows are queries and columns are keys,
-except in the kernel for the gradients of keys and values. Programs share nothing, so results repeat exactly, and
-several fit on a multiprocessor, so that one's softmax overlaps another's matrix products.
+A *program* is a thread block of one warpgroup. It takes a *tile* of rows of one head's scores, and loops over the
+*blocks* of columns that those rows see. Rows are queries and columns are keys, except in the kernel for the gradients
+of keys and values. The copy engine (TMA) streams the blocks into a ring buffer of *stages* in shared memory.
+
+Each kernel has two barriers: `loaded` signals that its tiles have arrived, and `ring[stage]` that a block has.
+
+Programs share nothing, so results repeat exactly. Several fit on a multiprocessor, so that one's softmax overlaps
+another's matmuls.
 """
 
 import math
@@ -27,11 +31,15 @@ Ref: TypeAlias = Any  # a reference to global or shared memory, or to a barrier
 Carry = TypeVar("Carry")
 
 TILE = 64  # rows of a tile: those of one tensor-core instruction (wgmma)
-ALIGNMENT, SWIZZLE_WIDTH = 8, 64  # matrices are copied and stored in pieces of 8 positions by 64 features
-SHORT_ROW = 512
+# Matrices are copied and stored in units of 8 positions by 64 features.
+ALIGNMENT = 8
+SWIZZLE_FEATURES = 64
+SHORT_ROW = 512  # up to this length, programs that run together take neighbouring heads
 
 # How values are spread over a warpgroup's registers.
-MATRIX, PER_ROW, PER_COLUMN = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+MATRIX = plgpu.Layout.WGMMA
+PER_ROW = MATRIX.reduce(1)
+PER_COLUMN = MATRIX.reduce(0)
 
 
 class Options(NamedTuple):
@@ -49,8 +57,8 @@ class Plan(NamedTuple):
     hi: Int[Array, "batch rows"]
     start: Int[Array, "batch tiles"]  # the first block's first column, which need only be a multiple of ALIGNMENT
     blocks: Int[Array, "batch tiles"]
-    shared_lo: Int[Array, "batch tiles"]  # every row of the tile sees [shared_lo, shared_hi)
-    shared_hi: Int[Array, "batch tiles"]
+    unmasked_lo: Int[Array, "batch tiles"]  # every row of the tile sees [unmasked_lo, unmasked_hi)
+    unmasked_hi: Int[Array, "batch tiles"]
 
 
 def make_plan(visible: Span, columns: int) -> Plan:
@@ -59,12 +67,14 @@ def make_plan(visible: Span, columns: int) -> Plan:
     first, last = block_bounds(visible, TILE)
     start = first // ALIGNMENT * ALIGNMENT
     by_tile = (len(lo), -1, TILE)
-    blocks = -((start - last) // columns)
-    return Plan(lo, hi, start, blocks, lo.reshape(by_tile).max(-1), hi.reshape(by_tile).min(-1))
+    blocks = -((start - last) // columns)  # (last - start) / columns, rounded up
+    unmasked_lo = lo.reshape(by_tile).max(-1)
+    unmasked_hi = hi.reshape(by_tile).min(-1)
+    return Plan(lo, hi, start, blocks, unmasked_lo, unmasked_hi)
 
 
 class Program(NamedTuple):
-    """Which tile the running program owns."""
+    """The tile that the running program computes."""
 
     batch: Array
     head: Array
@@ -75,29 +85,30 @@ class Program(NamedTuple):
         return pl.ds(self.tile * TILE, TILE)
 
     def matrix(self, ref: Ref) -> Ref:
-        """Its part of a `[batch, length, heads, dim]` array."""
+        """The tile's part of a `[batch, length, heads, dim]` array."""
         return ref.at[self.batch, self.rows, self.head]
 
     def vector(self, ref: Ref) -> Ref:
-        """Its part of a `[batch, heads, length]` array."""
+        """The tile's part of a `[batch, heads, length]` array."""
         return ref.at[self.batch, self.head, self.rows]
 
 
 def launch(
-    kernel: Callable[..., None], owned: Array, outputs: Sequence, *, name: str, last_first: bool, **scratch: Any
+    kernel: Callable[..., None], tiled: Array, outputs: Sequence, *, name: str, last_first: bool, **scratch: Any
 ) -> Callable[..., Any]:
-    """A function that runs `kernel(program, *inputs, *outputs, **scratch)` for each tile and head of `owned`.
+    """A function that runs `kernel(program, *inputs, *outputs, **scratch)` for each tile and head of `tiled`.
 
-    The longest sweeps should start first. Under a causal mask those of the last queries are longest, and those of
+    The longest loops should start first. Under a causal mask those of the last queries are longest, and those of
     the first keys: `last_first` gives the order.
     """
-    batch, length, heads, _ = owned.shape
+    batch, length, heads, _ = tiled.shape
     sizes = {"batch": batch, "head": heads, "tile": pl.cdiv(length, TILE)}
     # Programs that run together should read neighbouring memory in short rows, and the same columns in long ones.
     fastest_first = ("head", "tile", "batch") if length <= SHORT_ROW else ("tile", "head", "batch")
 
     def run(*refs: Ref, **scratch_refs: Ref) -> None:
-        index, position = lax.axis_index("program"), {}
+        index = lax.axis_index("program")
+        position = {}
         for axis in fastest_first:
             index, position[axis] = divide(index, sizes[axis])
         if last_first:
@@ -113,52 +124,52 @@ def launch(
         kernel_name=f"attention_{name}",
         compiler_params=plgpu.CompilerParams(approx_math=True),
     )
-    return lambda *inputs: vary_like(owned, call(*inputs))
+    return lambda *inputs: vary_like(tiled, call(*inputs))
 
 
-def vary_like(models: Any, arrays: Any) -> Any:
-    """Under `shard_map`, marks `arrays` as differing along each mesh axis along which one of `models` does."""
+def vary_like(references: Any, arrays: Any) -> Any:
+    """Under `shard_map`, marks `arrays` as varying over each mesh axis that one of `references` varies over."""
 
     def varying(x: Array) -> frozenset:
         return jax.typeof(x).manual_axis_type.varying
 
-    axes = frozenset().union(*map(varying, jax.tree.leaves(models)))
+    axes = frozenset().union(*map(varying, jax.tree.leaves(references)))
     return jax.tree.map(lambda x: lax.pcast(x, tuple(sorted(axes - varying(x))), to="varying"), arrays)
 
 
 def per_query(q: Array) -> jax.ShapeDtypeStruct:
-    """A number for each head and query. It holds whole tiles, as the copy of a vector is not clipped to its row."""
+    """The shape of a number for each head and query. It has whole tiles, as the copy of a vector is not clipped."""
     batch, length, heads, _ = q.shape
     return jax.ShapeDtypeStruct((batch, heads, pl.cdiv(length, TILE) * TILE), jnp.float32)
 
 
 def shared_matrix(like: Array, ring: Variant | None = None) -> Any:
     """Shared memory for a tile of `like`, or for a ring of its blocks, laid out as the tensor cores read it."""
-    layout = plgpu.TilingTransform((ALIGNMENT, SWIZZLE_WIDTH)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    layout = plgpu.TilingTransform((ALIGNMENT, SWIZZLE_FEATURES)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM((*_positions(ring), like.shape[-1]), like.dtype, transforms=layout)
 
 
 def shared_vector(ring: Variant | None = None) -> Any:
-    """Likewise for one number at each position."""
+    """Shared memory for one number at each position of a tile, or of a ring of blocks."""
     return plgpu.SMEM(_positions(ring), jnp.float32)
 
 
 def _positions(ring: Variant | None) -> tuple[int, ...]:
-    return (TILE,) if ring is None else (ring.slots, ring.columns)
+    return (TILE,) if ring is None else (ring.stages, ring.block)
 
 
 class Block(NamedTuple):
-    """One step of a sweep."""
+    """A block of columns, as one step of `for_each_block` gets it."""
 
-    slot: Array  # where its columns lie in the ring
+    stage: Array  # where its columns lie in the ring
     head: Array  # the head that they belong to
     first_row: Array
     first_column: Array
     columns: int
     mask: Callable[[Array], Array]  # sets the scores that are not visible to -inf
 
-    def kept(self, seed: Array, rate: float, transposed: bool = False) -> Array:
-        """Which weights survive dropout. With `transposed`, rows are keys."""
+    def dropout_mask(self, seed: Array, rate: float, transposed: bool = False) -> Array:
+        """True for the weights that survive dropout. With `transposed`, rows are keys."""
         thread_column, register_column = _column_parts(self.columns)
         rows = along_rows(self.first_row + plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW), self.columns)
         # The first column is a multiple of 8, so ^ adds. Unlike +, it keeps the compiler from lifting the start of
@@ -167,7 +178,7 @@ class Block(NamedTuple):
         return kept(seed, columns, rows, rate) if transposed else kept(seed, rows, columns, rate)
 
 
-def sweep(
+def for_each_block(
     program: Program,
     plan: Plan,
     streams: Sequence[tuple[Ref, Ref]],
@@ -178,38 +189,41 @@ def sweep(
     first_head: Array,
     heads: int = 1,
 ) -> Carry:
-    """Folds `step` over the blocks that the program's rows see, in each of `heads` heads.
+    """Runs `carry = step(block, carry)` for the blocks that the program's rows see, in each of `heads` heads.
 
-    `streams` pairs each array to be read with its slots. `begin()` gives the first carry, and runs while the first
-    block is on its way to slot 0. The others are filled as soon as it returns, and a step's as soon as `step` does.
+    `streams` pairs each array to be read with its stages. `begin()` gives the first carry, and runs while the first
+    block is on its way to stage 0. The others are filled as soon as it returns, and a step's as soon as `step` does.
     """
-    depth, columns = streams[0][1].shape[:2]
-    start, blocks, shared_lo, shared_hi = (
-        ref[program.batch, program.tile] for ref in (plan.start, plan.blocks, plan.shared_lo, plan.shared_hi)
-    )
+    stage_count, columns = streams[0][1].shape[:2]
+    start = plan.start[program.batch, program.tile]
+    blocks = plan.blocks[program.batch, program.tile]
+    unmasked_lo = plan.unmasked_lo[program.batch, program.tile]
+    unmasked_hi = plan.unmasked_hi[program.batch, program.tile]
     steps = blocks * heads
 
     def locate(index: Array) -> tuple[Array, Array, Array]:
+        """A step's stage, head and first column."""
         block, head = divide(index, heads)
-        return divide(index, depth)[1], first_head + head, start + block * columns
+        _, stage = divide(index, stage_count)
+        return stage, first_head + head, start + block * columns
 
     def fetch(index: Array) -> None:
         @pl.when(index < steps)
         def _() -> None:
-            slot, head, first = locate(index)
+            stage, head, first = locate(index)
             block = pl.ds(pl.multiple_of(first, ALIGNMENT), columns)
-            for source, slots in streams:
+            for source, stages in streams:
                 where = (block, head) if len(source.shape) == 4 else (head, block)
-                start_copy(source.at[program.batch, *where], slots.at[slot], ring.at[slot])
+                start_copy(source.at[program.batch, *where], stages.at[stage], ring.at[stage])
 
     fetch(jnp.int32(0))
     lo, hi = (load_per_row(ref.at[program.batch, program.rows]) for ref in (plan.lo, plan.hi))
     first_carry = begin()
-    for index in range(1, depth):
+    for index in range(1, stage_count):
         fetch(jnp.int32(index))
 
     def visit(index: Array, carry: Carry) -> Carry:
-        slot, head, first = locate(index)
+        stage, head, first = locate(index)
 
         def hide(scores: Array) -> Array:
             thread_column, register_column = _column_parts(columns)
@@ -217,17 +231,18 @@ def sweep(
             return jnp.where((register_column >= left) & (register_column < right), scores, -jnp.inf)
 
         def mask(scores: Array) -> Array:
-            return lax.cond((first < shared_lo) | (first + columns > shared_hi), hide, lambda x: x, scores)
+            needs_mask = (first < unmasked_lo) | (first + columns > unmasked_hi)
+            return lax.cond(needs_mask, hide, lambda x: x, scores)
 
-        plgpu.barrier_wait(ring.at[slot])
-        carry = step(Block(slot, head, program.tile * TILE, first, columns, mask), carry)
-        fetch(index + depth)
+        plgpu.barrier_wait(ring.at[stage])
+        carry = step(Block(stage, head, program.tile * TILE, first, columns, mask), carry)
+        fetch(index + stage_count)
         return carry
 
     return lax.fori_loop(jnp.int32(0), steps, visit, first_carry)
 
 
-def row_products(*pairs: tuple[Ref, Ref]) -> list[Array]:
+def matmuls_transposed(*pairs: tuple[Ref, Ref]) -> list[Array]:
     """a @ b.T for each pair of a tile and a block. All are issued before any is awaited, so they run back to back."""
 
     def run(*accumulators: Ref) -> list[Array]:
@@ -238,13 +253,13 @@ def row_products(*pairs: tuple[Ref, Ref]) -> list[Array]:
     return pl.run_scoped(run, *(plgpu.ACC((TILE, b.shape[0]), jnp.float32) for _, b in pairs))
 
 
-def add_products(*triples: tuple[Array, Array, Ref]) -> list[Array]:
-    """total + weights @ tile for each triple, issued together likewise."""
-    operands = [(weights.astype(tile.dtype), tile) for _, weights, tile in triples]
+def add_matmuls(*triples: tuple[Array, Array, Ref]) -> list[Array]:
+    """total + weights @ block for each (total, weights, block). All are issued before any is awaited."""
+    operands = [(weights.astype(block.dtype), block) for _, weights, block in triples]
 
     def run(accumulators: list[Ref]) -> None:
-        for accumulator, (weights, tile) in zip(accumulators, operands, strict=True):
-            plgpu.wgmma(accumulator, weights, tile)
+        for accumulator, (weights, block) in zip(accumulators, operands, strict=True):
+            plgpu.wgmma(accumulator, weights, block)
 
     return pl.run_state(run)([plgpu.ACC.init(total) for total, _, _ in triples])
 
@@ -255,7 +270,7 @@ def start_copy(source: Ref, destination: Ref, arrived: Ref) -> None:
 
 
 def store(*triples: tuple[Array, Ref, Ref]) -> None:
-    """Writes each value to global memory by way of shared memory. A matrix is clipped to its array."""
+    """Writes each (value, staging, destination) to global memory through shared memory. A matrix is clipped."""
     for value, staging, _ in triples:
         staging[...] = value.astype(staging.dtype)
     plgpu.commit_smem()  # The copy engine sees ordinary writes only after this fence.
@@ -273,18 +288,20 @@ def filled(shape: tuple[int, ...], value: float) -> Array:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), MATRIX if len(shape) == 2 else PER_ROW)
 
 
-def along_rows(per_row: Array, width: int) -> Array:
-    return lax.broadcast_in_dim(per_row, (TILE, width), [0])
+def along_rows(per_row: Array, columns: int) -> Array:
+    """Repeats each row's number along that row."""
+    return lax.broadcast_in_dim(per_row, (TILE, columns), [0])
 
 
 def along_columns(per_column: Array) -> Array:
+    """Repeats each column's number along that column."""
     return lax.broadcast_in_dim(per_column, (TILE, len(per_column)), [1])
 
 
 def _column_parts(columns: int) -> tuple[Array, Array]:
     """Two terms that sum to the column's index: one is the same in all of a thread's registers, the other constant.
 
-    Apart, they compile to one register and immediate operands. Their sum would occupy 16 registers for a whole sweep.
+    Apart, they compile to one register and immediate operands. Their sum would occupy 16 registers for the whole loop.
     """
     thread_bits = 0b110
     index = plgpu.broadcasted_iota(jnp.int32, (TILE, columns), 1, layout=MATRIX)
