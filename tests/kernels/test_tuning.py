@@ -192,7 +192,7 @@ def test_where_the_xla_path_does_not_fit_the_best_guess_is_taken():
 
 def test_two_variants_that_crashed_take_their_implementation_with_them():
     for name in "a", "b":
-        CrashLog([cache.crash_folder()]).convict(f"doubling: pallas {name}")
+        CrashLog([cache.crash_folder()]).exclude(f"doubling: pallas {name}")
     assert choose(problem(pallas_a=must_not_run, pallas_c=must_not_run, cudnn=right)) == "cudnn"
 
 
@@ -251,11 +251,11 @@ def test_a_preemption_during_a_trial_blames_no_kernel(tmp_path):
 def test_no_kernel_is_blamed_for_a_live_trial_for_ctrl_c_or_among_several_suspects(tmp_path):
     def next_start():
         crashes = CrashLog([tmp_path])
-        with crashes.watching():
-            return crashes.culprits, crashes.culprit_is_unknown
+        with crashes.recording():
+            return crashes.excluded, crashes.cause_is_unknown
 
     live = CrashLog([tmp_path])
-    with pytest.raises(KeyboardInterrupt), live.watching(), live.blaming("a"):
+    with pytest.raises(KeyboardInterrupt), live.recording(), live.trying("a"):
         assert next_start() == (set(), False)
         raise KeyboardInterrupt
     assert next_start() == (set(), False)

@@ -17,12 +17,10 @@ from transformer_jax.places import cache_folder
 
 
 def machine() -> dict[str, str]:
-    """What timings hold for."""
-    chip = devices.target().device_kind
-    return {
-        "chip": f"{devices.interpreting.value} interpreter" if devices.interpreting.value else chip,
-        "jax": jax.__version__,
-    }
+    """The chip and the version of JAX, which are what a recorded choice holds for."""
+    interpreter = devices.interpreting.value
+    chip = f"{interpreter} interpreter" if interpreter else devices.target().device_kind
+    return {"chip": chip, "jax": jax.__version__}
 
 
 def machine_name() -> str:
@@ -47,7 +45,7 @@ def _source_digest() -> bytes:
 
 
 class ResultCache:
-    """A JSON file for each problem."""
+    """A key-value store in a folder, with a JSON file for each problem."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -63,7 +61,7 @@ class ResultCache:
 
 
 def read_json(path: Path, default: Any) -> Any:
-    """A missing or damaged file holds the default."""
+    """The JSON value in a file, or `default` if the file is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError):

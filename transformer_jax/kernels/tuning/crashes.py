@@ -13,11 +13,12 @@ import filelock
 
 from transformer_jax.kernels.tuning.cache import read_json, write_json
 
-CULPRIT, NOTE = ".json", ".trying"
+EXCLUDED_SUFFIX = ".json"  # a file for each kernel that is left out
+NOTE_SUFFIX = ".trying"  # a file for each process, which lists the kernels that it is trying
 
 
 class CrashLog:
-    """The kernels that hung or crashed, kept alike in each of some folders.
+    """The kernels that hung or crashed, with a copy in each of `folders`.
 
     A process writes down which kernels it is trying, and holds a lock while it does. A note whose lock is free was
     left by one that died.
@@ -25,17 +26,17 @@ class CrashLog:
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self.folders = folders
-        self.culprits: set[str] = set()
-        self.culprit_is_unknown = False  # a process died while trying several, so they are now tried one by one
+        self.excluded: set[str] = set()
+        self.cause_is_unknown = False  # a process died while trying several, so they are now tried one by one
         self._notes: list[Path] = []
-        self._trying: list[str] = []
-        self._changing = threading.RLock()
+        self._in_trial: list[str] = []
+        self._lock = threading.RLock()
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         """Reads what dead processes left, and keeps notes for this one. A request to stop blames no kernel."""
         self._read_notes()
-        name = uuid.uuid4().hex + NOTE
+        name = uuid.uuid4().hex + NOTE_SUFFIX
         with contextlib.ExitStack() as stack:
             for folder in self.folders:
                 with contextlib.suppress(OSError):  # without a folder that can be written, trials still work
@@ -44,45 +45,49 @@ class CrashLog:
                     self._notes.append(folder / name)
             stack.callback(self._remove_notes)
             stack.enter_context(_before_termination(self._remove_notes))
-            self.culprits = {read_json(path, "") for folder in self.folders for path in folder.glob(f"*{CULPRIT}")}
+            self.excluded = {read_json(path, "") for path in self._files(EXCLUDED_SUFFIX)}
             yield
 
     @contextlib.contextmanager
-    def blaming(self, name: str | None) -> Iterator[None]:
-        """If the process dies in here, this kernel is a suspect. None stands for plain JAX."""
-        self._update(self._trying.append, name or "")
+    def trying(self, name: str | None) -> Iterator[None]:
+        """Notes that a kernel is being tried, in case the process dies meanwhile. None stands for plain JAX."""
+        self._update(self._in_trial.append, name or "")
         try:
             yield
         finally:
-            self._update(self._trying.remove, name or "")
+            self._update(self._in_trial.remove, name or "")
 
-    def convict(self, name: str) -> None:
+    def exclude(self, name: str) -> None:
         """Leaves a kernel out of all later trials."""
         for folder in self.folders:
-            write_json(folder / (re.sub(r"\W+", "-", name) + CULPRIT), name)
+            write_json(folder / (re.sub(r"\W+", "-", name) + EXCLUDED_SUFFIX), name)
+
+    def _files(self, suffix: str) -> list[Path]:
+        return [path for folder in self.folders for path in folder.glob(f"*{suffix}")]
 
     def _update(self, change: Callable[[str], None], name: str) -> None:
-        with self._changing:
+        with self._lock:
             change(name)
             for note in self._notes:
-                write_json(note, self._trying)
+                write_json(note, self._in_trial)
 
     def _remove_notes(self) -> None:
-        with self._changing:
+        with self._lock:
             while self._notes:
                 _remove(self._notes.pop())
 
     def _read_notes(self) -> None:
+        """Excludes the kernel that a dead process was trying, if it was trying only one."""
         by_process = collections.defaultdict[str, set[str]](set)  # one of its notes may be a write behind another
-        for note in (note for folder in self.folders for note in folder.glob(f"*{NOTE}")):
+        for note in self._files(NOTE_SUFFIX):
             with contextlib.suppress(OSError), filelock.FileLock(note.with_suffix(".lock"), timeout=0):
                 by_process[note.name].update(read_json(note, []))
                 _remove(note)
-        for suspects in by_process.values():
-            if len(suspects) > 1:
-                self.culprit_is_unknown = True
-            elif any(suspects):
-                self.convict(*suspects)
+        for names_in_trial in by_process.values():
+            if len(names_in_trial) > 1:
+                self.cause_is_unknown = True
+            elif any(names_in_trial):
+                self.exclude(*names_in_trial)
 
 
 def _remove(note: Path) -> None:

@@ -14,7 +14,10 @@ class Decision(NamedTuple):
 
     @staticmethod
     def among(eligible: Sequence[str], trials: dict[str, Trial], repeatable: bool) -> "Decision":
-        """The fastest that is right. Failing any: XLA if it is eligible and fits, or else the best untried guess."""
+        """Picks the fastest eligible candidate that is right.
+
+        If none is, it picks XLA, provided that it is eligible and fits in memory, or else the best untried guess.
+        """
         right = [name for name in eligible if trials[name].ms is not None]
         if repeatable:
             right = [name for name in right if trials[name].repeats or name == XLA]
@@ -22,7 +25,8 @@ class Decision(NamedTuple):
             return Decision(min(right, key=lambda name: trials[name].ms or 0), trials)
         if XLA in eligible and trials[XLA] != OUT_OF_MEMORY:
             return Decision(XLA, trials)
-        return Decision(next((name for name in eligible if trials[name] in UNTRIED), None), trials)
+        untried = [name for name in eligible if trials[name] in UNTRIED]
+        return Decision(untried[0] if untried else None, trials)
 
     @property
     def is_final(self) -> bool:
@@ -32,6 +36,7 @@ class Decision(NamedTuple):
 
     @property
     def faults(self) -> str:
+        """Why each candidate without a time has none, as text for the log."""
         return " ".join(f"{name}: {trial.fault}." for name, trial in self.trials.items() if trial.fault)
 
     def to_json(self) -> dict[str, Any]:
@@ -39,7 +44,7 @@ class Decision(NamedTuple):
 
     @staticmethod
     def from_json(record: Any) -> "Decision | None":
-        """None for anything that `to_json` did not make."""
+        """The decision in a record, or None for anything that `to_json` did not make."""
         try:
             return Decision(record["winner"], {name: Trial(**trial) for name, trial in record["trials"].items()})
         except (AttributeError, KeyError, TypeError):

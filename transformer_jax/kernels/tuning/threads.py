@@ -38,6 +38,6 @@ def in_thread(function: Callable[..., Any], *arguments: Any) -> futures.Future:
 
 
 @atexit.register
-def _wait_for_stragglers() -> None:
-    """A compiler that returns to an interpreter that has shut down aborts the process."""
+def _wait_for_threads() -> None:
+    """Waits for threads at exit: a compiler that returns to a Python that has shut down aborts the process."""
     futures.wait(list(_running), EXIT_WAIT_SECONDS)

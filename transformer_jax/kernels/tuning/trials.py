@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import threading
@@ -25,8 +26,8 @@ from transformer_jax.timing import median_ms
 XLA = "xla"
 TOLERANCE = 0.02  # rounding to bfloat16 accounts for under 0.01
 CHUNK = 4096  # numbers that are compared together: enough to average out rounding, too few to hide a wrong tile
-# Shares of the time allowed: after the first no compilation begins, and after the second none is waited for.
-LAST_COMPILATION, END_OF_COMPILING = 0.6, 0.8
+LAST_COMPILATION = 0.6  # after this share of the time allowed, no compilation begins
+END_OF_COMPILING = 0.8  # and after this one, none is waited for
 HANG_SECONDS = 20.0  # a kernel hangs if it takes this long, and fifty times as long as the reference
 NOT_REPEATABLE = ("cudnn",)  # it sums gradients with atomic additions, so two equal runs prove nothing
 
@@ -46,7 +47,7 @@ class Problem(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """How a candidate did. It has a time only if its results were right."""
+    """The result of trying a candidate. It has a time only if its results were right."""
 
     ms: float | None = None
     error: float | None = None  # relative to the reference
@@ -62,103 +63,120 @@ UNTRIED = OUT_OF_TIME, OUT_OF_MEMORY
 
 
 def implementation_of(candidate: str) -> str:
+    """The implementation in a candidate's name: "pallas" for "pallas 512x512"."""
     return candidate.partition(" ")[0]
 
 
 def run_trials(problems: Sequence[Problem], crashes: CrashLog, seconds: float) -> list[dict[str, Trial]]:
-    """Each problem's trials by candidate. The candidates that `seconds` leave no time for are the least likely ones."""
+    """Tries each problem's candidates for about `seconds` in all, and returns its trials by candidate.
+
+    The likeliest winners go first, so the candidates that there is no time for are the least likely ones.
+    """
     start = time.monotonic()
     problems = [problem._replace(inputs=functools.cache(problem.inputs)) for problem in problems]
-    entries = [[_Entry(problem, name) for name in problem.candidates] for problem in problems]
-    with crashes.watching():
-        ready = [_likeliest_first(_without_culprits(group, crashes)) for group in entries]
-        in_turn = sorted((entry for group in ready for entry in group), key=lambda entry: entry.round)
-        _compile(in_turn, crashes, start + seconds * LAST_COMPILATION, start + seconds * END_OF_COMPILING)
-        for best_guesses in True, False:  # every problem has its likeliest candidates run before any has the others
-            for reference, *others in ready:
-                now = [entry for entry in others if entry.program and (entry.round == 1) == best_guesses]
-                if now or best_guesses:
-                    _run(reference, now, crashes, deadline=start + seconds)
-    return [{entry.name: entry.trial for entry in group} for group in entries]
+    by_problem = [[_Candidate(problem, name) for name in problem.candidates] for problem in problems]
+    with crashes.recording():
+        queues = [_likeliest_first(_without_excluded(candidates, crashes)) for candidates in by_problem]
+        by_rank = sorted(itertools.chain(*queues), key=lambda candidate: candidate.rank)
+        _compile(by_rank, crashes, start + seconds * LAST_COMPILATION, start + seconds * END_OF_COMPILING)
+
+        # Every problem has its best guesses run before any has its other variants.
+        deadline = start + seconds
+        for reference, *others in queues:
+            best_guesses = [candidate for candidate in others if candidate.program and candidate.rank == 1]
+            _run(reference, best_guesses, crashes, deadline)
+        for reference, *others in queues:
+            if variants := [candidate for candidate in others if candidate.program and candidate.rank > 1]:
+                _run(reference, variants, crashes, deadline)
+    return [{candidate.name: candidate.trial for candidate in candidates} for candidates in by_problem]
 
 
 @dataclasses.dataclass
-class _Entry:
+class _Candidate:
     """A candidate on its way through the trials."""
 
     problem: Problem
     name: str
-    round: int = 0  # the reference is in round 0, each implementation's best guess in 1, and so on
+    rank: int = 0  # 0 for the reference, 1 for each implementation's best guess, 2 for its next, and so on
     program: Any = None  # once compiled
     trial: Trial = OUT_OF_TIME
 
     @property
     def crash_name(self) -> str | None:
-        """What a crash is blamed on, at any shape. The reference is plain JAX, and is never left out."""
+        """Its name in the crash log, at any shape. The reference has none: it is plain JAX, and is never left out."""
         return None if self.name == self.problem.reference else f"{self.problem.operation}: {self.name}"
 
 
-def _without_culprits(entries: list[_Entry], crashes: CrashLog) -> list[_Entry]:
-    """Two variants that crashed probably share their fault with the rest of their implementation."""
+def _without_excluded(candidates: list[_Candidate], crashes: CrashLog) -> list[_Candidate]:
+    """The candidates that have not crashed before.
+
+    Two variants that crashed probably share their fault with the rest of their implementation, so all are left out.
+    """
     fault = (
         f"it hung, or the process died during its trial. To try it again, delete {cache_folder() / 'kernels'}, "
         "and in a run folder kernels.json and .kernel-crashes"
     )
-    for entry in (entry for entry in entries if entry.crash_name):
-        family = f"{entry.problem.operation}: {implementation_of(entry.name)} "
-        if entry.crash_name in crashes.culprits or sum(name.startswith(family) for name in crashes.culprits) > 1:
-            entry.trial = Trial(fault=fault, wrong=True)
-    return [entry for entry in entries if not entry.trial.wrong]
+    for candidate in candidates:
+        if candidate.crash_name is None:
+            continue
+        prefix = f"{candidate.problem.operation}: {implementation_of(candidate.name)} "
+        crashed_variants = sum(name.startswith(prefix) for name in crashes.excluded)
+        if candidate.crash_name in crashes.excluded or crashed_variants > 1:
+            candidate.trial = Trial(fault=fault, wrong=True)
+    return [candidate for candidate in candidates if not candidate.trial.wrong]
 
 
-def _likeliest_first(entries: list[_Entry]) -> list[_Entry]:
-    seen: collections.Counter[str] = collections.Counter()
-    for entry in entries:
-        if entry.name != entry.problem.reference:
-            seen[implementation_of(entry.name)] += 1
-            entry.round = seen[implementation_of(entry.name)]
-    return sorted(entries, key=lambda entry: entry.round)
+def _likeliest_first(candidates: list[_Candidate]) -> list[_Candidate]:
+    """Gives one problem's candidates their ranks, and sorts them by those."""
+    variants_so_far: collections.Counter[str] = collections.Counter()
+    for candidate in candidates:
+        if candidate.name != candidate.problem.reference:
+            variants_so_far[implementation_of(candidate.name)] += 1
+            candidate.rank = variants_so_far[implementation_of(candidate.name)]
+    return sorted(candidates, key=lambda candidate: candidate.rank)
 
 
-def _compile(entries: Sequence[_Entry], crashes: CrashLog, last_start: float, deadline: float) -> None:
-    """Lowers the entries in turn, as Python must, while the compiler works on the earlier ones on other cores."""
-    at_once = 1 if crashes.culprit_is_unknown else os.cpu_count() or 1
-    compiling: dict[futures.Future, _Entry] = {}
+def _compile(candidates: Sequence[_Candidate], crashes: CrashLog, last_start: float, deadline: float) -> None:
+    """Compiles the candidates. Python lowers one at a time, while XLA compiles the earlier ones on other cores."""
+    max_jobs = 1 if crashes.cause_is_unknown else os.cpu_count() or 1
+    compiling: dict[futures.Future, _Candidate] = {}
 
-    def compile_one(entry: _Entry, lowered: threading.Event) -> Any:
-        with crashes.blaming(entry.crash_name):
+    def compile_one(candidate: _Candidate, lowered: threading.Event) -> Any:
+        with crashes.trying(candidate.crash_name):
             try:
-                program = jax.jit(entry.problem.candidates[entry.name]).lower(*entry.problem.inputs())
+                program = jax.jit(candidate.problem.candidates[candidate.name]).lower(*candidate.problem.inputs())
             finally:
                 lowered.set()
-            return program.compile(devices.compiler_options() if entry.problem.gradients else None)
+            return program.compile(devices.compiler_options() if candidate.problem.gradients else None)
 
-    for entry in entries:
-        if len(busy := [job for job in compiling if not job.done()]) >= at_once:
+    for candidate in candidates:
+        busy = [job for job in compiling if not job.done()]
+        if len(busy) >= max_jobs:
             futures.wait(busy, _seconds_to(last_start), futures.FIRST_COMPLETED)
         if not _seconds_to(last_start):
             break
         lowered = threading.Event()
-        compiling[in_thread(compile_one, entry, lowered)] = entry
+        compiling[in_thread(compile_one, candidate, lowered)] = candidate
         lowered.wait(_seconds_to(deadline))
     for job in futures.wait(compiling, _seconds_to(deadline)).done:
-        entry, error = compiling[job], job.exception()
+        candidate = compiling[job]
+        error = job.exception()
         if error is None:
-            entry.program = job.result()
-        elif entry.round == 0 and is_out_of_memory(error):  # for a kernel, that would be its own buffers
-            _without_memory([other for other in entries if other.problem is entry.problem])
-        elif entry.trial is OUT_OF_TIME:
-            entry.trial = Trial(fault=f"{NO_COMPILATION} ({_describe(error)})")
+            candidate.program = job.result()
+        elif candidate.rank == 0 and is_out_of_memory(error):  # without the reference, nothing can be checked
+            _mark_out_of_memory([other for other in candidates if other.problem is candidate.problem])
+        elif candidate.trial is OUT_OF_TIME:
+            candidate.trial = Trial(fault=f"{NO_COMPILATION} ({_describe(error)})")
 
 
-def _without_memory(entries: Sequence[_Entry]) -> None:
-    for entry in entries:
-        if entry.trial is OUT_OF_TIME:
-            entry.trial = OUT_OF_MEMORY
+def _mark_out_of_memory(candidates: Sequence[_Candidate]) -> None:
+    for candidate in candidates:
+        if candidate.trial is OUT_OF_TIME:
+            candidate.trial = OUT_OF_MEMORY
 
 
-def _run(reference: _Entry, others: Sequence[_Entry], crashes: CrashLog, deadline: float) -> None:
-    """Runs some compiled candidates of one problem."""
+def _run(reference: _Candidate, others: Sequence[_Candidate], crashes: CrashLog, deadline: float) -> None:
+    """Runs the reference and some other compiled candidates of one problem, and gives each its trial."""
     if reference.program is None or not _seconds_to(deadline):
         return
     try:
@@ -167,19 +185,21 @@ def _run(reference: _Entry, others: Sequence[_Entry], crashes: CrashLog, deadlin
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        _without_memory([reference, *others])
+        _mark_out_of_memory([reference, *others])
         return
-    patience = None if devices.interpreting.value else max(HANG_SECONDS, 50 * (reference.trial.ms or 0) / 1e3)
-    for entry in others:
+    reference_seconds = (reference.trial.ms or 0) / 1e3
+    timeout = None if devices.interpreting.value else max(HANG_SECONDS, 50 * reference_seconds)
+    for candidate in others:
         if _seconds_to(deadline):
-            with crashes.blaming(entry.crash_name):
-                entry.trial = _guarded(entry, in_thread(_measure, entry, inputs, expected), patience, crashes)
+            with crashes.trying(candidate.crash_name):
+                job = in_thread(_measure, candidate, inputs, expected)
+                candidate.trial = _await_trial(candidate, job, timeout, crashes)
 
 
-def _guarded(entry: _Entry, job: futures.Future, patience: float | None, crashes: CrashLog) -> Trial:
-    """The job's trial. If it left the device stuck or broken, only a new process can go on."""
-    if not futures.wait([job], patience).done:
-        happened = "hung"
+def _await_trial(candidate: _Candidate, job: futures.Future, timeout: float | None, crashes: CrashLog) -> Trial:
+    """Waits for a job's trial. If the kernel left the device stuck or broken, only a new process can go on."""
+    if not futures.wait([job], timeout).done:
+        failure = "hung"
     elif (error := job.exception()) is None:
         return job.result()[1]
     elif is_out_of_memory(error):
@@ -187,11 +207,10 @@ def _guarded(entry: _Entry, job: futures.Future, patience: float | None, crashes
     elif _device_works():
         return Trial(fault=f"it failed ({_describe(error)})", wrong=True)
     else:
-        happened = f"broke the device ({_describe(error)})"
-    crashes.convict(str(entry.crash_name))
-    raise DeviceLostError(
-        f"the {entry.problem.operation} kernel '{entry.name}' {happened} in its trial. Start again, and it is left out."
-    )
+        failure = f"broke the device ({_describe(error)})"
+    crashes.exclude(str(candidate.crash_name))
+    kernel = f"the {candidate.problem.operation} kernel '{candidate.name}'"
+    raise DeviceLostError(f"{kernel} {failure} in its trial. Start again, and it is left out.")
 
 
 def _device_works() -> bool:
@@ -199,9 +218,9 @@ def _device_works() -> bool:
     return bool(futures.wait([job], HANG_SECONDS).done) and job.exception() is None
 
 
-def _measure(entry: _Entry, inputs: Sequence[PyTree], expected: PyTree | None) -> tuple[PyTree, Trial]:
+def _measure(candidate: _Candidate, inputs: Sequence[PyTree], expected: PyTree | None) -> tuple[PyTree, Trial]:
     """A candidate's results and its trial. Without `expected`, it is the reference."""
-    run = functools.partial(entry.program, *inputs)
+    run = functools.partial(candidate.program, *inputs)
     results = jax.block_until_ready(run())
     start = time.perf_counter()
     again = jax.block_until_ready(run())
@@ -212,9 +231,10 @@ def _measure(entry: _Entry, inputs: Sequence[PyTree], expected: PyTree | None) -
         error = change if error < TOLERANCE else error
         fault = f"its results are wrong (relative error {error:.2g})"
         return results, Trial(error=error if math.isfinite(error) else None, fault=fault, wrong=True)
-    promises = not entry.problem.gradients or implementation_of(entry.name) not in NOT_REPEATABLE
-    ms = ms if ms > 100 else median_ms(run, repeats=3, sample_seconds=0.01)
-    return results, Trial(ms, error, repeats=promises and change == 0)
+    may_repeat = not candidate.problem.gradients or implementation_of(candidate.name) not in NOT_REPEATABLE
+    if ms <= 100:  # too short for one run to time it well
+        ms = median_ms(run, repeats=3, sample_seconds=0.01)
+    return results, Trial(ms, error, repeats=may_repeat and change == 0)
 
 
 def relative_error(got: Sequence[ArrayLike], expected: Sequence[ArrayLike]) -> float:

@@ -30,10 +30,10 @@ SHARE_OF_ONE_SHAPE = 0.4  # of that, where it is not known how many more shapes 
 
 
 class _Scope(NamedTuple):
-    """What is in force. It is part of jit's cache key, so no trace outlives the answers that it assumed."""
+    """The tuner in force. It is part of jit's cache key, so no trace outlives the choices that it assumed."""
 
     tuner: "Tuner | None" = None
-    guessing: bool = False
+    guessing: bool = False  # during the first trace of `Tuner.traced`
 
 
 _scope = jax.make_user_context(_Scope())
@@ -47,19 +47,23 @@ def active_tuner() -> "Tuner | None":
 class Rows(NamedTuple):
     """A batch of the job's own rows. A kernel's time depends on how they are packed."""
 
-    targets: Int[np.ndarray, "rows width"]  # segment ids
-    sources: Int[np.ndarray, "rows source_width"]  # the same, unless the model is a translator
+    targets: Int[np.ndarray, "rows length"]  # segment ids
+    sources: Int[np.ndarray, "rows source_length"]  # the same, unless the model is a translator
     most_segments: int  # in any row of the job
 
 
-class _Question(NamedTuple):
+class _Request(NamedTuple):
+    """A problem, narrowed to the candidates that the settings allow."""
+
     problem: Problem
     eligible: tuple[str, ...]  # the candidates that may win, with the best guess first
 
 
-class _Answer(NamedTuple):
+class _Result(NamedTuple):
+    """A decision, and where it is from."""
+
     decision: Decision
-    source: str  # where it is from, for the log
+    source: str  # in words, for the log
 
 
 class Tuner:
@@ -96,35 +100,35 @@ class Tuner:
         self._crash_folder = crash_folder
         self._all_hosts = all_hosts and jax.process_count() > 1
         self._seconds_left = BUDGET_SECONDS
-        self._postponed: dict[str, _Question] | None = None  # only while `traced` guesses
+        self._deferred: dict[str, _Request] | None = None  # only while `traced` guesses
         self._guesses: dict[str, str] = {}
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        """Each new problem is settled as it is traced."""
+        """Makes this the active tuner. Each new problem is then tuned at the moment that it is traced."""
         if jax.default_backend() == "cpu" and not devices.interpreting.value:
             yield  # there is nothing to choose, and models can share their compiled programs
             return
         self._seconds_left = BUDGET_SECONDS
-        with _scope(_Scope(self, guessing=self._postponed is not None)):
+        with _scope(_Scope(self, guessing=self._deferred is not None)):
             yield
 
     def traced(self, trace: Callable[[], T]) -> T:
-        """`trace()`, with all its problems settled together, so that they compile side by side and share the time.
+        """Calls `trace()` and tunes all its problems together, so that they compile in parallel and share the time.
 
-        It is traced with the answers that are known or likely, and again only if a trial overturns one.
+        It is traced with the choices that are known or likely, and again only if a trial overturns one.
         """
         start = time.monotonic()
-        postponed: dict[str, _Question] = {}
-        self._postponed = postponed
+        deferred: dict[str, _Request] = {}
+        self._deferred = deferred
         try:
             with self.in_force():
                 result = trace()
         finally:
-            self._postponed = None
-        second_trace = min(time.monotonic() - start, BUDGET_SECONDS / 2)
-        self._settle(postponed, BUDGET_SECONDS - second_trace)
-        if all(self.decisions[key].winner == self._guesses[key] for key in postponed):
+            self._deferred = None
+        second_trace_seconds = min(time.monotonic() - start, BUDGET_SECONDS / 2)
+        self._decide(deferred, BUDGET_SECONDS - second_trace_seconds)
+        if all(self.decisions[key].winner == self._guesses[key] for key in deferred):
             return result
         with self.in_force():
             return trace()
@@ -145,7 +149,7 @@ class Tuner:
         return cache.machine() | {"choices": {key: decision.to_json() for key, decision in decisions.items()}}
 
     def _recorded_decisions(self) -> dict[str, Decision]:
-        """Those of the record, if it is whole and from this chip and JAX."""
+        """The decisions in the record, if it is whole and from this chip and JAX."""
         try:
             if any(self._recorded[name] != value for name, value in cache.machine().items()):
                 return {}
@@ -155,8 +159,8 @@ class Tuner:
         return {key: decision for key, decision in found.items() if decision}
 
     def _choose(self, problem: Problem, implementation: str) -> str:
-        question = self._question(problem, implementation)
-        if question.eligible == (XLA,):
+        request = self._request(problem, implementation)
+        if request.eligible == (XLA,):
             return XLA
         key = str(problem)
         if implementation != "auto":
@@ -165,68 +169,81 @@ class Tuner:
             key += ", repeatable"
         if not self.tune:
             recorded = self._recorded_decisions().get(key)
-            return str(recorded.winner) if recorded and recorded.winner in question.eligible else question.eligible[0]
+            return str(recorded.winner) if recorded and recorded.winner in request.eligible else request.eligible[0]
         if key in self.decisions:
             return str(self.decisions[key].winner)
-        if self._postponed is not None:
-            known = self._known(key, question)
-            self._postponed[key] = question
-            return self._guesses.setdefault(key, str(known.decision.winner) if known else question.eligible[0])
+        if self._deferred is not None:
+            self._deferred[key] = request
+            earlier = self._earlier_result(key, request)
+            guess = str(earlier.decision.winner) if earlier else request.eligible[0]
+            return self._guesses.setdefault(key, guess)
         start = time.monotonic()
-        self._settle({key: question}, min(self._seconds_left, BUDGET_SECONDS * SHARE_OF_ONE_SHAPE))
+        self._decide({key: request}, min(self._seconds_left, BUDGET_SECONDS * SHARE_OF_ONE_SHAPE))
         self._seconds_left -= time.monotonic() - start
         return str(self.decisions[key].winner)
 
-    def _question(self, problem: Problem, implementation: str) -> _Question:
+    def _request(self, problem: Problem, implementation: str) -> _Request:
         names = [name for name in problem.candidates if implementation in ("auto", implementation_of(name))]
         if self.repeatable:
             names = [name for name in names if implementation_of(name) not in NOT_REPEATABLE]
         if not names:
             raise InputError(f"kernels.repeatable=true leaves out {implementation}, which model.attention asks for")
         tried = {name: problem.candidates[name] for name in (*names, problem.reference)}
-        return _Question(problem._replace(candidates=tried), tuple(names))
+        return _Request(problem._replace(candidates=tried), tuple(names))
 
-    def _known(self, key: str, question: _Question) -> _Answer | None:
+    def _earlier_result(self, key: str, request: _Request) -> _Result | None:
         """An earlier decision that still applies."""
         recorded = self._recorded_decisions().get(key)
-        if recorded and recorded.winner in question.eligible:
-            return _Answer(recorded, "as recorded in the run")
+        if recorded and recorded.winner in request.eligible:
+            return _Result(recorded, "as recorded in the run")
         cached = Decision.from_json(cache.ResultCache(cache.machine_folder()).get(key))
         # A newer cuDNN, say, brings candidates that have not been timed.
-        if cached and cached.winner in question.eligible and cached.trials.keys() >= set(question.eligible):
-            return _Answer(cached, "as timed before")
+        if cached and cached.winner in request.eligible and cached.trials.keys() >= set(request.eligible):
+            return _Result(cached, "as timed before")
         return None
 
-    def _settle(self, questions: Mapping[str, _Question], seconds: float) -> None:
-        if not questions:
+    def _decide(self, requests: Mapping[str, _Request], seconds: float) -> None:
+        """Adds a decision for each request to `decisions`, and logs it."""
+        if not requests:
             return
-        answer = self._first_hosts_answers if self._all_hosts else self._answers
-        for key, (decision, source) in answer(questions, seconds).items():
+        get_results = self._first_hosts_results if self._all_hosts else self._results
+        for key, (decision, source) in get_results(requests, seconds).items():
             if decision.winner is None:
                 raise InputError(f"no kernel works for {key}, so use model.attention=auto. {decision.faults}")
             self.decisions[key] = decision
             log.info(f"Kernel for {key}, {source}: {decision}")
 
-    def _answers(self, questions: Mapping[str, _Question], seconds: float) -> dict[str, _Answer]:
-        answers = {key: known for key, question in questions.items() if (known := self._known(key, question))}
-        if new := {key: question for key, question in questions.items() if key not in answers}:
-            also = [self._crash_folder / cache.machine_name()] if self._crash_folder else []
-            crashes = CrashLog([cache.crash_folder(), *also])
-            results = run_trials([question.problem for question in new.values()], crashes, seconds)
-            for (key, question), trials in zip(new.items(), results, strict=True):
-                decision = Decision.among(question.eligible, trials, self.repeatable)
-                answers[key] = _Answer(decision, "timed now")
+    def _results(self, requests: Mapping[str, _Request], seconds: float) -> dict[str, _Result]:
+        """The earlier result for each request that has one, and new trials for the others."""
+        results = {}
+        untried = {}
+        for key, request in requests.items():
+            if earlier := self._earlier_result(key, request):
+                results[key] = earlier
+            else:
+                untried[key] = request
+        if untried:
+            all_trials = run_trials([request.problem for request in untried.values()], self._crash_log(), seconds)
+            for (key, request), trials in zip(untried.items(), all_trials, strict=True):
+                decision = Decision.among(request.eligible, trials, self.repeatable)
+                results[key] = _Result(decision, "timed now")
                 if decision.is_final:
                     cache.ResultCache(cache.machine_folder()).put(key, decision.to_json())
-        return {key: answers[key] for key in questions}
+        return {key: results[key] for key in requests}
 
-    def _first_hosts_answers(self, questions: Mapping[str, _Question], seconds: float) -> dict[str, _Answer]:
-        """Its error reaches the others too, or they would wait for ever."""
+    def _crash_log(self) -> CrashLog:
+        folders = [cache.crash_folder()]
+        if self._crash_folder:
+            folders.append(self._crash_folder / cache.machine_name())
+        return CrashLog(folders)
+
+    def _first_hosts_results(self, requests: Mapping[str, _Request], seconds: float) -> dict[str, _Result]:
+        """The first host's `_results`, on every host. An error reaches them too, or they would wait for ever."""
         message: dict[str, Any] = {}
         if jax.process_index() == 0:
             try:
-                answers = self._answers(questions, seconds)
-                message["answers"] = {key: (found.to_json(), source) for key, (found, source) in answers.items()}
+                results = self._results(requests, seconds)
+                message["results"] = {key: (found.to_json(), source) for key, (found, source) in results.items()}
             except DeviceLostError:
                 raise  # nothing can be sent. The others stop when they miss this process.
             except Exception as error:
@@ -234,8 +251,8 @@ class Tuner:
         message = in_thread(_from_first_host, message).result()
         if "error" in message:
             raise InputError(f"the first host could not try the kernels ({message['error']})")
-        received = {key: (Decision.from_json(record), source) for key, (record, source) in message["answers"].items()}
-        return {key: _Answer(decision, source) for key, (decision, source) in received.items() if decision}
+        received = {key: (Decision.from_json(record), source) for key, (record, source) in message["results"].items()}
+        return {key: _Result(decision, source) for key, (decision, source) in received.items() if decision}
 
 
 def _from_first_host(value: Any) -> Any:
