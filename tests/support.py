@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from transformer_jax.data import demo
-from transformer_jax.inference import pool
+from transformer_jax.engine import planning
 from transformer_jax.inference.model import Model
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.model_io import load_model
@@ -50,8 +50,8 @@ def random_model(**fields):
     return Model(SavedModel(config, random_params(config), pieces))
 
 
-def resize_pools(monkeypatch, **sizes):
-    monkeypatch.setitem(pool.SIZING, "cpu", pool.SIZING["cpu"]._replace(**sizes))
+def set_decoding_budget(monkeypatch, **sizes):
+    monkeypatch.setitem(planning.BUDGETS, "cpu", planning.BUDGETS["cpu"]._replace(**sizes))
 
 
 def write_corpus(folder):

@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.decoding.beam import BeamSearch, best_children
+from transformer_jax.decoding.beam import BeamSearch
+from transformer_jax.decoding.candidates import best_candidates
+from transformer_jax.decoding.loop import advance
 
 
 def search(table, first=(1,), **options):
@@ -19,6 +21,10 @@ def search(table, first=(1,), **options):
 
     cache = jnp.zeros((len(first), options["beams"]), int)
     return tj.beam_search(step, cache, jnp.array(first), end_id=0, max_length=len(table), **options)
+
+
+def finish(searcher, step, state):
+    return advance(lambda state: searcher.extend(step, state), state, until_done=1, max_steps=100)
 
 
 @jax.jit
@@ -55,8 +61,8 @@ def test_a_lookahead_gives_up_on_beams_that_cannot_win_within_it(lookahead, step
     """When the short output ends, with -0.5450, the long one would score -0.5550 at 6 tokens and -0.5268 at 7."""
     log_p, searcher = jnp.log(short_or_long()), BeamSearch(end_id=0, beams=2, alpha=0.6, lookahead=lookahead)
     state = searcher.start(jnp.array([1]), jnp.zeros((1, 2), int), 12, 12)
-    state = searcher.advance(lambda tokens, position: (log_p[position, tokens], position + 1), state, 1)
-    assert (state.length[0], searcher.best(state).lengths[0, 0]) == (steps, length)
+    state = finish(searcher, lambda tokens, position: (log_p[position, tokens], position + 1), state)
+    assert (state.lengths[0], searcher.best(state).lengths[0, 0]) == (steps, length)
 
 
 def test_outputs_are_neither_empty_nor_repeated():
@@ -85,7 +91,7 @@ def test_two_stage_top_k_is_exact_and_leaves_banned_tokens_out_of_the_softmax():
     x, offsets = rng.normal(size=(5, 3, 1000)).astype(np.float32), rng.normal(size=(5, 3)).astype(np.float32)
     allowed = rng.random(1000) < 0.7
     x[..., np.argmin(allowed)] = 200  # its exponential overflows
-    values, beams, tokens = best_children(jnp.asarray(x), jnp.asarray(offsets), allowed, 6)
+    values, beams, tokens = best_candidates(jnp.asarray(x), jnp.asarray(offsets), allowed, 6)
     x = np.where(allowed, x, -np.inf)
     scores = (x - np.log(np.exp(x).sum(-1, keepdims=True)) + offsets[..., None]).reshape(5, -1)
     np.testing.assert_array_equal(beams * 1000 + tokens, np.argsort(-scores)[:, :6])
@@ -96,7 +102,7 @@ def test_any_end_token_ends_a_hypothesis():
     """Token 2 is likeliest at the second step. Were it no end token, the search would run on."""
     table = jnp.log(jnp.array([[0.05, 0.8, 0.05, 0.1], [0.1, 0.1, 0.7, 0.1], [0.01, 0.97, 0.01, 0.01], [0.25] * 4]))
     search = BeamSearch(0, beams=2, alpha=0.0, other_end_ids=frozenset({2}))
-    best = search.best(search.advance(lambda tokens, _: (table[tokens], ()), search.start(jnp.array([0]), (), 6, 6), 1))
+    best = search.best(finish(search, lambda tokens, _: (table[tokens], ()), search.start(jnp.array([0]), (), 6, 6)))
     assert best.tokens[0, 0, : best.lengths[0, 0]].tolist() == [1, 2]
     np.testing.assert_allclose(best.scores[0, 0], np.log(0.8 * 0.7), rtol=1e-5)
 

@@ -11,11 +11,17 @@ import transformer_jax as tj
 from transformer_jax.decoding.sampling import Sampling, probabilities
 
 P = [0.5, 0.3, 0.15, 0.05]
-filtered = jax.jit(lambda p, how: probabilities(jnp.log(p)[None], how)[0])
+
+
+@jax.jit
+def filtered(p, settings):
+    """Beside a row with other settings, which must change nothing."""
+    rows = jax.tree.map(lambda *values: jnp.array(values), settings, Sampling(2.0, 3, 0.5))
+    return probabilities(jnp.log(jnp.stack([p, p])), rows)[0]
 
 
 @pytest.mark.parametrize(
-    ("p", "how", "expected"),
+    ("p", "settings", "expected"),
     [
         (P, Sampling(top_p=0.6), [0.625, 0.375, 0, 0]),
         (P, Sampling(temperature=0.5, top_p=0.6), [1, 0, 0, 0]),
@@ -24,8 +30,8 @@ filtered = jax.jit(lambda p, how: probabilities(jnp.log(p)[None], how)[0])
         (P, Sampling(top_k=99), P),
     ],
 )
-def test_temperature_comes_before_top_k_and_top_p(p, how, expected):
-    np.testing.assert_allclose(filtered(jnp.array(p), how.checked()), expected, atol=1e-6)
+def test_temperature_comes_before_top_k_and_top_p(p, settings, expected):
+    np.testing.assert_allclose(filtered(jnp.array(p), settings.checked()), expected, atol=1e-6)
 
 
 @given(st.integers(0, 1000), st.integers(1, 50), st.floats(0.05, 0.99))
@@ -37,10 +43,10 @@ def test_filters_equal_sorting(seed, top_k, top_p):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def draw(end_id, **how):
+def draw(end_id, **settings):
     logits = jnp.log(jnp.broadcast_to(jnp.array(P), (500, 4)))
     return tj.sample(
-        lambda _, c: (logits[:, None], c), None, logits, jax.random.key(0), end_id=end_id, max_length=8, **how
+        lambda _, c: (logits[:, None], c), None, logits, jax.random.key(0), end_id=end_id, max_length=8, **settings
     )
 
 
@@ -51,15 +57,15 @@ def test_draws_follow_the_probabilities_and_stop_at_the_end_token():
 
 
 @pytest.mark.parametrize(
-    "how", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-9}, {"top_p": 1e-40}, {"temperature": 1e-40}]
+    "settings", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-9}, {"top_p": 1e-40}, {"temperature": 1e-40}]
 )
-def test_extremes_are_greedy(how):
-    assert not draw(9, **how)[0].any()
+def test_extremes_are_greedy(settings):
+    assert not draw(9, **settings)[0].any()
 
 
-def constant(**how):
+def constant(**settings):
     logits = jnp.log(jnp.array([P[::-1]]))
-    options = {"end_id": 9, "max_length": 8} | how
+    options = {"end_id": 9, "max_length": 8} | settings
     return tj.sample(lambda _, c: (logits[:, None], c), None, logits, jax.random.key(0), **options)[0].tolist()
 
 

@@ -2,9 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support import MODERN, random_model, resize_pools
+from tests.support import MODERN, random_model, set_decoding_budget
 from transformer_jax.errors import InputError
-from transformer_jax.inference import generate, pool
 from transformer_jax.inference.model import Model
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage.model_io import export_model
@@ -37,40 +36,45 @@ def test_greedy_text_equals_uncached_up_to_the_models_last_position(model):
 
 
 def test_a_prompt_gives_the_same_text_alone_in_a_batch_and_streamed(model):
-    how = {"max_tokens": 12, "temperature": 1.5, "top_p": 0.9, "seed": 3}
-    together = model.generate([*PROMPTS, PROMPTS[0]], **how)
-    assert [model.generate([prompt], **how)[0] for prompt in PROMPTS] == together[:4] and together[4] != together[0]
-    pieces = list(model.stream(PROMPTS[0], **how))
+    settings = {"max_tokens": 12, "temperature": 1.5, "top_p": 0.9, "seed": 3}
+    together = model.generate([*PROMPTS, PROMPTS[0]], **settings)
+    assert [model.generate([prompt], **settings)[0] for prompt in PROMPTS] == together[:4] and together[4] != together[
+        0
+    ]
+    pieces = list(model.stream(PROMPTS[0], **settings))
     assert "".join(pieces) == together[0] and len(pieces) > 3
 
 
-def test_rows_that_end_early_take_new_prompts(model, monkeypatch):
-    """The end token's logit is scaled up, so that continuations differ in length."""
+def test_details_say_why_a_text_ended(model):
+    """The end token's logit is scaled up, so that some continuations reach it."""
     params = jax.tree.map(np.copy, model.params)
     params["embedding"]["tokens"][model.tokenizer.end_id] *= 8
-    model, prompts = Model(SavedModel(model.config, params, model.tokenizer)), [f"The {n} men" for n in range(40)]
-    at_once, advance, calls = model.generate(prompts, 30), generate._advance, []
-    assert len({len(ids) for ids in model.tokenizer.encode(at_once)}) > 4
+    model = Model(SavedModel(model.config, params, model.tokenizer))
+    prompts = [f"The {n} men" for n in range(40)]
+    texts = model.generate(prompts, 3)
+    outputs = model.generate(prompts, 3, details=True)
+    assert [output.text for output in outputs] == texts and {type(text) for text in texts} == {str}
+    assert {output.finish_reason for output in outputs} == {"end_token", "length_limit"}
+    for output, longer in zip(outputs, model.generate(prompts, 30), strict=True):
+        assert output.finish_reason == "length_limit" or output.text == longer
 
-    resize_pools(monkeypatch, beams=4, refills=4)
-    monkeypatch.setattr(generate, "_advance", lambda *args: calls.append(int(args[2].done.sum())) or advance(*args))
-    assert model.generate(prompts, 30) == at_once
-    assert len(calls) > 40 / 4 and not any(calls)  # it went on only with every row at work
+    *parts, last = model.stream(prompts[0], 3, details=True)
+    assert {part.finish_reason for part in parts} <= {None} and last.finish_reason == outputs[0].finish_reason
 
 
 def test_a_mesh_gives_what_one_device_gives(model, monkeypatch):
     saved, prompts = SavedModel(model.config, model.params, model.tokenizer), [f"The {n} men" for n in range(9)]
     expected = model.generate(prompts, 12)
-    resize_pools(monkeypatch, beams=2, refills=2)
+    set_decoding_budget(monkeypatch, beams=2, refill_groups=2)
     assert Model(saved, make_mesh(data=2, tensor=4)).generate(prompts, 12) == expected
 
 
 def test_new_sampling_values_compile_nothing(model):
     texts = model.generate(["The"], 12)
-    compiled = generate._advance._cache_size(), pool._start._cache_size()
-    for how in {"seed": 1}, {"temperature": 3}, {"temperature": 0}, {"top_k": 5, "top_p": 0.9, "seed": 2}:
-        texts += model.generate(["The"], 12, **how)
-    assert (generate._advance._cache_size(), pool._start._cache_size()) == compiled and len(set(texts)) == 5
+    with jax.no_tracing():
+        for settings in {"seed": 1}, {"temperature": 3}, {"temperature": 0}, {"top_k": 5, "top_p": 0.9, "seed": 2}:
+            texts += model.generate(["The"], 12, **settings)
+    assert len(set(texts)) == 5
 
 
 def test_what_does_not_fit_is_refused(model):
@@ -82,13 +86,13 @@ def test_what_does_not_fit_is_refused(model):
 
 def test_the_command_prints_a_line_for_each_prompt(model, command, tmp_path):
     export_model(SavedModel(model.config, model.params, model.tokenizer), tmp_path / "model")
-    how = "--max-tokens", 12, "--seed", 3
+    settings = "--max-tokens", 12, "--seed", 3
     assert (
-        command("generate", tmp_path / "model", "--prompt", "The", *how)[1]
+        command("generate", tmp_path / "model", "--prompt", "The", *settings)[1]
         == model.generate(["The"], 12, seed=3)[0] + "\n"
     )
     (tmp_path / "prompts").write_text("The\nDer\n\n")
-    assert command("generate", tmp_path / "model", "--input", tmp_path / "prompts", *how)[1].count("\n") == 3
+    assert command("generate", tmp_path / "model", "--input", tmp_path / "prompts", *settings)[1].count("\n") == 3
 
 
 def test_an_encoder_gives_hidden_states_and_fills_masks():

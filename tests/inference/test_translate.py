@@ -6,15 +6,11 @@ import numpy as np
 import pytest
 
 import transformer_jax as tj
-from tests.support import FIXTURES, assert_refused, finish, random_model, resize_pools, small_config, start
+from tests.support import FIXTURES, assert_refused, finish, random_model, set_decoding_budget, start
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data import demo
-from transformer_jax.inference import search
-from transformer_jax.inference.model import Model
-from transformer_jax.parallel.mesh import make_mesh
-from transformer_jax.storage.saved import SavedModel
+from transformer_jax.engine import planning
 from transformer_jax.tasks.bleu import translation_scores
-from transformer_jax.tools import synthetic
 
 EXPORT = FIXTURES / "format1" / "export"
 SOURCES, REFERENCES = zip(*demo.pairs("val"), strict=True)
@@ -42,7 +38,7 @@ def uncached(model, line):
 
 
 def test_a_line_translates_the_same_in_any_company(model):
-    together = model.translate(SOURCES)  # enough to refill the pool and wrap its ring
+    together = model.translate(SOURCES)  # enough to refill the batch and wrap its ring
     assert [model.translate([line])[0] for line in SOURCES[::7]] == together[::7]
     assert model.translate(SOURCES[::-1]) == together[::-1]
     assert together[3] == uncached(model, SOURCES[3])
@@ -51,70 +47,31 @@ def test_a_line_translates_the_same_in_any_company(model):
 
 def test_finished_rows_do_not_spoil_their_successors(monkeypatch):
     """They keep stepping, here past the end of the position table."""
-    resize_pools(monkeypatch, beams=24, refills=4)
+    set_decoding_budget(monkeypatch, beams=24, refill_groups=4)
     model = random_model(positions="learned", max_length=16, encoder_layers=1, decoder_layers=1)
     model.decode = DecodeConfig(beams=2, extra_length=3)
     lines = [" ".join(line.split()[: 1 + i % 5]) for i, line in enumerate(SOURCES[:60])]
     assert model.translate(lines, warn=False) == [model.translate([line], warn=False)[0] for line in lines]
 
 
-@pytest.fixture
-def searches(monkeypatch):
-    """For each search, its number of sentences and the pools that it worked in."""
-    seen, run, advance = [], search._search, search._advance
-    monkeypatch.setattr(search, "_search", lambda *args: seen.append((len(args[2]), set())) or run(*args))
-    monkeypatch.setattr(search, "_advance", lambda *args: seen[-1][1].add(args[0]) or advance(*args))
-    return seen
-
-
 @pytest.mark.parametrize(("steps", "gives_up"), [(20, False), pytest.param(12, True, marks=pytest.mark.slow)])
-def test_moving_to_a_narrower_pool_or_outgrowing_it_changes_no_translation(
-    model, monkeypatch, searches, steps, gives_up
+def test_moving_to_a_shorter_batch_or_outgrowing_it_changes_no_translation(
+    model, monkeypatch, device_work, steps, gives_up
 ):
     lines = [*(" ".join(SOURCES[i : i + 3]) for i in range(9)), *SOURCES * 3]
-    in_one_pool = model.translate(lines, warn=False)
-    resize_pools(monkeypatch, cached=2**19, compilation=1e5)
-    monkeypatch.setattr(search, "_usual_steps", lambda *_: steps)
-    assert model.translate(lines, warn=False) == in_one_pool
-    _, (_, pools), (outgrown, _) = searches
-    assert len({p.width for p in pools}) == len({p.rows for p in pools}) == (3 if gives_up else 4)
-    assert outgrown > 400 if gives_up else 0 < outgrown < 60
-
-
-def test_outputs_that_run_on_do_not_keep_the_search_in_its_wide_pool(searches):
-    """No output ever ends here, and the rows are out of step, so one is always too old for the narrow pool."""
-    config = small_config(vocab_size=200, encoder_layers=1, decoder_layers=1)
-    model = Model(SavedModel(config, synthetic.params(config), synthetic.NumberTokenizer(200), DecodeConfig(beams=1)))
-    sources = {i: [2 + i] * (30 if i < 4 else 1 + i % 7) for i in range(24)}
-    beams = search.BeamSearch(0, beams=1, alpha=0.6, follow=search.Cache.follow)
-    pools = [search._Beams(config, 4, 1, width, steps, beams) for width, steps in ((32, 60), (16, 3))]
-    with jax.set_mesh(model.mesh):
-        found = dict(
-            search._search(pools, model._weights.decoding_variables, sources, {i: 20 + 7 * (i % 4) for i in sources})
-        )
-    assert {index: len(ids) for index, ids in found.items() if index < 4} == {0: 20, 1: 27, 2: 34, 3: 41}
-    assert searches[0][1] == set(pools) and len(found) < 8
-
-
-def test_one_long_line_gets_a_row_of_its_own():
-    lengths, beams = np.array([500] + [20] * 15), search.BeamSearch(0, beams=4, alpha=0.6)
-    with jax.set_mesh(make_mesh(devices=jax.devices()[:1])):
-        pools = search._pools(tj.ModelConfig(max_length=512), beams, lengths, extra=50, roomy=False)
-    assert [(p.rows, p.width) for p in pools] == [(1, 512), (16, 24)]
-
-
-def test_widths_are_added_only_where_enough_sentences_gain():
-    lengths = np.array([500] + [45] * 300 + [20] * 2000 + [10] * 10)
-    assert [search._widths(lengths, 0, 1, 512, worth) for worth in (1e9, 1e7, 1e5)] == [
-        [512],
-        [512, 48],
-        [512, 48, 24],
-    ]
+    in_one_shape = model.translate(lines, warn=False)
+    device_work.clear()
+    set_decoding_budget(monkeypatch, cache_size=2**19, compilation_cost=1e5)
+    monkeypatch.setattr(planning, "usual_steps", lambda *_: steps)
+    assert model.translate(lines, warn=False) == in_one_shape
+    first, second = device_work.values()
+    assert len({shape.input_length for shape in first.shapes}) >= (2 if gives_up else 3)
+    assert second.requests > 400 if gives_up else 0 < second.requests < 60
 
 
 @pytest.mark.parametrize("mesh", [{"data": 8}, {"fsdp": 2, "context": 2, "tensor": 2}], ids=str)
 def test_a_mesh_gives_what_one_device_gives(model, mesh, monkeypatch):
-    resize_pools(monkeypatch, beams=2 * model.decode.beams, refills=2)
+    set_decoding_budget(monkeypatch, beams=2 * model.decode.beams, refill_groups=2)
     assert tj.load(EXPORT, mesh=mesh).translate(SOURCES[:40]) == model.translate(SOURCES[:40])
 
 
@@ -127,10 +84,17 @@ def test_the_commands_take_a_mesh(model, command, tmp_path):
         assert_refused(command("translate", EXPORT, "--mesh", mesh), cause)
 
 
-def test_lines_of_every_length_compile_few_shapes(model):
-    before = search._advance._cache_size()
+def test_lines_of_every_length_compile_few_shapes(model, device_work):
     model.translate([" ".join(["the"] * n) for n in range(1, 64)], beams=1, warn=False)
-    assert search._advance._cache_size() - before <= 2
+    assert 1 <= len({shape for batch in device_work.values() for shape in batch.shapes}) <= 2
+
+
+def test_details_say_why_a_translation_ended(model, monkeypatch):
+    monkeypatch.setattr(model, "decode", dataclasses.replace(model.decode, extra_length=2))
+    lines = ["", "The", SOURCES[0], f"{SOURCES[0]} The"]
+    outputs = model.translate(lines, split_sentences=True, details=True, warn=False)
+    assert [output.text for output in outputs] == model.translate(lines, split_sentences=True, warn=False)
+    assert [output.finish_reason for output in outputs] == ["end_token", "length_limit"] * 2
 
 
 def test_a_generated_line_break_adds_no_line(model, monkeypatch):

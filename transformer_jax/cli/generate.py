@@ -25,11 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from transformer_jax.tasks import LanguageModel
+
     if args.prompt is not None and args.encoding != "utf-8":
         raise InputError("--encoding is that of --input or stdin, so it does not go with --prompt")
     model = options.load_model(args)
     sampling = args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed
-    model.require("decoder", "generating")
+    model.require(LanguageModel, "generating")
     if args.prompt is not None:
         for text in model.stream(args.prompt, *sampling):
             print(text, end="", flush=True)

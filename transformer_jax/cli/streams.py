@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING, cast
 from transformer_jax.errors import InputError
 
 if TYPE_CHECKING:
-    from transformer_jax.inference.shapes import Where
+    from transformer_jax.tasks.texts import Where
 
 STANDARD = (None, "-")  # the paths that stand for stdin or stdout
 

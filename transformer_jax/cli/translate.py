@@ -15,9 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from transformer_jax.progress import progress_bar
+    from transformer_jax.tasks import Translation
 
     model = options.load_model(args)
-    model.require("encoder-decoder", "translating")
+    model.require(Translation, "translating")
     streams.refuse_model_file(args.output, args.model, model.tokenizer.files())
     done = 0
     shows_bar = bool(args.input and args.output)

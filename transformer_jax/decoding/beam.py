@@ -1,4 +1,4 @@
-"""Beam search over any model."""
+"""Beam search over any model, with the length penalty of section 6.1 of the paper."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,154 +10,163 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-Step = Callable[[Int[Array, "batch beams"], Any], tuple[Float[Array, "batch beams vocab"], Any]]
-TOP_K_BLOCK = 128
+from transformer_jax.decoding.candidates import TOP_K_BLOCK, best_candidates
+from transformer_jax.decoding.loop import Step, advance
+
+Follow = Callable[[Any, Int[Array, "batch beams"]], Any]  # gives each beam the cache of its parent
+MAX_BEAMS = TOP_K_BLOCK // 2
+
+
+def length_penalty(length: Array, alpha: float) -> Array:
+    """What a hypothesis's log-probability is divided by to give its score (Wu et al., 2016, equation 14)."""
+    return ((5 + length) / 6) ** alpha
 
 
 class Hypotheses(NamedTuple):
-    """Best first. A length counts the end token, and the rest of a row is filled with end tokens."""
+    """The outputs of a search, best first. A length counts the end token, and more end tokens fill up the row."""
 
     tokens: Int[Array, "batch n steps"]
     lengths: Int[Array, "batch n"]
     scores: Float[Array, "batch n"]  # log-probability / length penalty; -inf where there is no such hypothesis
 
 
-class State(NamedTuple):
-    """Rows are independent and each has its own clock, so a finished one can be replaced."""
+class BeamState(NamedTuple):
+    """A search in each row. Each row counts its own steps, so a finished one can be replaced while the others go on."""
 
-    last: Int[Array, "batch beams"]
-    tokens: Int[Array, "batch beams steps"]
+    last_tokens: Int[Array, "batch beams"]  # the model's next input
+    tokens: Int[Array, "batch beams steps"]  # of the live beams, likeliest first
     log_probs: Float[Array, "batch beams"]  # NaN in a row that the model's NaN or +inf logits have stopped
-    length: Int[Array, " batch"]
-    limit: Int[Array, " batch"]
+    lengths: Int[Array, " batch"]  # all live beams of a row are equally long
+    limits: Int[Array, " batch"]
     finished: Hypotheses
     done: Bool[Array, " batch"]
     cache: PyTree
 
 
-def gather_beams(tree: PyTree, parents: Int[Array, "batch n"]) -> PyTree:
+def gather_beams(tree: PyTree, indices: Int[Array, "batch n"]) -> PyTree:
     """Picks along axis 1 of every `[batch, beams, ...]` array."""
-    return jax.tree.map(lambda x: x[jnp.arange(len(parents))[:, None], parents], tree)
-
-
-def best_children(
-    logits: Float[Array, "batch beams vocab"],
-    log_probs: Float[Array, "batch beams"],
-    allowed: Bool[np.ndarray, " vocab"],
-    k: int,
-) -> tuple[Array, Array, Array]:
-    """The k largest of `log_probs + log_softmax(logits)` over the allowed tokens, with their beams and tokens.
-
-    They lie in the k blocks with the largest maxima, which spares sorting the whole vocabulary. All k are NaN
-    in a row where a live beam's logits hold NaN or +inf.
-    """
-    (batch, beams, vocab), padding = logits.shape, -logits.shape[2] % TOP_K_BLOCK
-    x = jnp.pad(logits, ((0, 0), (0, 0), (0, padding))).reshape(batch, beams, -1, TOP_K_BLOCK)
-    per_beam, rows = x.shape[2], jnp.arange(batch)[:, None]
-    # Each reader of x masks it in a way of its own, so that XLA writes no masked copy for them to share.
-    allowed = np.pad(allowed, (0, padding)).reshape(per_beam, -1)
-    ban, ceiling = (jnp.asarray(np.where(allowed, value, -np.inf), jnp.float32) for value in (0, np.inf))
-    maxima = lax.optimization_barrier(jnp.minimum(x, ceiling).max(-1))  # or the peak would take a second pass over x
-    peak = maxima.max(-1)
-    log_total = peak + jnp.log(jnp.exp(x - peak[..., None, None] + ban).sum((2, 3)))
-    offsets = jnp.where((log_probs > -jnp.inf) & (peak != -jnp.inf), log_probs - log_total, -jnp.inf)
-
-    _, blocks = lax.top_k((maxima + offsets[..., None]).reshape(batch, -1), min(k, beams * per_beam))
-    beam, block = jnp.divmod(blocks, per_beam)
-    candidates = x[rows, beam, block] + ban[block] + offsets[rows, beam][..., None]
-    values, index = lax.top_k(candidates.reshape(batch, -1), k)
-    values = jnp.where(jnp.isnan(offsets).any(-1, keepdims=True), jnp.nan, values)
-    which, within = jnp.divmod(index, TOP_K_BLOCK)
-    return values, beam[rows, which], jnp.minimum(block[rows, which] * TOP_K_BLOCK + within, vocab - 1)
+    rows = jnp.arange(len(indices))[:, None]
+    return jax.tree.map(lambda x: x[rows, indices], tree)
 
 
 @dataclasses.dataclass(frozen=True)
 class BeamSearch:
-    """The search in three parts, for callers that refill rows between calls of `advance`."""
+    """The settings of a search, and its three parts: `start`, `extend` for each token, and `best`."""
 
     end_id: int
     beams: int
     alpha: float
     min_length: int = 1
     n_best: int = 1
-    follow: Callable[[Any, Array], Any] = gather_beams
     lookahead: int | None = None  # gives up on beams that would need more further tokens than this to win
-    banned: frozenset[int] = frozenset()
-    vocabulary: int | None = None  # logits past it belong to no token
+    banned_ids: frozenset[int] = frozenset()
+    vocab_size: int | None = None  # logits past it belong to no token
     other_end_ids: frozenset[int] = frozenset()  # each ends a hypothesis as `end_id` does
     forced_first_id: int | None = None  # starts every hypothesis, even if it is banned
 
-    def penalty(self, length: Array) -> Array:
-        return ((5 + length) / 6) ** self.alpha
+    @property
+    def end_ids(self) -> list[int]:
+        return sorted({self.end_id, *self.other_end_ids})
 
-    def start(self, first: Int[Array, " batch"], cache: PyTree, steps: int, limit: ArrayLike) -> State:
-        """Rows that may grow to `limit` tokens. One that is still undecided after `steps` stops there too."""
-        batch = len(first)
-        nothing = jnp.full((batch, self.n_best), -jnp.inf, jnp.float32)
+    def start(self, first_tokens: Int[Array, " batch"], cache: PyTree, steps: int, limits: ArrayLike) -> BeamState:
+        """Rows that may grow to `limits` tokens. One that is still undecided after `steps` stops there too."""
+        batch = len(first_tokens)
         tokens = jnp.full((batch, self.beams, steps), self.end_id, jnp.int32)
-        limit = jnp.broadcast_to(limit, batch).astype(jnp.int32)
-        return State(
-            last=jnp.broadcast_to(first[:, None], (batch, self.beams)).astype(jnp.int32),
+        limits = jnp.broadcast_to(limits, batch).astype(jnp.int32)
+        none_finished = Hypotheses(
+            tokens=tokens[:, : self.n_best],
+            lengths=jnp.zeros((batch, self.n_best), jnp.int32),
+            scores=jnp.full((batch, self.n_best), -jnp.inf, jnp.float32),
+        )
+        return BeamState(
+            last_tokens=jnp.broadcast_to(first_tokens[:, None], (batch, self.beams)).astype(jnp.int32),
             tokens=tokens,
             # All beams start alike, so only the first may have children.
             log_probs=jnp.full((batch, self.beams), -jnp.inf, jnp.float32).at[:, 0].set(0),
-            length=jnp.zeros(batch, jnp.int32),
-            limit=limit,
-            finished=Hypotheses(tokens[:, : self.n_best], jnp.zeros(nothing.shape, jnp.int32), nothing),
-            done=limit < 1,
+            lengths=jnp.zeros(batch, jnp.int32),
+            limits=limits,
+            finished=none_finished,
+            done=limits < 1,
             cache=cache,
         )
 
-    def advance(self, step: Step, state: State, until_done: ArrayLike) -> State:
-        """Steps until that many rows are done."""
-        return lax.while_loop(lambda s: s.done.sum() < until_done, lambda s: self._extend(step, s), state)
+    def extend(self, step: Step, state: BeamState, follow: Follow = gather_beams) -> BeamState:
+        """The search after one more token."""
+        logits, cache = step(state.last_tokens, state.cache)
+        logits, allowed = self._restrict(logits.astype(jnp.float32), state.lengths)
+        lengths = state.lengths + 1
 
-    def _extend(self, step: Step, state: State) -> State:
-        logits, cache = step(state.last, state.cache)
-        logits, beams, length = logits.astype(jnp.float32), self.beams, state.length + 1
-        ids = np.arange(logits.shape[-1])
-        allowed = (ids < (self.vocabulary or len(ids))) & ~np.isin(ids, list(self.banned))
-        if self.forced_first_id is not None:
-            forced = ids == self.forced_first_id
-            logits = jnp.where(jnp.where(state.length[:, None, None] == 0, forced, allowed), logits, -jnp.inf)
-            allowed |= forced
-        # Each end token ends at most `beams` candidates here, so this many leave enough to go on with.
-        end_ids = np.array(sorted({self.end_id, *self.other_end_ids}))
-        candidates = (len(end_ids) + 1) * beams
-        log_probs, parents, last = best_children(logits, state.log_probs, allowed, candidates)
-        failed = jnp.isnan(log_probs[:, 0])
-        here = jnp.arange(state.tokens.shape[-1]) == state.length[:, None, None]
-        tokens = jnp.where(here, last[..., None], gather_beams(state.tokens, parents))
-
-        ends = (last[..., None] == end_ids).any(-1) & ~failed[:, None]
-        counts = ends & (jnp.arange(candidates) < beams) & (state.length >= self.min_length)[:, None]
-        scores = jnp.where(counts, log_probs / self.penalty(length)[:, None], -jnp.inf)
-        new = Hypotheses(tokens, jnp.broadcast_to(length[:, None], last.shape), scores)
-        finished = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), state.finished, new)
-        finished = gather_beams(finished, lax.top_k(finished.scores, self.n_best)[1])
-
-        log_probs, alive = lax.top_k(jnp.where(ends, -jnp.inf, log_probs), beams)
-        tokens, parents, last = gather_beams((tokens, parents, last), alive)
-        # A log-probability only falls, so the longest length allowed bounds what a live beam can still score.
-        longest = state.limit if self.lookahead is None else jnp.minimum(state.limit, length + self.lookahead)
-        hope, worst = log_probs[:, 0] / self.penalty(longest), finished.scores[:, -1]
-        decided = worst > -jnp.inf if beams == 1 else worst >= hope
-        done = decided | failed | (length >= jnp.minimum(state.limit, tokens.shape[-1]))
-
-        def unless_done(old: Array, new: Array) -> Array:
-            return jnp.where(state.done.reshape(-1, *[1] * (new.ndim - 1)), old, new)
-
-        extended = State(last, tokens, log_probs, length, state.limit, finished, done, None)
-        return jax.tree.map(unless_done, state._replace(cache=None), extended)._replace(
-            cache=self.follow(cache, parents)
+        # Each end token ends at most `beams` candidates, so this many leave enough to go on with.
+        count = (len(self.end_ids) + 1) * self.beams
+        candidates = best_candidates(logits, state.log_probs, allowed, count)
+        failed = jnp.isnan(candidates.log_probs[:, 0])
+        is_new_position = jnp.arange(state.tokens.shape[-1]) == state.lengths[:, None, None]
+        tokens = jnp.where(
+            is_new_position, candidates.tokens[..., None], gather_beams(state.tokens, candidates.parents)
         )
 
-    def best(self, state: State) -> Hypotheses:
-        """Finished hypotheses, and where there are too few, the best that ran into the limit."""
-        lengths = jnp.broadcast_to(state.length[:, None], state.log_probs.shape)
-        unfinished = Hypotheses(state.tokens, lengths, state.log_probs / self.penalty(lengths))
-        both = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), state.finished, unfinished)
-        return gather_beams(both, jnp.argsort(both.scores == -jnp.inf, axis=1, stable=True)[:, : self.n_best])
+        # A candidate that ends is a finished hypothesis, if it is among the best `beams` and long enough.
+        ends = (candidates.tokens[..., None] == np.array(self.end_ids)).any(-1) & ~failed[:, None]
+        finishes = ends & (jnp.arange(count) < self.beams) & (state.lengths >= self.min_length)[:, None]
+        scores = jnp.where(finishes, candidates.log_probs / length_penalty(lengths, self.alpha)[:, None], -jnp.inf)
+        finished = _concatenate(
+            state.finished, Hypotheses(tokens, jnp.broadcast_to(lengths[:, None], ends.shape), scores)
+        )
+        _, best_finished = lax.top_k(finished.scores, self.n_best)
+        finished = gather_beams(finished, best_finished)
+
+        # The best of the other candidates are the new beams.
+        log_probs, live = lax.top_k(jnp.where(ends, -jnp.inf, candidates.log_probs), self.beams)
+        at_limit = lengths >= jnp.minimum(state.limits, tokens.shape[-1])
+        extended = BeamState(
+            last_tokens=gather_beams(candidates.tokens, live),
+            tokens=gather_beams(tokens, live),
+            log_probs=log_probs,
+            lengths=lengths,
+            limits=state.limits,
+            finished=finished,
+            done=self._is_decided(finished, log_probs, lengths, state.limits) | failed | at_limit,
+            cache=None,
+        )
+
+        def unless_done(old: Array, new: Array) -> Array:
+            return jnp.where(jnp.expand_dims(state.done, range(1, new.ndim)), old, new)
+
+        # Nothing reads the cache of a row that is done, so it is spared the selection.
+        extended = jax.tree.map(unless_done, state._replace(cache=None), extended)
+        return extended._replace(cache=follow(cache, gather_beams(candidates.parents, live)))
+
+    def best(self, state: BeamState) -> Hypotheses:
+        """The finished hypotheses, and where there are too few, the best that ran into the limit."""
+        lengths = jnp.broadcast_to(state.lengths[:, None], state.log_probs.shape)
+        unfinished = Hypotheses(state.tokens, lengths, state.log_probs / length_penalty(lengths, self.alpha))
+        hypotheses = _concatenate(state.finished, unfinished)
+        missing_last = jnp.argsort(hypotheses.scores == -jnp.inf, axis=1, stable=True)
+        return gather_beams(hypotheses, missing_last[:, : self.n_best])
+
+    def _restrict(self, logits: Array, lengths: Array) -> tuple[Array, Bool[np.ndarray, " vocab"]]:
+        """The logits with any forced first token in force, and the tokens that a hypothesis may hold."""
+        ids = np.arange(logits.shape[-1])
+        allowed = (ids < (self.vocab_size or len(ids))) & ~np.isin(ids, list(self.banned_ids))
+        if self.forced_first_id is None:
+            return logits, allowed
+        forced = ids == self.forced_first_id
+        allowed_now = jnp.where(lengths[:, None, None] == 0, forced, allowed)
+        return jnp.where(allowed_now, logits, -jnp.inf), allowed | forced
+
+    def _is_decided(self, finished: Hypotheses, log_probs: Array, lengths: Array, limits: Array) -> Array:
+        """Whether no live beam of a row can still beat its finished hypotheses."""
+        worst_finished = finished.scores[:, -1]
+        if self.beams == 1:  # greedy decoding stops at its first end token
+            return worst_finished > -jnp.inf
+        # A log-probability only falls, so the longest length allowed bounds what a live beam can still score.
+        longest = limits if self.lookahead is None else jnp.minimum(limits, lengths + self.lookahead)
+        best_possible = log_probs[:, 0] / length_penalty(longest, self.alpha)
+        return worst_finished >= best_possible
+
+
+def _concatenate(first: Hypotheses, second: Hypotheses) -> Hypotheses:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), first, second)
 
 
 def beam_search(
@@ -171,7 +180,7 @@ def beam_search(
     alpha: float = 0.6,
     min_length: int = 1,
     n_best: int = 1,
-    follow: Callable[[Any, Array], Any] = gather_beams,
+    follow: Follow = gather_beams,
 ) -> Hypotheses:
     """The `n_best` likeliest continuations of the tokens `first [batch]`, under the penalty ((5 + n) / 6) ** alpha.
 
@@ -180,9 +189,9 @@ def beam_search(
     `min_length` tokens come before the end token, and one beam is greedy decoding. Returns `tokens
     [batch, n_best, max_length]`, `lengths [batch, n_best]` and `scores [batch, n_best]`.
     """
-    if not (1 <= n_best <= beams <= TOP_K_BLOCK // 2 and alpha >= 0 and max_length >= 1):
-        raise ValueError(
-            f"beam search needs 1 <= n_best <= beams <= {TOP_K_BLOCK // 2}, alpha >= 0 and max_length >= 1"
-        )
-    search = BeamSearch(end_id, beams, alpha, min_length, n_best, follow)
-    return search.best(search.advance(step, search.start(first, cache, max_length, max_length), len(first)))
+    if not (1 <= n_best <= beams <= MAX_BEAMS and alpha >= 0 and max_length >= 1):
+        raise ValueError(f"beam search needs 1 <= n_best <= beams <= {MAX_BEAMS}, alpha >= 0 and max_length >= 1")
+    search = BeamSearch(end_id, beams, alpha, min_length, n_best)
+    state = search.start(first, cache, steps=max_length, limits=max_length)
+    state = advance(lambda state: search.extend(step, state, follow), state, len(first), max_length)
+    return search.best(state)

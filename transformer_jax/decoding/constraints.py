@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 NO_TOKEN = -1
 
 
-def right_aligned(tokens: Int[Array, "batch width"], lengths: Int[Array, " batch"]) -> Int[Array, "batch width"]:
+def right_aligned(tokens: Int[Array, "batch length"], lengths: Int[Array, " batch"]) -> Int[Array, "batch length"]:
     """Each row's first `lengths` tokens, after as many `NO_TOKEN` as fill it."""
     return _before(tokens, lengths, tokens.shape[1])
 
@@ -30,7 +30,7 @@ class Constraints:
     def apply(
         self,
         logits: Float[Array, "batch vocab"],
-        prompt: Int[Array, "batch width"],
+        prompt: Int[Array, "batch length"],
         tokens: Int[Array, "batch steps"],
         lengths: Int[Array, " batch"],
         end_ids: Sequence[int],
@@ -87,5 +87,5 @@ def _completes(
     vocab: int,
 ) -> Bool[Array, "batch vocab"]:
     """The tokens that would make the text end in one of the n-grams."""
-    begun = (_before(text, end, ngrams.shape[2] - 1)[:, None] == ngrams[..., :-1]).all(2)
-    return _occurs(jnp.where(begun, ngrams[..., -1], NO_TOKEN), vocab)
+    is_begun = (_before(text, end, ngrams.shape[2] - 1)[:, None] == ngrams[..., :-1]).all(2)
+    return _occurs(jnp.where(is_begun, ngrams[..., -1], NO_TOKEN), vocab)

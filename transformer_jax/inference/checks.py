@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from transformer_jax.errors import InputError
-from transformer_jax.inference.shapes import Where
+from transformer_jax.tasks.texts import Where
 
 OVERFLOW = "the model overflows: its weights are finite, but so large that its results are NaN or infinite"
 

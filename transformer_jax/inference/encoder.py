@@ -9,9 +9,10 @@ import numpy as np
 from flax import linen as nn
 from jaxtyping import Array, Float, PyTree
 
+from transformer_jax.engine.planning import bucket
 from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import require_finite
-from transformer_jax.inference.shapes import bucket, padded
+from transformer_jax.inference.shapes import padded
 from transformer_jax.models.interface import has_output_layer
 from transformer_jax.tasks import Task
 from transformer_jax.tasks.masked_language_model import MASK_TEXT

@@ -11,9 +11,10 @@ from flax import linen as nn
 from flax import traverse_util
 from jaxtyping import Array, Float, PyTree
 
+from transformer_jax.engine.planning import bucket
 from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import require_finite
-from transformer_jax.inference.shapes import bucket, padded
+from transformer_jax.inference.shapes import padded
 from transformer_jax.tasks import Prompt, Task
 from transformer_jax.tokenizers.base import Tokenizer
 

@@ -4,48 +4,83 @@ import itertools
 import logging
 from collections.abc import Sequence
 
-from jaxtyping import PyTree
-
 from transformer_jax.config.schema import DecodeConfig
-from transformer_jax.inference.search import translate_ids
-from transformer_jax.inference.shapes import Where, encode_within
-from transformer_jax.models import ModelConfig
+from transformer_jax.decoding.beam import BeamSearch
+from transformer_jax.engine import Request, Update
+from transformer_jax.engine.strategies import BeamStrategy
+from transformer_jax.inference.device_model import DeviceModel
+from transformer_jax.inference.outputs import Output, worst_reason
+from transformer_jax.tasks import Prompt, Task
 from transformer_jax.tasks.sentences import join_sentences
 from transformer_jax.tasks.sources import SourceReader
+from transformer_jax.tasks.texts import Where
 from transformer_jax.tokenizers.base import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
 def translate(
-    config: ModelConfig,
-    variables: PyTree,
-    tokenizer: Tokenizer,
+    model: DeviceModel,
+    task: Task,
     decode: DecodeConfig,
     lines: Sequence[str],
     reader: SourceReader,
     where: Where,
-    warn: bool = True,
-) -> list[str]:
+    warn: bool,
+) -> list[Output]:
     """One line out for each line in. A blank one stays blank."""
-    by_line = [reader.read(line) for line in lines]
-    places = [(line, number) for line, sources in enumerate(by_line) for number in range(1, len(sources) + 1)]
+    sources_by_line = [reader.read(line) for line in lines]
+    places = [(line, number) for line, sources in enumerate(sources_by_line) for number in range(len(sources))]
 
     def where_source(index: int) -> str:
         line, number = places[index]
-        return f"{where(line)}, sentence {number}" if len(by_line[line]) > 1 else where(line)
+        return f"{where(line)}, sentence {number + 1}" if len(sources_by_line[line]) > 1 else where(line)
 
-    texts = list(itertools.chain.from_iterable(by_line))
-    sources = dict(enumerate(source_ids(config, tokenizer, texts, where_source)))
-    found = translate_ids(config, variables, tokenizer, decode, sources)
-    if warn and (cut := [index for index in sources if found[index][-1] not in tokenizer.end_ids]):
+    prompts = task.prompts(list(itertools.chain.from_iterable(sources_by_line)), where_source)
+    updates = search(model, task.tokenizer, decode, prompts)
+    if warn:
+        _warn_of_length_limits(updates, where_source)
+
+    texts = task.tokenizer.decode([update.tokens for update in updates])
+    sentences = (
+        Output(" ".join(text.splitlines()).strip(), update.finish_reason)
+        for text, update in zip(texts, updates, strict=True)
+    )
+    return [_joined(list(itertools.islice(sentences, len(sources)))) for sources in sources_by_line]
+
+
+def search(model: DeviceModel, tokenizer: Tokenizer, decode: DecodeConfig, prompts: Sequence[Prompt]) -> list[Update]:
+    """The best hypothesis for each source, in order."""
+    if not prompts:
+        return []
+    beam_search = BeamSearch(
+        end_id=tokenizer.end_id,
+        beams=decode.beams,
+        alpha=decode.alpha,
+        lookahead=decode.lookahead,
+        banned_ids=tokenizer.banned_ids,
+        vocab_size=tokenizer.vocab_size,
+        other_end_ids=frozenset(prompts[0].end_ids) - {tokenizer.end_id},
+        forced_first_id=tokenizer.generation.get("forced_bos_token_id"),
+    )
+    engine = model.new_engine(BeamStrategy(beam_search), prompts[0].start_token)
+    for prompt in prompts:
+        engine.submit(Request(prompt.tokens, max_tokens=len(prompt.tokens) + decode.extra_length))
+    return sorted(engine.run(), key=lambda update: update.request_id)
+
+
+def warn_unknown(task: Task, lines: Sequence[str], prefix: str, where: Where) -> None:
+    """Logs one warning if the tokenizer lacks some characters of the lines, or of the prefix that they get."""
+    task.warn_unknown([prefix + line if line else "" for line in lines], where)
+
+
+def _warn_of_length_limits(updates: Sequence[Update], where: Where) -> None:
+    cut = [index for index, update in enumerate(updates) if update.finish_reason == "length_limit"]
+    if cut:
         more = f" (and {len(cut) - 1} more)" if len(cut) > 1 else ""
-        log.warning(f"{where_source(cut[0])}{more}: the translation had not ended at its length limit, and stops there")
-    outputs = (" ".join(text.splitlines()).strip() for text in tokenizer.decode([found[index] for index in sources]))
-    return [join_sentences(itertools.islice(outputs, len(sentences))) for sentences in by_line]
+        log.warning(f"{where(cut[0])}{more}: the translation had not ended at its length limit, and stops there")
 
 
-def source_ids(config: ModelConfig, tokenizer: Tokenizer, texts: Sequence[str], where: Where) -> list[list[int]]:
-    """Each text's tokens, framed as in training."""
-    room = config.max_length - len(tokenizer.as_source([]))
-    return [tokenizer.as_source(ids) for ids in encode_within(tokenizer, texts, room, where)]
+def _joined(sentences: Sequence[Output]) -> Output:
+    text = join_sentences(sentence.text for sentence in sentences)
+    return Output(text, worst_reason(sentence.finish_reason for sentence in sentences))

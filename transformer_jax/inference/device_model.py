@@ -1,0 +1,74 @@
+"""A module with its weights on the devices, ready to compute."""
+
+import functools
+
+import jax
+import numpy as np
+from flax import linen as nn
+from jax.sharding import Mesh
+from jaxtyping import PyTree
+
+from transformer_jax.engine import Engine, ModelSizes
+from transformer_jax.engine.cache_check import checked_runner
+from transformer_jax.engine.runners import KVCacheRunner, Runner, UncachedRunner
+from transformer_jax.engine.strategies import Strategy
+from transformer_jax.inference import weights
+from transformer_jax.models import ModelConfig, Transformer, is_builtin
+
+
+class DeviceModel:
+    """A module, a copy of its `params` on a mesh, and the engines that decode with them.
+
+    No edit of an array in place could reach the copy, so the arrays become read-only. `is_copy_of` sees all others.
+    Only our own models, unchanged, have their weights rearranged and their cache taken on trust.
+    """
+
+    def __init__(self, module: nn.Module, params: PyTree, config: ModelConfig, mesh: Mesh) -> None:
+        self.module = module
+        self.mesh = mesh
+        self._config = config
+        self._runners: dict[int | None, Runner] = {}  # by start token
+        self._arrays, self._structure = jax.tree.flatten(params)
+
+        # The module's config is the one that counts, since a factory may have changed the one that it was given.
+        self._builtin_config = module.config if isinstance(module, Transformer) and is_builtin(module) else None
+        if self._builtin_config:
+            params = weights.cast_and_unstack(params, self._builtin_config.compute_dtype)
+        self.variables = weights.on_mesh(params, mesh)
+        for array in self._arrays:
+            if isinstance(array, np.ndarray):
+                array.flags.writeable = False
+
+    def is_copy_of(self, module: nn.Module, params: PyTree, mesh: Mesh) -> bool:
+        arrays, structure = jax.tree.flatten(params)
+        if module is not self.module or (mesh, structure) != (self.mesh, self._structure):
+            return False
+        return all(new is old for new, old in zip(arrays, self._arrays, strict=True))
+
+    @functools.cached_property
+    def decoding_variables(self) -> PyTree:
+        if not self._builtin_config:
+            return self.variables
+        return weights.with_output_matrix(self.variables, self._builtin_config.tie_embeddings, self.mesh)
+
+    def new_engine(self, strategy: Strategy, start_token: int | None) -> Engine:
+        """An engine with no requests. They are sources if there is a `start_token`, and prompts otherwise."""
+        config = self._config
+        sizes = ModelSizes(
+            layers=max(config.decoder_layers, 1),
+            width=config.width,
+            ff_width=config.ff_width,
+            kv_width=(config.kv_heads or config.heads) * config.head_size,
+            vocab_size=config.vocab_size,
+        )
+        with jax.set_mesh(self.mesh):
+            if start_token not in self._runners:
+                self._runners[start_token] = self._fastest_runner(start_token)
+            return Engine(self._runners[start_token], self.decoding_variables, strategy, sizes, self.mesh)
+
+    def _fastest_runner(self, start_token: int | None) -> Runner:
+        config = self._config
+        if self._builtin_config:
+            return KVCacheRunner(self.module, config.max_length, start_token)
+        uncached = UncachedRunner(self.module, config.max_length, start_token)
+        return checked_runner(uncached, self.variables, config.vocab_size, config.compute_dtype)

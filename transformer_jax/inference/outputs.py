@@ -1,0 +1,30 @@
+"""A decoded text, with the reason why it ended."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from transformer_jax.engine import FinishReason
+from transformer_jax.errors import InputError
+from transformer_jax.inference.checks import OVERFLOW
+
+
+class Output(NamedTuple):
+    """What `translate`, `generate` and `stream` give in place of each string, with `details=True`."""
+
+    text: str
+    finish_reason: FinishReason | None  # None only in a stream, for all parts but the last
+
+
+def text_of(output: Output) -> str:
+    """The plain text. It could not tell of a numerical failure, so that is raised."""
+    if output.finish_reason == "numerical_failure":
+        raise InputError(OVERFLOW)
+    return output.text
+
+
+def worst_reason(reasons: Iterable[FinishReason | None]) -> FinishReason:
+    """The reason for a text that was decoded in parts."""
+    found = set(reasons)
+    if "numerical_failure" in found:
+        return "numerical_failure"
+    return "length_limit" if "length_limit" in found else "end_token"
