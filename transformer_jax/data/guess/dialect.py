@@ -16,12 +16,13 @@ def guess_dialect(table: DelimitedTable, options: ReadOptions) -> Dialect:
 
 
 def _csv_dialect(table: DelimitedTable, options: ReadOptions) -> Dialect:
-    """The delimiter is the one that gives the most rows the same number of cells. Documents may need none."""
+    """The delimiter is the header's, or else the one that makes the most rows agree. Documents may need none."""
+    delimiters = _delimiter_of_header(table, options) or CSV_DELIMITERS
     samples = {}
-    for delimiter in CSV_DELIMITERS:
+    for delimiter in delimiters:
         samples[delimiter] = sample(table.rows(Dialect(delimiter, padded=False)), until_broken=True)
     scores = {delimiter: agreeing_rows(rows) for delimiter, rows in samples.items()}
-    best, *tied = [delimiter for delimiter in CSV_DELIMITERS if scores[delimiter] == max(scores.values())]
+    best, *tied = [delimiter for delimiter in delimiters if scores[delimiter] == max(scores.values())]
     rows = [cells for _, cells in samples[best]]
 
     if options.example_format.takes_documents and not _has_several_columns(rows, options):
@@ -29,6 +30,28 @@ def _csv_dialect(table: DelimitedTable, options: ReadOptions) -> Dialect:
     if tied and scores[best]:
         raise InputError(f"{table.name}, line 1: both {best!r} and {tied[0]!r} could divide the rows; add a header row")
     return Dialect(best, padded=_pads_its_cells(rows))
+
+
+def _delimiter_of_header(table: DelimitedTable, options: ReadOptions) -> str | None:
+    """The only delimiter in the first line, if it divides that into names and every row into as many cells.
+
+    Counting rows is not enough: read with a wrong delimiter, each line of a quoted cell counts as a row.
+    """
+    try:
+        first_line = next(table.lines(), "")
+        delimiters = [delimiter for delimiter in CSV_DELIMITERS if delimiter in first_line]
+        if len(delimiters) != 1:
+            return None
+        rows = [cells for _, cells in sample(table.rows(Dialect(delimiters[0], padded=False)))]
+    except InputError:
+        return None
+    if not rows:
+        return None
+    header = rows[0]
+    has_names = sum(map(suggests_header, header)) > 1 or options.find_by_name(header)
+    if has_names and len(header) > 1 and all(len(cells) == len(header) for cells in rows):
+        return delimiters[0]
+    return None
 
 
 def agreeing_rows(rows: list[Row]) -> int:
