@@ -5,6 +5,7 @@ import pytest
 
 from transformer_jax.data import demo, lines
 from transformer_jax.data.corpus import open_corpus
+from transformer_jax.data.example_format import DOCUMENTS_ONLY, DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS
 from transformer_jax.errors import InputError
 
 PAIRS = [["Yes, I do.", "Ja; gern."], ['"Go," he said.', "„Geh“"], ["a\u2028b\u0085c\rd", "Tür"]]
@@ -13,15 +14,15 @@ CSV = '"Yes, I do.",Ja; gern.\n"""Go,"" he said.",„Geh“\na\u2028b\u0085c\rd,
 JSON = ['"Yes, I do."', '"Ja; gern."'], [r'"\"Go,\" he said."', '"„Geh“"'], ['"a\u2028b\u0085c\\rd"', r'"T\u00fcr"']
 
 
-def read(folder, name, content, columns="", kind="encoder-decoder"):
+def read(folder, name, content, columns="", example_format=TRANSLATION_PAIRS):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [list(example.texts) for example in open_corpus(str(folder / name), kind, columns).read()]
+    return [list(example.texts) for example in open_corpus(str(folder / name), example_format, columns).read()]
 
 
 def read_aligned(folder, source, target):
     (folder / "a.en").write_bytes(source)
     (folder / "a.de").write_bytes(target)
-    return [list(e.texts) for e in open_corpus(f"{folder}/a.en,{folder}/a.de", "encoder-decoder").read()]
+    return [list(e.texts) for e in open_corpus(f"{folder}/a.en,{folder}/a.de", TRANSLATION_PAIRS).read()]
 
 
 SAME_AS_CLEAN = {
@@ -106,11 +107,13 @@ def test_aligned_files_may_differ_only_in_blank_lines_at_the_end(tmp_path):
 
 
 def test_documents_and_prompts(tmp_path):
-    assert read(tmp_path, "a.txt", "one\r\n\r\ntwo\n\n", kind="decoder") == [["one\n\ntwo\n"]]
+    assert read(tmp_path, "a.txt", "one\r\n\r\ntwo\n\n", example_format=DOCUMENTS_OR_PROMPTS) == [["one\n\ntwo\n"]]
     (tmp_path / "b.txt").write_text("three")
-    assert [e.texts for e in open_corpus(f"{tmp_path}/*.txt", "encoder").read()] == [["one\n\ntwo\n"], ["three\n"]]
-    assert read(tmp_path, "a.jsonl", '{"url": "u", "text": "a\\nb"}', kind="decoder") == [["a\nb"]]
-    assert read(tmp_path, "a.jsonl", '{"prompt": "1+1=", "answer": " 2"}', kind="decoder") == [["1+1=", " 2"]]
+    assert [e.texts for e in open_corpus(f"{tmp_path}/*.txt", DOCUMENTS_ONLY).read()] == [["one\n\ntwo\n"], ["three\n"]]
+    assert read(tmp_path, "a.jsonl", '{"url": "u", "text": "a\\nb"}', example_format=DOCUMENTS_OR_PROMPTS) == [["a\nb"]]
+    assert read(tmp_path, "a.jsonl", '{"prompt": "1+1=", "answer": " 2"}', example_format=DOCUMENTS_OR_PROMPTS) == [
+        ["1+1=", " 2"]
+    ]
 
 
 def test_the_demo_splits_share_no_sentence_and_it_follows_its_noun():
@@ -124,10 +127,10 @@ def test_the_demo_splits_share_no_sentence_and_it_follows_its_noun():
 def test_an_inner_field_never_replaces_an_outer_one(tmp_path):
     assert read(tmp_path, "a.jsonl", '{"source": "a", "target": "b", "meta": {"source": "web"}}') == [["a", "b"]]
     with pytest.raises(InputError, match=r"'text' is .*not text"):
-        read(tmp_path, "a.jsonl", '{"en": {"text": "a"}, "de": {"text": "b"}}', kind="decoder")
+        read(tmp_path, "a.jsonl", '{"en": {"text": "a"}, "de": {"text": "b"}}', example_format=DOCUMENTS_OR_PROMPTS)
 
 
 def test_columns_that_would_turn_aligned_files_round_are_refused(corpus):
     for columns in "2,1", "de,en":
         with pytest.raises(InputError, match="name the source file first"):
-            open_corpus(f"{corpus}/val.en,{corpus}/val.de", "encoder-decoder", columns)
+            open_corpus(f"{corpus}/val.en,{corpus}/val.de", TRANSLATION_PAIRS, columns)

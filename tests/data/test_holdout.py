@@ -2,13 +2,14 @@ import pytest
 
 from transformer_jax.data import holdout
 from transformer_jax.data.corpus import open_corpus
+from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS
 from transformer_jax.data.holdout import hold_out
 from transformer_jax.errors import InputError
 
 
-def corpus_of(folder, name, content, kind="encoder-decoder"):
+def corpus_of(folder, name, content, example_format=TRANSLATION_PAIRS):
     (folder / name).write_text(content)
-    return open_corpus(str(folder / name), kind)
+    return open_corpus(str(folder / name), example_format)
 
 
 def texts(corpus):
@@ -53,7 +54,7 @@ def test_a_large_corpus_is_split_without_reading_it_first(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("end", [".\n", ".\nAnd so on.\n\n", ". "], ids=["lines", "paragraphs", "one line"])
 def test_one_running_text_is_split_between_its_passages(tmp_path, end):
-    corpus = corpus_of(tmp_path, "a.txt", "".join(f"This is {i % 500}{end}" for i in range(1000)), "decoder")
+    corpus = corpus_of(tmp_path, "a.txt", "".join(f"This is {i % 500}{end}" for i in range(1000)), DOCUMENTS_OR_PROMPTS)
     (whole,), (train,), (held,) = (texts(part)[0] for part in (corpus, *hold_out(corpus, 0.1)))
     assert sorted(train + held) == sorted(whole)
     assert len(held) / len(whole) == pytest.approx(0.1, abs=0.005)

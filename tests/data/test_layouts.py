@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from tests.support import metrics, train_arguments
 from transformer_jax.data import lines
 from transformer_jax.data.corpus import open_corpus, open_validation
+from transformer_jax.data.example_format import DOCUMENTS_ONLY, DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS
 from transformer_jax.errors import InputError
 
 THINGS = {"tea": "Tee", "milk": "Milch", "bread": "Brot", "rice": "Reis", "fish": "Fisch", "cheese": "Käse"}
@@ -54,8 +55,8 @@ def write(tmp_path):
 
 @pytest.fixture
 def read(write):
-    return lambda name, content, kind="encoder-decoder", **options: texts(
-        open_corpus(write(name, content), kind, **options)
+    return lambda name, content, example_format=TRANSLATION_PAIRS, **options: texts(
+        open_corpus(write(name, content), example_format, **options)
     )
 
 
@@ -113,22 +114,34 @@ def test_what_is_not_text_is_passed_over(read, name, content):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "kind", "listed"),
+    ("name", "content", "example_format", "listed"),
     [
-        ("a.tsv", rows("s<i>\t<en>"), "encoder-decoder", "1: 's0'; 2: 'I like tea.'"),
-        ("a.csv", rows("<en>,<de>,<de>", "en,de,nl"), "encoder-decoder", "2 'de': 'Ich mag Tee.'; 3 'nl'"),
-        ("a.tsv", rows("<en>\t<de>"), "encoder", "1: 'I like tea.'; 2: 'Ich mag Tee.'"),
-        ("a.tsv", rows("<en>\t<i>"), "decoder", "1: 'I like tea.'; 2: '0'"),
-        ("a.jsonl", rows('{"prompt": "<en>", "chosen": "<de>", "rejected": "<en>"}'), "decoder", "3 'rejected'"),
-        ("a.jsonl", rows('{"title": "<en>", "a": "<de>", "turns": [{"say": "<de>"}]}'), "decoder", "3 'turns'"),
+        ("a.tsv", rows("s<i>\t<en>"), TRANSLATION_PAIRS, "1: 's0'; 2: 'I like tea.'"),
+        ("a.csv", rows("<en>,<de>,<de>", "en,de,nl"), TRANSLATION_PAIRS, "2 'de': 'Ich mag Tee.'; 3 'nl'"),
+        ("a.tsv", rows("<en>\t<de>"), DOCUMENTS_ONLY, "1: 'I like tea.'; 2: 'Ich mag Tee.'"),
+        ("a.tsv", rows("<en>\t<i>"), DOCUMENTS_OR_PROMPTS, "1: 'I like tea.'; 2: '0'"),
+        (
+            "a.jsonl",
+            rows('{"prompt": "<en>", "chosen": "<de>", "rejected": "<en>"}'),
+            DOCUMENTS_OR_PROMPTS,
+            "3 'rejected'",
+        ),
+        (
+            "a.jsonl",
+            rows('{"title": "<en>", "a": "<de>", "turns": [{"say": "<de>"}]}'),
+            DOCUMENTS_OR_PROMPTS,
+            "3 'turns'",
+        ),
     ],
     ids=["an id and a text", "three languages", "two texts", "answers or labels", "preferences", "a conversation"],
 )
-def test_an_unclear_table_is_refused_with_its_columns(read, name, content, kind, listed):
+def test_an_unclear_table_is_refused_with_its_columns(read, name, content, example_format, listed):
     with pytest.raises(InputError, match=r"data\.columns") as refusal:
-        read(name, content, kind)
+        read(name, content, example_format)
     assert listed in str(refusal.value)
-    assert len(read(name, content, kind, columns="1" if kind == "encoder" else "1,2")) == len(PAIRS)
+    assert len(read(name, content, example_format, columns="1" if example_format == DOCUMENTS_ONLY else "1,2")) == len(
+        PAIRS
+    )
 
 
 @pytest.mark.parametrize(
@@ -142,22 +155,22 @@ def test_an_unclear_table_is_refused_with_its_columns(read, name, content, kind,
     ],
     ids=["input", "in another order", "context", "question", "system"],
 )
-@pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
-def test_an_instruction_and_its_input_are_the_prompt(read, name, content, kind):
-    assert read(name, content, kind) == [[f"Translate.\n\n{en}", de] for en, de in PAIRS]
+@pytest.mark.parametrize("example_format", [DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS])
+def test_an_instruction_and_its_input_are_the_prompt(read, name, content, example_format):
+    assert read(name, content, example_format) == [[f"Translate.\n\n{en}", de] for en, de in PAIRS]
 
 
 @pytest.mark.parametrize(
     "names",
     ["reply,message", "chosen,rejected", "highlights,article", "query,question", "article,source", "user,answer"],
 )
-@pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
-def test_a_named_pair_is_refused_unless_its_names_give_the_direction(read, names, kind):
+@pytest.mark.parametrize("example_format", [DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS])
+def test_a_named_pair_is_refused_unless_its_names_give_the_direction(read, names, example_format):
     first, second = names.split(",")
     content = rows(json.dumps({first: "<de>", second: "<en>", "db_id": "x<i>"}))
     with pytest.raises(InputError, match=rf"names do not settle.*data\.columns.*1 '{first}': 'Ich mag Tee.'"):
-        read("a.jsonl", content, kind)
-    assert read("a.jsonl", content, kind, columns=f"{second},{first}") == PAIRS
+        read("a.jsonl", content, example_format)
+    assert read("a.jsonl", content, example_format, columns=f"{second},{first}") == PAIRS
 
 
 @pytest.mark.parametrize("header", [None, True])
@@ -168,16 +181,16 @@ def test_a_header_that_only_mentions_the_sides_is_refused(read, header):
 
 @pytest.mark.parametrize(("answer", "prompt"), [("assistant", "user"), ("bot", "human")])
 def test_an_assistant_answers_its_user(read, answer, prompt):
-    assert read("a.jsonl", rows(json.dumps({answer: "<de>", prompt: "<en>"})), "decoder") == PAIRS
+    assert read("a.jsonl", rows(json.dumps({answer: "<de>", prompt: "<en>"})), DOCUMENTS_OR_PROMPTS) == PAIRS
 
 
 @pytest.mark.parametrize("label", ["Genesis 1:<i>", "Mon Apr 0<i> 22:19:00 PDT 2009", "Jan 1<i>, 2000"])
 def test_dates_and_ids_with_spaces_are_not_text(read, label):
     content = rows(f"{label}\t<en>").replace(".", "")
-    for kind in "encoder-decoder", "decoder":
+    for example_format in TRANSLATION_PAIRS, DOCUMENTS_OR_PROMPTS:
         with pytest.raises(InputError, match=r"data\.columns"):
-            read("a.tsv", content, kind)
-    assert read("a.tsv", content, "encoder") == [[text.rstrip(".")] for (text,) in DOCUMENTS]
+            read("a.tsv", content, example_format)
+    assert read("a.tsv", content, DOCUMENTS_ONLY) == [[text.rstrip(".")] for (text,) in DOCUMENTS]
 
 
 def test_two_numbered_columns_are_a_pair(read):
@@ -193,46 +206,50 @@ def test_two_numbered_columns_are_a_pair(read):
     ],
     ids=["a task", "choices", "sorted by task"],
 )
-@pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
-def test_an_unknown_column_that_varies_beside_a_prompt_is_refused(read, name, content, kind):
+@pytest.mark.parametrize("example_format", [DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS])
+def test_an_unknown_column_that_varies_beside_a_prompt_is_refused(read, name, content, example_format):
     with pytest.raises(InputError, match=r"data\.columns"):
-        read(name, content, kind)
+        read(name, content, example_format)
 
 
 def test_constants_and_metadata_beside_a_prompt_are_left_out(read):
     row = '{"batch": "first", "source": "<odd>", "category": "<odd>", "input": "<en>", "output": "<de>"}'
-    assert read("a.jsonl", rows(row), "decoder") == PAIRS
+    assert read("a.jsonl", rows(row), DOCUMENTS_OR_PROMPTS) == PAIRS
 
 
 @pytest.mark.parametrize("first", ["<odd>", "<i>"])
-@pytest.mark.parametrize("kind", ["decoder", "encoder"])
-def test_a_table_named_txt_is_not_running_text(read, first, kind):
+@pytest.mark.parametrize("example_format", [DOCUMENTS_OR_PROMPTS, DOCUMENTS_ONLY])
+def test_a_table_named_txt_is_not_running_text(read, first, example_format):
     content = rows(f"{first}\t<en>")
     with pytest.raises(InputError, match=r"a\.txt, line 1: tabs.*data\.columns.*text:"):
-        read("a.txt", content, kind)
-    assert read("a.txt", content, kind, columns="2") == DOCUMENTS
-    assert texts(open_corpus("text:a.txt", kind)) == texts(open_corpus("a.txt", kind, legacy=True)) == [[content]]
+        read("a.txt", content, example_format)
+    assert read("a.txt", content, example_format, columns="2") == DOCUMENTS
+    assert (
+        texts(open_corpus("text:a.txt", example_format))
+        == texts(open_corpus("a.txt", example_format, legacy=True))
+        == [[content]]
+    )
 
 
 @pytest.mark.parametrize("content", [rows("\t<en>"), rows("\tx<i>"), rows("<en>\t<de>"), rows("<i>\t<en>") + "End\n"])
 def test_running_text_may_have_tabs(read, content):
-    assert read("a.txt", content, "decoder") == [[content]]
+    assert read("a.txt", content, DOCUMENTS_OR_PROMPTS) == [[content]]
 
 
 def test_a_refusal_says_what_is_unclear_about_one_text(read):
     with pytest.raises(InputError, match="column 3 holds text, but it is not clear whether others belong"):
-        read("a.tsv", rows("<i>\teng\t<en>"), "decoder")
+        read("a.tsv", rows("<i>\teng\t<en>"), DOCUMENTS_OR_PROMPTS)
 
 
 def test_a_folder_and_a_mix_of_forms_are_refused(write):
     write("mix/a.jsonl", rows('{"text": "<en>"}'))
     write("mix/_SUCCESS", "")
-    assert [text for text in texts(open_corpus("mix/*", "decoder")) if any(text)] == DOCUMENTS
+    assert [text for text in texts(open_corpus("mix/*", DOCUMENTS_OR_PROMPTS)) if any(text)] == DOCUMENTS
     write("mix/README.md", "My corpus.\n")
     with pytest.raises(InputError, match=r"folder.*'mix/\*'"):
-        open_corpus("mix", "decoder")
+        open_corpus("mix", DOCUMENTS_OR_PROMPTS)
     with pytest.raises(InputError, match=r"a\.jsonl is a table but mix/README\.md is running text"):
-        open_corpus("mix/*", "decoder")
+        open_corpus("mix/*", DOCUMENTS_OR_PROMPTS)
 
 
 @pytest.mark.parametrize(
@@ -250,17 +267,21 @@ def test_a_folder_and_a_mix_of_forms_are_refused(write):
 def test_what_tells_aligned_files_apart_binds_their_direction(write, train, source, target):
     for name, template in zip([*train.split(","), source, target], ["<en>", "<de>"] * 2, strict=True):
         write(name, rows(template))
-    trained = open_corpus(train, "encoder-decoder")
+    trained = open_corpus(train, TRANSLATION_PAIRS)
     assert texts(open_validation(f"{source},{target}", trained)) == PAIRS
     with pytest.raises(InputError, match="trained on") as refusal:
         open_validation(f"{target},{source}", trained)
     advised = str(refusal.value).rpartition("--columns ")[2]
-    assert texts(open_corpus(f"{target},{source}", "encoder-decoder", advised, trained_on=trained.columns)) == BACKWARDS
+    assert texts(open_corpus(f"{target},{source}", TRANSLATION_PAIRS, advised, trained_on=trained.columns)) == BACKWARDS
 
 
 def test_a_prompt_is_joined_from_the_parts_that_a_row_has(read):
     content = '{"a": "Add.", "c": "0"}\n{"a": "Add.", "b": "", "c": "0"}\n{"a": "Add.", "b": "1 2", "c": "3"}\n'
-    assert read("a.jsonl", content, "decoder", columns="a+b,c") == [["Add.", "0"], ["Add.", "0"], ["Add.\n\n1 2", "3"]]
+    assert read("a.jsonl", content, DOCUMENTS_OR_PROMPTS, columns="a+b,c") == [
+        ["Add.", "0"],
+        ["Add.", "0"],
+        ["Add.\n\n1 2", "3"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -275,24 +296,24 @@ def test_a_prompt_is_joined_from_the_parts_that_a_row_has(read):
     ],
     ids=["content", "body", "label", "sentiment", "numbered", "an empty column"],
 )
-@pytest.mark.parametrize("kind", ["decoder", "encoder"])
-def test_a_language_model_gets_the_text_field(read, name, content, kind):
-    assert read(name, content, kind) == DOCUMENTS
+@pytest.mark.parametrize("example_format", [DOCUMENTS_OR_PROMPTS, DOCUMENTS_ONLY])
+def test_a_language_model_gets_the_text_field(read, name, content, example_format):
+    assert read(name, content, example_format) == DOCUMENTS
 
 
 def test_a_decoder_must_be_told_whether_an_unnamed_number_belongs_to_its_text(read):
     content = rows("<i>\t<en>")
-    assert read("a.tsv", content, "encoder") == DOCUMENTS
+    assert read("a.tsv", content, DOCUMENTS_ONLY) == DOCUMENTS
     with pytest.raises(InputError, match=r"data\.columns.*1: '0'; 2: 'I like tea\.'"):
-        read("a.tsv", content, "decoder")
-    assert read("a.tsv", content, "decoder", columns="2") == DOCUMENTS
+        read("a.tsv", content, DOCUMENTS_OR_PROMPTS)
+    assert read("a.tsv", content, DOCUMENTS_OR_PROMPTS, columns="2") == DOCUMENTS
 
 
 def test_a_text_field_that_holds_the_answer_is_the_document(read):
     whole = rows('{"instruction": "<en>", "input": "", "output": "<de>", "text": "<en> <de>"}')
-    assert read("a.jsonl", whole, "decoder") == [[f"{en} {de}"] for en, de in PAIRS]
+    assert read("a.jsonl", whole, DOCUMENTS_OR_PROMPTS) == [[f"{en} {de}"] for en, de in PAIRS]
     with pytest.raises(InputError, match=r"data\.columns"):
-        read("a.jsonl", rows('{"instruction": "Do <i>.", "text": "<en>", "output": "<de>"}'), "decoder")
+        read("a.jsonl", rows('{"instruction": "Do <i>.", "text": "<en>", "output": "<de>"}'), DOCUMENTS_OR_PROMPTS)
 
 
 PLAIN_ROW = '{"instruction": "Greet.", "output": "Hi."}\n'
@@ -301,17 +322,17 @@ ROW_WITH_INPUT = '{"instruction": "Add.", "input": "1 2", "output": "3"}\n'
 
 @pytest.mark.parametrize("columns", ["", "instruction+input,output"])
 def test_a_part_of_the_prompt_may_first_appear_in_any_row(read, columns):
-    found = read("a.jsonl", PLAIN_ROW * 1000 + ROW_WITH_INPUT, "decoder", columns=columns)
+    found = read("a.jsonl", PLAIN_ROW * 1000 + ROW_WITH_INPUT, DOCUMENTS_OR_PROMPTS, columns=columns)
     assert found == [["Greet.", "Hi."]] * 1000 + [["Add.\n\n1 2", "3"]]
 
 
 @pytest.mark.parametrize(("columns", "prompt"), [("", "Add.\n\n1 2"), ("instruction,output", "Add.")])
 def test_a_part_of_the_prompt_may_first_appear_in_a_later_file(write, columns, prompt):
-    trained = open_corpus(write("1.jsonl", PLAIN_ROW), "decoder", columns)
+    trained = open_corpus(write("1.jsonl", PLAIN_ROW), DOCUMENTS_OR_PROMPTS, columns)
     later = write("2.jsonl", ROW_WITH_INPUT)
-    assert texts(open_corpus("*.jsonl", "decoder", columns)) == [["Greet.", "Hi."], [prompt, "3"]]
+    assert texts(open_corpus("*.jsonl", DOCUMENTS_OR_PROMPTS, columns)) == [["Greet.", "Hi."], [prompt, "3"]]
     assert texts(open_validation(later, trained)) == [[prompt, "3"]]
-    assert texts(open_corpus(later, "decoder", trained_on=trained.columns)) == [[prompt, "3"]]
+    assert texts(open_corpus(later, DOCUMENTS_OR_PROMPTS, trained_on=trained.columns)) == [[prompt, "3"]]
 
 
 @pytest.mark.parametrize("second", [rows("<de>,<en>", "de,en"), rows("<de>,<i>,<en>", "German,id,English")])
@@ -319,7 +340,7 @@ def test_a_part_of_the_prompt_may_first_appear_in_a_later_file(write, columns, p
 def test_the_first_header_binds_the_other_shards(write, second, columns):
     write("1.csv", rows("<en>,<de>", "en,de"))
     write("2.csv", second)
-    assert texts(open_corpus("*.csv", "encoder-decoder", columns)) == PAIRS * 2
+    assert texts(open_corpus("*.csv", TRANSLATION_PAIRS, columns)) == PAIRS * 2
 
 
 @pytest.mark.parametrize(
@@ -331,9 +352,9 @@ def test_a_shard_with_no_header_is_read_as_the_first_or_refused(write, first, co
     write("1.csv", first)
     write("2.csv", first.partition("\n")[2])
     with pytest.raises(InputError, match=r"2\.csv.*data\.columns"):
-        open_corpus("*.csv", "encoder-decoder", columns)
+        open_corpus("*.csv", TRANSLATION_PAIRS, columns)
     for settled in numbers, numbers or "1,2":
-        assert texts(open_corpus("*.csv", "encoder-decoder", settled)) == PAIRS * 2
+        assert texts(open_corpus("*.csv", TRANSLATION_PAIRS, settled)) == PAIRS * 2
 
 
 @pytest.mark.parametrize(
@@ -348,13 +369,13 @@ def test_a_shard_with_another_header_is_refused(write, first, second, message):
     write("1.csv", rows("<en>,<de>", first))
     write("2.csv", rows("<de>,<en>", second))
     with pytest.raises(InputError, match=rf"2\.csv.*{message}"):
-        open_corpus("*.csv", "encoder-decoder")
+        open_corpus("*.csv", TRANSLATION_PAIRS)
 
 
 def test_a_shard_may_hold_only_its_header(write):
     write("1.csv", "en,de\n")
     write("2.csv", rows("<en>,<de>", "en,de"))
-    assert texts(open_corpus("*.csv", "encoder-decoder")) == PAIRS
+    assert texts(open_corpus("*.csv", TRANSLATION_PAIRS)) == PAIRS
 
 
 def test_headers_that_cat_left_are_no_examples(read):
@@ -368,7 +389,7 @@ def test_validation_and_evaluation_keep_the_direction_of_training(write, train):
     write("train.csv", rows("<en>,<de>", "en,de"))
     write("train.en", rows("<en>"))
     write("train.de", rows("<de>"))
-    trained = open_corpus(train, "encoder-decoder", header=train.endswith(".csv"))
+    trained = open_corpus(train, TRANSLATION_PAIRS, header=train.endswith(".csv"))
     for name in (
         write("named.csv", rows("<de>,<en>", "de,en")),
         write("named.jsonl", rows('{"German": "<de>", "English": "<en>"}')),
@@ -378,11 +399,11 @@ def test_validation_and_evaluation_keep_the_direction_of_training(write, train):
         "train.en,train.de",
     ):
         assert texts(open_validation(name, trained)) == PAIRS
-        assert texts(open_corpus(name, "encoder-decoder", trained_on=trained.columns)) == PAIRS
+        assert texts(open_corpus(name, TRANSLATION_PAIRS, trained_on=trained.columns)) == PAIRS
     for name in "train.de,train.en", write("french.csv", rows("<de>,<en>", "fr,en")):
         with pytest.raises(InputError, match="trained on"):
             open_validation(name, trained)
-    assert texts(open_corpus("named.csv", "encoder-decoder", "de,en", trained_on=trained.columns)) == BACKWARDS
+    assert texts(open_corpus("named.csv", TRANSLATION_PAIRS, "de,en", trained_on=trained.columns)) == BACKWARDS
 
 
 @pytest.mark.slow
@@ -398,9 +419,9 @@ def test_a_run_stores_its_columns_for_validation_and_evaluate(write, command):
 
 
 def test_columns_by_number_serve_for_files_with_and_without_the_header(write):
-    trained = open_corpus(write("train.csv", rows("<en>,<de>", "en,de")), "encoder-decoder", "2,1")
+    trained = open_corpus(write("train.csv", rows("<en>,<de>", "en,de")), TRANSLATION_PAIRS, "2,1")
     for name in write("plain.csv", rows("<en>,<de>")), write("named.csv", rows("<de>,<en>", "de,en")):
-        assert texts(open_corpus(name, "encoder-decoder", trained_on=trained.columns)) == BACKWARDS
+        assert texts(open_corpus(name, TRANSLATION_PAIRS, trained_on=trained.columns)) == BACKWARDS
 
 
 JSON_ROWS = [{"text": text, "url": "http://a.example"} for (text,) in DOCUMENTS]
@@ -420,12 +441,14 @@ JSON_FORMS = {
 
 @pytest.mark.parametrize("name", JSON_FORMS)
 def test_json_is_rows_under_any_name(read, name):
-    assert read(name, JSON_FORMS[name], "decoder") == DOCUMENTS
+    assert read(name, JSON_FORMS[name], DOCUMENTS_OR_PROMPTS) == DOCUMENTS
 
 
 def test_a_json_array_is_read_a_row_at_a_time(write, monkeypatch):
     monkeypatch.setattr(lines, "BLOCK_BYTES", 1000)
-    corpus = open_corpus(write("a.json", json.dumps([{"text": f"{i} " + "ü" * 99} for i in range(2000)])), "decoder")
+    corpus = open_corpus(
+        write("a.json", json.dumps([{"text": f"{i} " + "ü" * 99} for i in range(2000)])), DOCUMENTS_OR_PROMPTS
+    )
     tracemalloc.start()
     in_order = [example.texts[0] == f"{i} " + "ü" * 99 for i, example in enumerate(corpus.read())]
     peak = tracemalloc.get_traced_memory()[1]
@@ -436,7 +459,7 @@ def test_a_json_array_is_read_a_row_at_a_time(write, monkeypatch):
 
 def test_a_json_array_that_is_cut_short_is_refused(read):
     with pytest.raises(InputError, match=r"a\.json, line 25: not valid JSON"):
-        read("a.json", json.dumps(JSON_ROWS, indent=2).removesuffix("\n]"), "decoder")
+        read("a.json", json.dumps(JSON_ROWS, indent=2).removesuffix("\n]"), DOCUMENTS_OR_PROMPTS)
 
 
 def test_markup_is_refused_unless_it_is_asked_for_as_text(write):
@@ -448,37 +471,44 @@ def test_markup_is_refused_unless_it_is_asked_for_as_text(write):
         "a.sgm,a.sgm",
     ):
         with pytest.raises(InputError, match=r"markup.*text:"):
-            open_corpus(name, "decoder")
-    assert texts(open_corpus("text:a.sgm", "decoder")) == [[markup]]
+            open_corpus(name, DOCUMENTS_OR_PROMPTS)
+    assert texts(open_corpus("text:a.sgm", DOCUMENTS_OR_PROMPTS)) == [[markup]]
 
 
 @pytest.mark.parametrize("top", ["text\n", "sep=,\ntext\n", ""])
 def test_the_rows_of_one_column_stay_as_they_are(read, top):
     cells = ["int a = 1;", "    return a;", "He came; he saw.", "Yes, he did.", "No."]
-    assert read("a.csv", top + "\n".join(cells) + '\n"a ""b"",\nc"\n', "decoder") == [
+    assert read("a.csv", top + "\n".join(cells) + '\n"a ""b"",\nc"\n', DOCUMENTS_OR_PROMPTS) == [
         [cell] for cell in [*cells, 'a "b",\nc']
     ]
 
 
 def test_unquoted_commas_after_an_id_do_not_make_one_column(read):
     with pytest.raises(InputError, match="line 2: 3 column"):
-        read("a.csv", "1,Yes.\n2,Yes, sir.\n3,Yes, yes, sir.\n", "encoder")
+        read("a.csv", "1,Yes.\n2,Yes, sir.\n3,Yes, yes, sir.\n", DOCUMENTS_ONLY)
 
 
 def test_a_header_of_one_name_settles_the_delimiter(read):
-    assert read("a.csv", "text\nint a = 1;\n", "decoder") == [["int a = 1;"]]
-    assert read("a.csv", "text\nHe came; he saw.\nA; b.\n", "decoder") == [["He came; he saw."], ["A; b."]]
+    assert read("a.csv", "text\nint a = 1;\n", DOCUMENTS_OR_PROMPTS) == [["int a = 1;"]]
+    assert read("a.csv", "text\nHe came; he saw.\nA; b.\n", DOCUMENTS_OR_PROMPTS) == [["He came; he saw."], ["A; b."]]
+
+
+@pytest.mark.parametrize("example_format", [TRANSLATION_PAIRS, DOCUMENTS_OR_PROMPTS])
+@pytest.mark.parametrize("lines_of_code", [2, 5])
+def test_the_lines_of_a_quoted_cell_do_not_outvote_the_header(read, example_format, lines_of_code):
+    code = "\n".join(["x = 1; y = 2"] * lines_of_code)
+    assert read("a.csv", f'prompt,answer\nWrite it.,"{code}"\n', example_format) == [["Write it.", code]]
 
 
 def test_spaces_after_a_comma_are_text_unless_the_file_pads_its_cells(read):
-    assert read("a.csv", "prompt,answer\ndef f():,    pass\n", "decoder") == [["def f():", "    pass"]]
-    assert read("a.csv", "Title,\nprompt, answer\nOne?, Two.\n", "decoder") == [["One?", "Two."]]
-    assert read("a.csv", "prompt, answer\nOne?, Two.\n", "decoder") == [["One?", "Two."]]
-    assert read("a.csv", 'prompt,answer\nOne?, "Two, three."\n', "decoder") == [["One?", "Two, three."]]
+    assert read("a.csv", "prompt,answer\ndef f():,    pass\n", DOCUMENTS_OR_PROMPTS) == [["def f():", "    pass"]]
+    assert read("a.csv", "Title,\nprompt, answer\nOne?, Two.\n", DOCUMENTS_OR_PROMPTS) == [["One?", "Two."]]
+    assert read("a.csv", "prompt, answer\nOne?, Two.\n", DOCUMENTS_OR_PROMPTS) == [["One?", "Two."]]
+    assert read("a.csv", 'prompt,answer\nOne?, "Two, three."\n', DOCUMENTS_OR_PROMPTS) == [["One?", "Two, three."]]
 
 
 def test_a_tsv_may_quote_its_line_breaks(read):
-    assert read("a.tsv", 'text\tlabel\n"One.\nTwo."\t1\nThree.\t0\n', "encoder") == [["One.\nTwo."], ["Three."]]
+    assert read("a.tsv", 'text\tlabel\n"One.\nTwo."\t1\nThree.\t0\n', DOCUMENTS_ONLY) == [["One.\nTwo."], ["Three."]]
     assert read("a.tsv", '1\t"A.\nB."\tC.\n2\t"D.\nE."\tF.\n') == [["A.\nB.", "C."], ["D.\nE.", "F."]]
 
 
@@ -512,20 +542,22 @@ def test_a_first_row_with_one_well_known_name_is_refused_until_the_header_is_set
 
 
 @pytest.mark.parametrize(
-    ("content", "kind", "setting"),
+    ("content", "example_format", "setting"),
     [
-        (rows("<i>,<en>,<de>", "Nr,Quelle,Ziel"), "encoder-decoder", {"header": True}),
-        ("Sentences,\n,\n" + rows("<en>,<de>"), "encoder-decoder", {"header": False}),
-        ("Sentences\n" + rows("<en>,<de>", "Quelle,Ziel"), "encoder-decoder", {"header": True}),
-        ("Sentences, 2024\n\n" + rows("<en>,<de>", "en,de"), "encoder-decoder", {"columns": "en,de"}),
-        ("Export\n\n" + rows("<en>", "text"), "decoder", {"columns": "text"}),
+        (rows("<i>,<en>,<de>", "Nr,Quelle,Ziel"), TRANSLATION_PAIRS, {"header": True}),
+        ("Sentences,\n,\n" + rows("<en>,<de>"), TRANSLATION_PAIRS, {"header": False}),
+        ("Sentences\n" + rows("<en>,<de>", "Quelle,Ziel"), TRANSLATION_PAIRS, {"header": True}),
+        ("Sentences, 2024\n\n" + rows("<en>,<de>", "en,de"), TRANSLATION_PAIRS, {"columns": "en,de"}),
+        ("Export\n\n" + rows("<en>", "text"), DOCUMENTS_OR_PROMPTS, {"columns": "text"}),
     ],
     ids=["unknown names", "a title alone", "a title and unknown names", "a title with a comma", "one column"],
 )
-def test_an_unclear_top_is_refused_with_the_setting_that_settles_it(read, content, kind, setting):
+def test_an_unclear_top_is_refused_with_the_setting_that_settles_it(read, content, example_format, setting):
     with pytest.raises(InputError, match=rf"may be a .*data\.{next(iter(setting))}"):
-        read("a.csv", content, kind)
-    assert read("a.csv", content, kind, **setting) == (DOCUMENTS if kind == "decoder" else PAIRS)
+        read("a.csv", content, example_format)
+    assert read("a.csv", content, example_format, **setting) == (
+        DOCUMENTS if example_format == DOCUMENTS_OR_PROMPTS else PAIRS
+    )
 
 
 def test_a_first_pair_stays_when_there_is_said_to_be_no_header(read):
@@ -540,20 +572,20 @@ def test_a_word_list_may_hold_names_of_columns(read):
 
 def test_a_broken_quotation_in_one_column_is_named(read):
     with pytest.raises(InputError, match=r"line 2: a broken row \(the end of the line expected"):
-        read("a.csv", 'text\n"Go" he said.\n', "decoder")
+        read("a.csv", 'text\n"Go" he said.\n', DOCUMENTS_OR_PROMPTS)
 
 
 def test_settings_that_do_not_apply_are_refused(read):
     with pytest.raises(InputError, match=r"data\.header"):
-        read("a.jsonl", JSON_LINES, "decoder", header=True)
+        read("a.jsonl", JSON_LINES, DOCUMENTS_OR_PROMPTS, header=True)
     with pytest.raises(InputError, match=r"data\.columns"):
-        read("a.txt", "Once upon a time.\n", "decoder", columns="text")
+        read("a.txt", "Once upon a time.\n", DOCUMENTS_OR_PROMPTS, columns="text")
     with pytest.raises(InputError, match=r"data\.encoding"):
-        open_corpus("demo:val", "decoder", encoding="utf-16")
+        open_corpus("demo:val", DOCUMENTS_OR_PROMPTS, encoding="utf-16")
 
 
 def test_the_log_says_that_two_books_are_prompts_and_answers(write, log):
-    open_corpus(f"{write('book1.txt', rows('<en>'))},{write('book2.txt', rows('<de>'))}", "decoder")
+    open_corpus(f"{write('book1.txt', rows('<en>'))},{write('book2.txt', rows('<de>'))}", DOCUMENTS_OR_PROMPTS)
     assert "Line n of the first is the prompt, and line n of the second its answer" in log()
 
 
@@ -581,21 +613,21 @@ def test_a_folder_may_have_any_name(write, folder, monkeypatch, tmp_path):
     for number in 1, 2:
         write(f"{folder}/d{number}.en", rows("<en>") * number)
         write(f"{folder}/d{number}.ja", rows("<de>") * number)
-    assert texts(open_corpus(f"{folder}/*.tsv", "encoder-decoder")) == PAIRS
-    assert texts(open_corpus(f"{folder}/d1.en,{folder}/d1.ja", "encoder-decoder")) == PAIRS
+    assert texts(open_corpus(f"{folder}/*.tsv", TRANSLATION_PAIRS)) == PAIRS
+    assert texts(open_corpus(f"{folder}/d1.en,{folder}/d1.ja", TRANSLATION_PAIRS)) == PAIRS
     monkeypatch.chdir(folder)
-    corpus = open_corpus("d*.en,d[12].ja", "encoder-decoder")
+    corpus = open_corpus("d*.en,d[12].ja", TRANSLATION_PAIRS)
     assert texts(corpus) == PAIRS * 3
     fingerprint = corpus.fingerprint
     monkeypatch.chdir(tmp_path)
-    assert open_corpus(corpus.absolute_name, "encoder-decoder").fingerprint == fingerprint
+    assert open_corpus(corpus.absolute_name, TRANSLATION_PAIRS).fingerprint == fingerprint
 
 
 def test_aligned_patterns_must_pair_up_by_name(write):
     for name in "d1.en", "d2.en", "d1.ja", "d3.ja":
         write(name, rows("<en>"))
     with pytest.raises(InputError, match="do not pair up"):
-        open_corpus("d*.en,d*.ja", "encoder-decoder")
+        open_corpus("d*.en,d*.ja", TRANSLATION_PAIRS)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "shift_jis"])
@@ -620,7 +652,7 @@ def test_the_fingerprint_follows_what_is_read(write):
     write("a.csv", rows("<en>,<de>", "en,de"))
 
     def fingerprint(**options):
-        return open_corpus("a.csv", "encoder-decoder", **options).fingerprint
+        return open_corpus("a.csv", TRANSLATION_PAIRS, **options).fingerprint
 
     assert fingerprint() == fingerprint(columns="en,de", header=True, encoding="UTF8")
     others = fingerprint(columns="de,en"), fingerprint(header=False), fingerprint(encoding="cp1252")
@@ -658,4 +690,4 @@ def test_what_the_standard_library_writes_is_read_back(
             writer = csv.DictWriter(file, names, delimiter=form, lineterminator=line_end)
             writer.writeheader()
             writer.writerows(records)
-    assert texts(open_corpus(str(path), "encoder-decoder", encoding=encoding)) == pairs
+    assert texts(open_corpus(str(path), TRANSLATION_PAIRS, encoding=encoding)) == pairs

@@ -5,6 +5,7 @@ import pytest
 from tests.support import assert_refused, metrics, train_arguments
 from transformer_jax.data import demo
 from transformer_jax.data.corpus import open_corpus
+from transformer_jax.data.example_format import TRANSLATION_PAIRS
 from transformer_jax.errors import InputError
 
 
@@ -39,7 +40,7 @@ def prepare(data_dir, file_format, shards=None):
 @pytest.mark.parametrize("file_format", ["parquet", "array_record"])
 def test_a_slice_gives_its_rows_and_no_others(data_dir, file_format):
     def read(split, **options):
-        return [e.texts for e in open_corpus(f"tfds:grammar:{split}", "encoder-decoder", "en,de", **options).read()]
+        return [e.texts for e in open_corpus(f"tfds:grammar:{split}", TRANSLATION_PAIRS, "en,de", **options).read()]
 
     prepare(data_dir, file_format, shards=3)
     whole = read("train")
@@ -53,10 +54,10 @@ def test_a_slice_gives_its_rows_and_no_others(data_dir, file_format):
 
 def test_a_dataset_with_wmts_features_trains_without_tensorflow(data_dir, command, corpus, tmp_path):
     prepare(data_dir, "array_record")
-    examples = open_corpus("tfds:grammar:train", "encoder-decoder", "en,de").read()
+    examples = open_corpus("tfds:grammar:train", TRANSLATION_PAIRS, "en,de").read()
     assert sorted(example.texts for example in examples) == sorted(demo.pairs("val"))
     with pytest.raises(InputError, match=r"tfds:grammar:test: .*test"):
-        list(open_corpus("tfds:grammar:test", "encoder-decoder").read())
+        list(open_corpus("tfds:grammar:test", TRANSLATION_PAIRS).read())
 
     settings = {"data_train": "tfds:grammar:train", "data_columns": "en,de", "train_steps": 2}
     assert command(*train_arguments(corpus, tmp_path / "run", **settings))[0] == 0

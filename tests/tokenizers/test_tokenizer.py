@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -15,9 +17,9 @@ LINES = [english for english, _ in demo.pairs("val")[:20]]
 @example(" a  b\t…²🙂\n")
 @example("</s><unk><mask><0x41>")
 def test_any_text_comes_back_exactly(text):
-    for pieces in tokenizer(), tokenizer(mask=True):
-        (ids,) = pieces.encode([text])
-        assert pieces.decode([ids]) == [text] and not pieces.special_ids & set(ids)
+    for trained in tokenizer(), tokenizer(mask=True):
+        (ids,) = trained.encode([text])
+        assert trained.decode([ids]) == [text] and not trained.special_ids & set(ids)
 
 
 def test_the_size_fits_a_small_corpus():
@@ -25,5 +27,9 @@ def test_the_size_fits_a_small_corpus():
 
 
 def test_too_small_a_size_names_the_least_that_works():
-    with pytest.raises(InputError, match=r"vocab_size=100 is too small: .* at least 2\d\d"):
+    with pytest.raises(InputError, match="vocab_size=100 is too small") as refusal:
         SentencePieceTokenizer.train(LINES, 100, sentences=True)
+    least = int(re.search(r"at least (\d+)", str(refusal.value))[1])
+    assert SentencePieceTokenizer.train(LINES, least, sentences=True).vocab_size == least
+    with pytest.raises(InputError, match=f"at least {least}"):
+        SentencePieceTokenizer.train(LINES, least - 1, sentences=True)

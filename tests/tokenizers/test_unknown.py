@@ -10,11 +10,11 @@ from transformer_jax.tokenizers import unknown
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "marian", "t5"])
 def test_every_kind_of_tokenizer_names_what_it_lacks(name, caplog):
-    pieces = tj.load(HERE / name).tokenizer
-    unknown.warn(pieces, ["the cat", ">>de<< the cat"][: 1 + (name == "marian")], str)
+    imported = tj.load(HERE / name).tokenizer
+    unknown.warn(imported, ["the cat", ">>de<< the cat"] if name == "marian" else ["the cat"], str)
     unknown.warn(tokenizer(), ["Łukasz 我"], str)
     assert not caplog.text
-    unknown.warn(pieces, ["the cat", "the {cat} Ł", "a {"], lambda index: f"line {index + 1}")
+    unknown.warn(imported, ["the cat", "the {cat} Ł", "a {"], lambda index: f"line {index + 1}")
     assert "4 character(s)" in caplog.text and "line 2: '{' (2), '}' (1), 'Ł' (1)" in caplog.text
 
 

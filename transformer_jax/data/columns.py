@@ -9,7 +9,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from transformer_jax.data.column_names import PROMPT_PARTS, language, role, side
+from transformer_jax.data.column_names import PROMPT_PARTS, Side, language, role, side
 from transformer_jax.data.example_format import ExampleFormat
 from transformer_jax.data.layout import TableLayout
 from transformer_jax.data.tables import Picked
@@ -68,7 +68,8 @@ class ReadOptions:
         if all(map(language, pair + bound)):
             return list(map(language, pair)) != list(map(language, bound))
         # `output,input` after `source,target`: each name is of the side opposite to that of the bound one.
-        return all({side(name), side(bound_name)} == {-1, 1} for name, bound_name in zip(pair, bound, strict=True))
+        opposite = {Side.INPUT, Side.OUTPUT}
+        return all({side(name), side(bound_name)} == opposite for name, bound_name in zip(pair, bound, strict=True))
 
 
 def names_of_binding(binding: str) -> str:

@@ -12,9 +12,11 @@ from transformer_jax.data.tables import RecordTable
 from transformer_jax.errors import InputError
 
 SIZES = {"train": 20_000, "val": 200, "test": 500}
+GENDERS = "mfn"
 
 
 def _words(text: str) -> list[list[str]]:
+    """Entries of the form english/german, where a noun adds its gender."""
     return [entry.split("/") for entry in text.split()]
 
 
@@ -54,45 +56,65 @@ SENTENCES = (
 )
 
 
-def _phrase(rng: random.Random, noun: Sequence[str], case: str, adjectives: Sequence[Sequence[str]]) -> tuple[str, str]:
-    gender, definite = "mfn".index(noun[2]), rng.random() < 0.6
-    articles, endings = (DEFINITE, AFTER_DEFINITE) if definite else (INDEFINITE, AFTER_INDEFINITE)
-    english, german = noun[:2]
+def _noun_phrase(
+    rng: random.Random, noun: Sequence[str], case: str, adjectives: Sequence[Sequence[str]]
+) -> tuple[str, str]:
+    """A noun with an article and perhaps an adjective, in English and in German."""
+    english, german, gender_letter = noun
+    gender = GENDERS.index(gender_letter)
+    is_definite = rng.random() < 0.6
     if rng.random() < 0.4:
-        adjective = rng.choice(adjectives)
-        english, german = f"{adjective[0]} {english}", f"{adjective[1]}{endings[case][gender]} {german}"
-    article = "the" if definite else "an" if english[0] in "aeiou" else "a"
-    return f"{article} {english}", f"{articles[case][gender]} {german}"
+        english_adjective, german_adjective = rng.choice(adjectives)
+        endings = AFTER_DEFINITE if is_definite else AFTER_INDEFINITE
+        english = f"{english_adjective} {english}"
+        german = f"{german_adjective}{endings[case][gender]} {german}"
+    if is_definite:
+        return f"the {english}", f"{DEFINITE[case][gender]} {german}"
+    article = "an" if english[0] in "aeiou" else "a"
+    return f"{article} {english}", f"{INDEFINITE[case][gender]} {german}"
 
 
 def _sentence(rng: random.Random) -> list[str]:
-    (who, whom, other), thing = rng.sample(PEOPLE, 3), rng.choice(THINGS)
+    """A sentence in English and in German. Stored runs resume on these, so the order of the draws must not change."""
+    who, whom, other = rng.sample(PEOPLE, 3)
+    thing = rng.choice(THINGS)
+    gender = GENDERS.index(thing[2])
     parts: dict[str, Sequence[str]] = {
-        "who": _phrase(rng, who, "nom", TRAITS),
-        "whom": _phrase(rng, whom, "dat", TRAITS),
-        "other": _phrase(rng, other, "nom", TRAITS),
-        "thing": _phrase(rng, thing, "nom", QUALITIES),
-        "what": _phrase(rng, thing, "acc", QUALITIES),
+        "who": _noun_phrase(rng, who, "nom", TRAITS),
+        "whom": _noun_phrase(rng, whom, "dat", TRAITS),
+        "other": _noun_phrase(rng, other, "nom", TRAITS),
+        "thing": _noun_phrase(rng, thing, "nom", QUALITIES),
+        "what": _noun_phrase(rng, thing, "acc", QUALITIES),
         "quality": rng.choice(QUALITIES),
         "does": rng.choice(VERBS),
         "gives": rng.choice(GIVING_VERBS),
-        **{f"it_{case}": ("it", forms["mfn".index(thing[2])]) for case, forms in PRONOUNS.items()},
+        "it_nom": ("it", PRONOUNS["nom"][gender]),
+        "it_acc": ("it", PRONOUNS["acc"][gender]),
     }
-    texts = (form.format(**{k: v[side] for k, v in parts.items()}) for side, form in enumerate(rng.choice(SENTENCES)))
-    return [text[0].upper() + text[1:] for text in texts]
+    pair = []
+    for language, template in enumerate(rng.choice(SENTENCES)):
+        text = template.format(**{name: part[language] for name, part in parts.items()})
+        pair.append(text[0].upper() + text[1:])
+    return pair
+
+
+def _split_of(english: str) -> str:
+    """A hash of the English sentence decides its split, so no sentence is in two."""
+    tenth = zlib.crc32(english.encode()) % 10
+    return {0: "val", 1: "test"}.get(tenth, "train")
 
 
 def pairs(split: str) -> list[list[str]]:
-    """A hash of the English sentence decides its split, so no sentence is in two."""
+    """The English and German sentences of a split."""
     if split not in SIZES:
         raise InputError(f"demo:{split}: the splits are {', '.join(SIZES)}")
     rng = random.Random(split)
-    found: dict[str, list[str]] = {}
-    while len(found) < SIZES[split]:
+    by_english: dict[str, list[str]] = {}
+    while len(by_english) < SIZES[split]:
         pair = _sentence(rng)
-        if {0: "val", 1: "test"}.get(zlib.crc32(pair[0].encode()) % 10, "train") == split:
-            found[pair[0]] = pair
-    return list(found.values())
+        if _split_of(pair[0]) == split:
+            by_english[pair[0]] = pair
+    return list(by_english.values())
 
 
 def table(name: str) -> RecordTable:

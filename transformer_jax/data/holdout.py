@@ -1,7 +1,8 @@
 """Holding a share of a corpus out for validation.
 
 A hash of its text decides where an example goes. So the split needs no memory, is the same on every host and in any
-order of the rows, and keeps duplicates together.
+order of the rows, and keeps duplicates together. What is hashed is a *unit*: an example's first text, or a passage of
+running text.
 """
 
 import collections
@@ -10,7 +11,7 @@ import hashlib
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.errors import InputError
@@ -18,9 +19,11 @@ from transformer_jax.errors import InputError
 HASH_BYTES = 8
 COUNTED_UNITS = 50_000  # a corpus up to this size gets its share exactly, and a larger one by the odds
 COUNTED_CHARACTERS = 2**24
-PASSAGE_CHARACTERS = 2000
-PASSAGE_ENDS = (r"(?<=\n\n)(?![ \t]*\n)", r"(?<=\n)(?![ \t]*\n)", r"(?<=[.!?] )|(?<=。)")  # paragraph, line, sentence
-WORDS = re.compile(r"\S{1,200}\s*(?:\S{1,200}\s*){0,49}|\s+")
+PASSAGE_CHARACTERS = 2000  # a longer passage is divided further
+PARAGRAPH_END = r"(?<=\n\n)(?![ \t]*\n)"
+LINE_END = r"(?<=\n)(?![ \t]*\n)"
+SENTENCE_END = r"(?<=[.!?] )|(?<=。)"
+FIFTY_WORDS = re.compile(r"\S{1,200}\s*(?:\S{1,200}\s*){0,49}|\s+")
 
 
 def hold_out(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
@@ -32,21 +35,27 @@ def hold_out(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
     if not 0 < share < 1:
         raise InputError(f"data.val={share}: the share to hold out must be between 0 and 1")
     cutoff = _cutoff(corpus, share)
+    return _part(corpus, share, cutoff, is_held=False), _part(corpus, share, cutoff, is_held=True)
 
-    def part(is_held: bool) -> Corpus:
-        def read() -> Iterator[Example]:
-            for example in corpus.read():
-                if not corpus.is_running_text:
-                    if (_hash(example.texts[0]) <= cutoff) == is_held:
-                        yield example
-                elif kept := [unit for unit in _units(corpus, example) if (_hash(unit) <= cutoff) == is_held]:
-                    yield example._replace(texts=["".join(kept), *example.texts[1:]])
 
-        name = f"{corpus.name} (held out)" if is_held else corpus.name
-        values = (corpus.fingerprint_values, share, is_held)
-        return dataclasses.replace(corpus, name=name, read=read, fingerprint_values=values)
+def _part(corpus: Corpus, share: float, cutoff: int, is_held: bool) -> Corpus:
+    def belongs(unit: str) -> bool:
+        return (_hash(unit) <= cutoff) == is_held
 
-    return part(is_held=False), part(is_held=True)
+    def read_examples() -> Iterator[Example]:
+        return (example for example in corpus.read() if belongs(example.texts[0]))
+
+    def read_passages() -> Iterator[Example]:
+        for example in corpus.read():
+            if kept := [unit for unit in _units(example, is_running_text=True) if belongs(unit)]:
+                yield example._replace(texts=["".join(kept), *example.texts[1:]])
+
+    return dataclasses.replace(
+        corpus,
+        name=f"{corpus.name} (held out)" if is_held else corpus.name,
+        read=read_passages if corpus.is_running_text else read_examples,
+        fingerprint_values=(corpus.fingerprint_values, share, is_held),
+    )
 
 
 def _hash(text: str) -> int:
@@ -54,19 +63,22 @@ def _hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(folded.encode(), digest_size=HASH_BYTES).digest())
 
 
-def _units(corpus: Corpus, example: Example) -> Iterator[str]:
-    """The texts whose hashes decide."""
+def _units(example: Example, is_running_text: bool) -> Iterator[str]:
     text = example.texts[0]
-    if not corpus.is_running_text or len(example.texts) > 1:
+    if not is_running_text or len(example.texts) > 1:
         return iter([text])
-    has_paragraphs = "\n\n" in text.strip()
-    return _passages(text, PASSAGE_ENDS if has_paragraphs else PASSAGE_ENDS[1:])
+    if "\n\n" in text.strip():
+        return _passages(text, (PARAGRAPH_END, LINE_END, SENTENCE_END))
+    return _passages(text, (LINE_END, SENTENCE_END))
 
 
 def _passages(text: str, ends: tuple[str, ...]) -> Iterator[str]:
-    """`text` divided at the first kind of end, and what is still long at the next."""
-    for passage in re.split(ends[0], text) if ends else WORDS.findall(text):
-        if len(passage) > PASSAGE_CHARACTERS and ends:
+    """`text` divided at the first of `ends`, what is still long at the next, and in the end into runs of words."""
+    if not ends:
+        yield from FIFTY_WORDS.findall(text)
+        return
+    for passage in re.split(ends[0], text):
+        if len(passage) > PASSAGE_CHARACTERS:
             yield from _passages(passage, ends[1:])
         elif passage:
             yield passage
@@ -74,17 +86,30 @@ def _passages(text: str, ends: tuple[str, ...]) -> Iterator[str]:
 
 def _cutoff(corpus: Corpus, share: float) -> int:
     """The largest hash that is held out."""
-    sizes: collections.Counter[int] = collections.Counter()
+    is_running_text = corpus.is_running_text
+    sizes: collections.Counter[int] = collections.Counter()  # by hash: the characters of running text, or the examples
     characters = 0
-    units = (unit for example in corpus.read() for unit in _units(corpus, example) if unit.strip())
+    units = (unit for example in corpus.read() for unit in _units(example, is_running_text) if unit.strip())
     for count, unit in enumerate(units, 1):
-        sizes[_hash(unit)] += len(unit) if corpus.is_running_text else 1
+        sizes[_hash(unit)] += len(unit) if is_running_text else 1
         characters += len(unit)
         if (count > COUNTED_UNITS or characters > COUNTED_CHARACTERS) and len(sizes) > 1:
-            return min(max(int(share * 256**HASH_BYTES), min(sizes)), max(sizes) - 1)
+            return _cutoff_by_the_odds(sizes, share)
     if len(sizes) < 2:
         raise InputError(f"{corpus.name} has too few different examples for data.val={share} to hold any out")
-    hashes = sorted(sizes)[:-1]
-    totals = itertools.accumulate(sizes[value] for value in hashes)
+    return _exact_cutoff(sizes, share)
+
+
+def _cutoff_by_the_odds(hashes: Collection[int], share: float) -> int:
+    """That share of all possible hashes, moved if need be so that some of `hashes` fall on each side."""
+    cutoff = int(share * 256**HASH_BYTES)
+    return min(max(cutoff, min(hashes)), max(hashes) - 1)
+
+
+def _exact_cutoff(sizes: collections.Counter[int], share: float) -> int:
+    """The hash at which the size of the held-out part comes closest to that share."""
+    candidates = sorted(sizes)[:-1]  # the last would leave nothing to train on
+    held_sizes = itertools.accumulate(sizes[candidate] for candidate in candidates)
     wanted = share * sizes.total()
-    return min(zip(hashes, totals, strict=True), key=lambda pair: abs(pair[1] - wanted))[0]
+    errors = [abs(held - wanted) for held in held_sizes]
+    return candidates[errors.index(min(errors))]

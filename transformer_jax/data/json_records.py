@@ -15,6 +15,7 @@ BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
 def read_json_lines(path: Path, encoding: str) -> Records:
+    """The value on each line that is not blank."""
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line and not line.isspace():
             try:
@@ -26,14 +27,14 @@ def read_json_lines(path: Path, encoding: str) -> Records:
 def read_json_values(path: Path, encoding: str) -> Records:
     """Values one after another, where an array gives its items. Only the item being read is held in memory."""
     stream = _Stream(path, encoding)
-    while start := stream.skip(BETWEEN_VALUES):
-        if start != "[":
+    while next_character := stream.skip(BETWEEN_VALUES):
+        if next_character != "[":
             yield stream.line, stream.record()
             continue
-        stream.position += 1
+        stream.position += 1  # past the [
         while stream.skip(BETWEEN_ITEMS) != "]":
             yield stream.line, stream.record()
-        stream.position += 1
+        stream.position += 1  # past the ]
 
 
 class _Stream:
@@ -57,6 +58,7 @@ class _Stream:
                 return self.text[self.position : self.position + 1]
 
     def record(self) -> dict[str, Any]:
+        """Reads the value at this position. One that does not parse may only be cut short by the end of a chunk."""
         while True:
             try:
                 value, end = self.decoder.raw_decode(self.text, self.position)
@@ -77,6 +79,7 @@ class _Stream:
         self.position = position
 
     def _read_more(self) -> bool:
+        """Drops the text that has been read and adds a chunk. False at the end of the file."""
         chunk = next(self.chunks, "")
         self.text = self.text[self.position :] + chunk
         self.position = 0
@@ -96,9 +99,12 @@ def _fields(value: object) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, item in value.items():
         if not isinstance(item, dict):
-            fields[key.casefold()] = item  # over any inner field of its name
+            fields[key.casefold()] = item
             continue
         for name, inner in _fields(item).items():
-            if name not in map(str.casefold, value) or name == key.casefold():
-                fields[name] = [fields[name], inner] if name in fields else inner  # two of a name are not a text
+            is_hidden_by_outer_field = name != key.casefold() and name in map(str.casefold, value)
+            if is_hidden_by_outer_field:
+                continue
+            # Two inner fields of one name become a list, which is not a text and so is never read by mistake.
+            fields[name] = [fields[name], inner] if name in fields else inner
     return fields

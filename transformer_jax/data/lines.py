@@ -25,15 +25,17 @@ def check_encoding(encoding: str) -> str:
 
 
 def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+    """The lines of a file, without their ends."""
     return itertools.chain.from_iterable(read_blocks(path, encoding))
 
 
 def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[list[str]]:
+    """The lines of a file, in lists of about a megabyte."""
     return _split_lines(read_text(path, encoding), str(path))
 
 
 def line_blocks(file: io.BufferedIOBase, name: str, encoding: str = "utf-8") -> Iterator[list[str]]:
-    """Lists of lines, as they arrive. Only LF ends a line; a CR before it and a BOM are dropped."""
+    """The lines of a stream, in lists, as they arrive. Only LF ends a line; a CR before it and a BOM are dropped."""
     return _split_lines(_decode(file, name, encoding), name)
 
 
@@ -47,6 +49,7 @@ def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
 
 
 def _decode(file: io.BufferedIOBase, name: str, encoding: str) -> Iterator[str]:
+    """The text of a stream, in chunks. It counts lines, so that an error can name one."""
     decoder = codecs.getincrementaldecoder(check_encoding(encoding))()
     line = 1
     while True:
@@ -70,22 +73,23 @@ def _decode(file: io.BufferedIOBase, name: str, encoding: str) -> Iterator[str]:
 
 
 def _split_lines(chunks: Iterator[str], name: str) -> Iterator[list[str]]:
-    count = 0
-    rest = ""
+    """The lines that end in each chunk."""
+    line_count = 0
+    unfinished = ""  # the text since the last line end
     for chunk in chunks:
         lines = chunk.split("\n")
-        lines[0] = rest + lines[0]
-        if len(lines[0]) > MAX_LINE_CHARACTERS:
+        lines[0] = unfinished + lines[0]
+        if len(lines[0]) > MAX_LINE_CHARACTERS:  # the others are shorter than a chunk
             limit = f"{MAX_LINE_CHARACTERS >> 20} Mi characters"
-            raise InputError(f"{name}, line {count + 1}: longer than the limit of {limit}")
-        rest = lines.pop()
+            raise InputError(f"{name}, line {line_count + 1}: longer than the limit of {limit}")
+        unfinished = lines.pop()
         if lines:
-            count += len(lines)
+            line_count += len(lines)
             needs_trimming = any(mark in text for mark in "\r\ufeff" for text in (chunk, lines[0]))
             yield _trimmed(lines) if needs_trimming else lines
-    if rest.removeprefix("\ufeff"):
-        lines = _trimmed([rest])
-        if count == 0 and "\r" in lines[0]:
+    if unfinished.removeprefix("\ufeff"):
+        lines = _trimmed([unfinished])
+        if line_count == 0 and "\r" in lines[0]:
             raise InputError(
                 f"{name}, line 1: the lines seem to end in CR alone; save the file with LF or CRLF line ends"
             )

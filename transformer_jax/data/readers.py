@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,10 +84,9 @@ def _read_delimited(table: DelimitedTable, layout: TableLayout) -> Rows:
     columns = [column for parts in layout.picked for column in parts]
     last_column = max(columns)
     joins_columns = len(columns) > len(layout.picked)
-    # Given one index, itemgetter would return the bare cell, and not a sequence.
-    pick = (
-        operator.itemgetter(*columns) if len(columns) > 1 else operator.itemgetter(slice(last_column, last_column + 1))
-    )
+    pick: Callable[[Sequence[str]], Sequence[str]] = operator.itemgetter(*columns)
+    if len(columns) == 1:  # itemgetter would return the bare cell, and not a sequence
+        pick = operator.itemgetter(slice(last_column, last_column + 1))
 
     # A stray row is blank or repeats the header. One cell shows whether a row may be one, which keeps this loop fast.
     stray_cells = set()

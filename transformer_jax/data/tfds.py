@@ -22,13 +22,20 @@ def table(name: str, whole_shards: bool = False) -> RecordTable:
         for span in spans:
             for start in range(0, len(span), RECORDS_PER_READ):
                 for record in source.__getitems__(span[start : start + RECORDS_PER_READ]):
-                    yield {
-                        key: value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
-                        for key, value in record.items()
-                        if isinstance(value, bytes | str)
-                    }
+                    yield _text_features(record)
 
     return RecordTable(name, lambda: enumerate(records(), 1))
+
+
+def _text_features(record: dict[str, Any]) -> dict[str, str]:
+    """Bytes that are not UTF-8 become surrogates, which are refused only if that feature is read."""
+    texts = {}
+    for key, value in record.items():
+        if isinstance(value, bytes):
+            texts[key] = value.decode(errors="surrogateescape")
+        elif isinstance(value, str):
+            texts[key] = value
+    return texts
 
 
 def _spans(source: Any, name: str) -> list[range]:
@@ -64,6 +71,7 @@ def _data_source(name: str) -> Any:
 
 
 def _prepare(dataset: str, name: str) -> Any:
+    """Downloads and prepares a dataset that is not on this machine, and returns its builder."""
     import tensorflow_datasets as tfds
 
     if dataset.startswith("wmt") and importlib.util.find_spec("tensorflow") is None:

@@ -15,9 +15,9 @@ INVISIBLE = (  # but not the zero-width joiner and non-joiner, which are part of
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """They travel with the tokenizer's files, so that every run and export of a model has them."""
+    """A model's rules for text. They travel with the tokenizer's files, so that every run and export has them."""
 
-    clean_sources: bool = False
+    clean_sources: bool = False  # whether a translator's sources go through `clean`
     # Each window of a long document opens with the start token, if texts get one, and not with the token before it.
     start_every_window: bool = False
     generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in generation_config.json
@@ -26,14 +26,16 @@ class Conventions:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            if not isinstance(value := getattr(self, field.name), bool if field.type is bool else dict):
+            value = getattr(self, field.name)
+            expected = bool if field.type is bool else dict
+            if not isinstance(value, expected):
                 raise ValueError(f"{field.name} cannot be {value!r}")
 
     def files(self) -> dict[str, bytes]:
         return {FILE: json.dumps(dataclasses.asdict(self), indent=2).encode() + b"\n"}
 
 
-IMPORTED = Conventions(start_every_window=True)
+IMPORTED = Conventions(start_every_window=True)  # those of a Hugging Face model, before its files add to them
 
 
 def clean(text: str) -> str:

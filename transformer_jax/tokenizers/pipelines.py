@@ -7,7 +7,7 @@ from typing import Any
 from transformer_jax.tokenizers.conventions import INVISIBLE, SPACES
 from transformer_jax.tokenizers.pretrained import Template
 
-Spec = dict[str, Any]
+Spec = dict[str, Any]  # the content of a tokenizer.json, or one stage of it
 
 CLEANING: list[Spec] = [  # `conventions.clean` as normalisers
     {"type": "Replace", "pattern": {"Regex": f"[{INVISIBLE}]"}, "content": ""},
@@ -34,43 +34,53 @@ def stages(stage: Spec | None) -> Iterator[Spec]:
 
 
 def without_cleaning(normalizer: Spec | None) -> list[Spec]:
-    """Its steps, less those that an export of ours put in front."""
+    """The steps of a normaliser, less the cleaning that an export of ours put in front."""
     steps = list(stages(normalizer))
     return steps[len(CLEANING) :] if steps[: len(CLEANING)] == CLEANING else steps
 
 
 def template(spec: Spec) -> Template | None:
+    """The special tokens that the post-processor puts around a text, or None if it has no template."""
     for stage in stages(spec.get("post_processor")):
-        if "cls" in stage:  # BERT's or RoBERTa's
-            return Template([stage["cls"][1]], [stage["sep"][1]])
+        if "cls" in stage:  # BERT's or RoBERTa's, which give each token as [name, id]
+            return Template(before=[stage["cls"][1]], after=[stage["sep"][1]])
         if "single" in stage:
-            found = Template([], [])
-            side = found.before
-            for part in stage["single"]:
-                if "Sequence" in part:
-                    side = found.after
-                else:
-                    side += stage["special_tokens"][part["SpecialToken"]["id"]]["ids"]
-            return found
+            return _read_template(stage)
     return None
 
 
+def _read_template(stage: Spec) -> Template:
+    before: list[int] = []
+    after: list[int] = []
+    current = before
+    for part in stage["single"]:
+        if "Sequence" in part:  # the text itself
+            current = after
+        else:
+            current.extend(stage["special_tokens"][part["SpecialToken"]["id"]]["ids"])
+    return Template(before, after)
+
+
 def apply_settings(spec: Spec, settings: dict[str, Any]) -> None:
-    """A family's class in transformers lets tokenizer_config.json overrule these parts of tokenizer.json."""
-    name = (settings.get("tokenizer_class") or "").removesuffix("Fast")
-    if name in _PLAIN_CLASSES:
+    """Lets tokenizer_config.json overrule the parts of `spec` that it does in a family's class in transformers."""
+    class_name = (settings.get("tokenizer_class") or "").removesuffix("Fast")
+    if class_name in _PLAIN_CLASSES:
         return
     for stage in stages(spec.get("normalizer")):
         if stage.get("type") == "BertNormalizer":
             for key, (field, default) in _BERT_OPTIONS.items():
-                if key in settings or name == "BertTokenizer":
+                if key in settings or class_name == "BertTokenizer":
                     stage[field] = settings.get(key, default)
-    if (prefix_space := settings.get("add_prefix_space")) is None:
-        return
+    if (prefix_space := settings.get("add_prefix_space")) is not None:
+        _set_prefix_space(spec, prefix_space, class_name)
+
+
+def _set_prefix_space(spec: Spec, prefix_space: bool, class_name: str) -> None:
+    """Sets whether a text's first word counts as following a space."""
     byte_level = [stage for stage in stages(spec.get("pre_tokenizer")) if stage.get("type") == "ByteLevel"]
     for stage in byte_level:
         stage["add_prefix_space"] = prefix_space
-    if name == "LlamaTokenizer" and not byte_level:
+    if class_name == "LlamaTokenizer" and not byte_level:
         scheme = "first" if prefix_space else "never"
         spec["normalizer"] = None
         spec["pre_tokenizer"] = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": False}
@@ -80,7 +90,10 @@ def apply_settings(spec: Spec, settings: dict[str, Any]) -> None:
 
 
 def hide_special_pieces(spec: Spec, special: dict[str, int]) -> dict[str, str]:
-    """A unigram model would find its own `</s>` in the text, but never a name with a space. Returns the old names."""
+    """Renames the special pieces of a unigram model, and returns the original of each new name.
+
+    Such a model would find `</s>` in a text, but it never finds a piece that has a space.
+    """
     vocabulary = spec["model"]["vocab"]
     if not isinstance(vocabulary, list):
         return {}
@@ -93,12 +106,12 @@ def hide_special_pieces(spec: Spec, special: dict[str, int]) -> dict[str, str]:
 
 
 def compiled(spec: Spec) -> tuple[Any, dict[str, bool]]:
-    """A pipeline, and the options that make it read special tokens as plain text. Version 1 changed both."""
+    """A pipeline that runs, and the options of `encode_batch` that make it read special tokens as plain text."""
     import tokenizers
 
     bare = spec | {"padding": None, "truncation": None, "post_processor": None}
     pipeline: Any = tokenizers.Tokenizer.from_str(json.dumps(bare))
-    if hasattr(pipeline, "compile"):
+    if hasattr(pipeline, "compile"):  # tokenizers 1.0 and later
         return pipeline.compile(), {"encode_special_tokens": True}
     pipeline.encode_special_tokens = True
     return pipeline, {}

@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from transformer_jax.data import column_names, legacy
+from transformer_jax.data import legacy
+from transformer_jax.data.column_names import Side, language, side
 from transformer_jax.data.columns import ReadOptions, spell_columns, split_columns
 from transformer_jax.data.guess import forms
 from transformer_jax.data.guess.forms import PLAIN_TEXT_ADVICE
@@ -168,7 +169,7 @@ def _side_names(source: Path, target: Path) -> list[str]:
     for words in source_words - target_words, target_words - source_words:
         if not words:
             return []
-        telling = [word for word in words if column_names.language(word) or column_names.side(word)]
+        telling = [word for word in words if language(word) or side(word) != Side.UNKNOWN]
         names.append(telling[0] if telling else next(iter(words)))
     return names
 
