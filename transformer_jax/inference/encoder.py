@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import linen as nn
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Float, PyTree
 
 from transformer_jax.engine.planning import bucket
 from transformer_jax.errors import InputError
@@ -85,7 +85,7 @@ def _run(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply(module: nn.Module, method: str, variables: PyTree, inputs: dict[str, Array]) -> Any:
+def _apply(module: nn.Module, method: str, variables: PyTree, inputs: dict[str, Any]) -> Any:
     return module.apply(variables, **inputs, method=method)
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import linen as nn
 from flax import traverse_util
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Float, PyTree
 
 from transformer_jax.engine.planning import bucket
 from transformer_jax.errors import InputError
@@ -75,7 +75,7 @@ def _inputs(task: Task, sequences: Sequence[list[int]]) -> dict[str, np.ndarray]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _intermediates(module: nn.Module, variables: PyTree, inputs: dict[str, Array]) -> Any:
+def _intermediates(module: nn.Module, variables: PyTree, inputs: dict[str, Any]) -> Any:
     _, state = module.apply(variables, **inputs, mutable="intermediates")
     return state.get("intermediates", {})
 

@@ -248,7 +248,7 @@ def _sweep(
     is_token = jnp.arange(vocab + padding) < vocab if padding else None
     padded_table = sharding.constrain(jnp.pad(table.astype(features.dtype), ((0, padding), (0, 0))), sharding.TABLE)
 
-    def add_chunk(sums: _Sums, inputs: tuple[Array, Array, Array]) -> tuple[_Sums, tuple[Array, Array, Array]]:
+    def add_chunk(sums: _Sums, inputs: tuple[Array, Array, Array]) -> tuple[_Sums, Any]:
         x, labels, weights = inputs
         logits = sharding.constrain(jnp.einsum("sptd,vd->sptv", x, padded_table), sharding.LOGITS)
         if options.placement:

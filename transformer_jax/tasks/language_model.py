@@ -50,8 +50,7 @@ class LanguageModel(Task):
         return [Prompt(self.tokenizer.as_prompt(ids), None, self.tokenizer.end_ids) for ids in encoded]
 
     def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
-        contexts, targets = store.lengths.T
-        sizes = self.pair_length(contexts, targets)
+        sizes = store.lengths.sum(axis=1, dtype=np.int32) - 1  # an example's last token is only a label
         if store.summary.paired:
             no_sources = np.zeros_like(sizes)
             return packing.pack_whole(sizes, no_sources, *packing.row_widths(sizes, no_sources))
