@@ -11,8 +11,8 @@ class Tagger(nnx.Module):
     def __init__(self, rngs):
         example, config = jnp.zeros((1, 1, 32)), tj.ModelConfig(width=32, heads=4, ff_width=64)
         self.embed = nnx.Embed(100, 32, rngs=rngs)
-        self.attention = nnx.bridge.ToNNX(tj.MultiHeadAttention(width=32, heads=2), rngs=rngs).lazy_init(example)
-        self.block = nnx.bridge.ToNNX(tj.Block(config), rngs=rngs).lazy_init(example)
+        self.attention = tj.to_nnx(tj.MultiHeadAttention(width=32, heads=2), rngs).lazy_init(example)
+        self.block = tj.to_nnx(tj.Block(config), rngs).lazy_init(example)
         self.tags = nnx.Linear(32, 5, rngs=rngs)
 
     def __call__(self, tokens):
@@ -21,6 +21,8 @@ class Tagger(nnx.Module):
 
 
 tokens = jnp.array([[5, 8, 2, 0]])
-gradients = nnx.jit(nnx.grad(lambda model: model(tokens).var()))(Tagger(nnx.Rngs(0)))
+tagger = Tagger(nnx.Rngs(0))
+tagger.train()  # switches the block's dropout on, and eval() off
+gradients = nnx.jit(nnx.grad(lambda model: model(tokens).var()))(tagger)
 assert jnp.any(gradients["block"]["attention"]["query"]["kernel"][...] != 0)
 print("arrays with a gradient:", len(jax.tree.leaves(gradients)))

@@ -133,6 +133,21 @@ def test_tensor_parallelism_and_fsdp_on_a_users_mesh(axis_type, fields, mesh_axe
     assert_trees_close(found, jax.jit(gradient)(params, *inputs), atol=1e-5)
 
 
+@pytest.mark.slow
+def test_cached_decoding_with_tensor_parallelism_on_an_explicit_mesh():
+    apply = tj.DecoderOnly(CONFIG).apply
+
+    @jax.jit
+    def last_logits(params, tokens):
+        _, cache = apply({"params": params}, tokens[:, :5], jnp.full_like(tokens[:, 0], 5), 1, method="prefill")
+        return apply({"params": params}, tokens[:, 5:], cache, method="step")[0]
+
+    with jax.set_mesh(jax.make_mesh((2, 2), ("rows", "model"), axis_types=(AxisType.Explicit,) * 2)):
+        params = jax.device_put(PARAMS, tj.partition_specs(PARAMS, {"heads": "model", "mlp": "model"}))
+        found = last_logits(params, jax.device_put(TOKENS, P("rows")))
+    np.testing.assert_allclose(found, logits()[:, 5:], atol=1e-5)
+
+
 def test_partition_specs_name_the_users_axes():
     specs = tj.partition_specs({"params": PARAMS}, {"heads": "model", "mlp": "model", "embed": "data"})["params"]
     layers = specs["decoder"]["layers"]
@@ -158,3 +173,5 @@ def test_nnx_train_and_eval_switch_dropout():
     assert abs(first - plain).max() > 0.01 and abs(first - second).max() > 0.01
     model.eval()
     np.testing.assert_array_equal(run(model), plain)
+    bridged = nnx.bridge.ToNNX(tj.Block(CONFIG), rngs=nnx.Rngs(0)).lazy_init(X)
+    np.testing.assert_allclose(bridged(X), plain, atol=1e-5)

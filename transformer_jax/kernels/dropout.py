@@ -1,4 +1,4 @@
-"""Dropout from a counter hash.
+"""Dropout (section 5.4) from a counter hash.
 
 Each row of a batch carries one 32-bit seed, and an element's fate is a hash of that seed and its own coordinates.
 A mask is therefore the same on any mesh, with any accumulation and inside any kernel, and it is never stored.
@@ -10,10 +10,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, UInt32
 
 Seeds = UInt32[Array, " batch"]
 
-ROW_STRIDE, COLUMN_STRIDE = 0x9E3779B1, 0x85EBCA77
+# Large odd numbers, so that neighbouring elements give the hash unrelated inputs.
+ROW_STRIDE = 0x9E3779B1
+COLUMN_STRIDE = 0x85EBCA77
 
 
 def _mix(z: Array) -> Array:
+    """An integer hash: two rounds of xorshift and multiply."""
     z = (z ^ (z >> 16)) * jnp.uint32(0x7FEB352D)
     return (z ^ (z >> 15)) * jnp.uint32(0x846CA68B)
 

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, alone and after a residual connection."""
+"""The arithmetic of Add & Norm, plain and through a fused GPU kernel. The formulas are in layers/add_and_norm.py."""
 
 import functools
 import math
@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from transformer_jax.kernels import rows
@@ -19,7 +18,7 @@ from transformer_jax.parallel import sharding
 Hidden = Float[Array, "batch length width"]
 Vector = Float[Array, " width"]
 
-TOKENS = P(*sharding.RESIDUAL[:2])
+TOKENS = sharding.layout("batch", "length")
 
 
 def normalize(x: Float[Array, "... width"], scale: Vector, bias: Vector | None, epsilon: float) -> Array:
@@ -47,22 +46,28 @@ def add_norm(
     rate: float,
     row_kernels: bool,
 ) -> tuple[Hidden, Hidden]:
-    """`add`, and `normalize` of that. With `row_kernels`, a kernel does both under a gradient, where it can.
+    """The results of `add`, and of `normalize` on that. With `row_kernels`, a kernel may do both under a gradient.
 
     Without a branch the sum is x itself. Use it in place of x, and the kernel adds up the gradients of both results.
     """
-    batch, length, width = x.shape
-    tokens = batch * length // math.prod(sharding.token_shards(batch, length))
-    one_type = branch is None or branch.dtype == x.dtype
-    fits = rows.takes_width(width) and tokens % rows.TOKEN_MULTIPLE == 0 and one_type
-    placement = rows.place(x, batch, length) if row_kernels and fits else None
-    if placement is None or not choice.norm_is_faster(
-        add_norm, x, branch, bias, epsilon, 0.0 if seeds is None else rate
-    ):
+    placement = _kernel_placement(x, branch) if row_kernels else None
+    rate_in_use = 0.0 if seeds is None else rate
+    if placement is None or not choice.norm_is_faster(add_norm, x, branch, bias, epsilon, rate_in_use):
         return _plain(x, branch, scale, bias, seeds, epsilon, rate)
     scale, bias = jax.tree.map(lambda p: jnp.asarray(p, jnp.float32), (scale, bias))
     options = _Options(placement, epsilon, rate, adds=branch is not None)
     return _fused(options, x, branch, scale, bias, seeds if rate and options.adds else None)
+
+
+def _kernel_placement(x: Hidden, branch: Hidden | None) -> rows.Placement | None:
+    """Where the fused kernel would run, or None if it cannot take these arrays."""
+    batch, length, width = x.shape
+    tokens_per_device = batch * length // math.prod(sharding.token_shards(batch, length))
+    if not rows.takes_width(width) or tokens_per_device % rows.TOKEN_MULTIPLE:
+        return None
+    if branch is not None and branch.dtype != x.dtype:
+        return None
+    return rows.place(x, batch, length)
 
 
 def _plain(
@@ -83,6 +88,7 @@ class _Options(NamedTuple):
 def _fused(
     options: _Options, x: Array, branch: Array | None, scale: Array, bias: Array | None, seeds: Seeds | None
 ) -> tuple[Array, Array]:
+    """Without a gradient, XLA fuses this well enough. Under one, `_forward` and `_backward` run the kernels."""
     return _plain(x, branch, scale, bias, seeds, options.epsilon, options.rate)
 
 
@@ -103,11 +109,15 @@ def _backward(options: _Options, saved: tuple, cotangents: tuple[Any, Any]) -> t
     total, scale, bias, seeds = saved
     # Post-LN uses only the norm, which spares the kernel an array of zeros.
     d_total, d_normed = (None if isinstance(d, SymbolicZero) else d for d in cotangents)
-    by_token = total, jnp.zeros_like(total) if d_normed is None else d_normed, d_total, seeds
+    if d_normed is None:
+        d_normed = jnp.zeros_like(total)
+    by_token = (total, d_normed, d_total, seeds)
     kernel = functools.partial(backward, centred=bias is not None, epsilon=options.epsilon, rate=options.rate)
     d_x, d_branch, *by_device = options.placement.run(kernel, TOKENS, by_token, (scale,))
-    d_branch = d_x if options.adds and d_branch is None else d_branch
-    return d_x, d_branch, *jax.tree.map(lambda d: d.sum((0, 1)), by_device), None
+    if options.adds and d_branch is None:  # without dropout, both terms of the sum have the same gradient
+        d_branch = d_x
+    d_scale, d_bias = jax.tree.map(lambda d: d.sum((0, 1)), by_device)
+    return d_x, d_branch, d_scale, d_bias, None
 
 
 _fused.defvjp(_forward, _backward, symbolic_zeros=True)

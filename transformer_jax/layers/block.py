@@ -35,23 +35,25 @@ class Block(nn.Module):
 
     Attributes:
         config: A `ModelConfig`.
-        attention: The class of both attention sublayers. It is built with those fields of `MultiHeadAttention` that
-            it has, or with `config` if it has that field, and is called as `MultiHeadAttention` is.
-        feed_forward: The class of the feed-forward sublayer. It is built likewise, and is called with `x`.
+        attention: A class in place of `MultiHeadAttention`, for both attention sublayers. It is built with those of
+            that class's fields that it has, or with `config` if it has that field, and is called in the same way.
+        feed_forward: A class in place of `FeedForward`. It is built likewise, and is called with `x`.
             Either is also called with `is_token`, `dropout_seeds` and `deterministic`, if it has such a parameter.
         deterministic: The default for the argument of that name.
     """
 
     config: LayerConfig
-    attention: ModuleClass = MultiHeadAttention
-    feed_forward: ModuleClass = FeedForward
+    # NNX's bridge would take a class that stood here for a method, in place of the parameters of that name.
+    attention: ModuleClass | None = None
+    feed_forward: ModuleClass | None = None
     deterministic: bool | None = None
 
     def setup(self) -> None:
         config = self.config
-        self.self_attention = build_attention(self.attention, config, name="attention")
-        self.cross_attention = build_attention(self.attention, config, name="cross_attention")
-        self.feed_forward_network = build_feed_forward(self.feed_forward, config, name="feed_forward")
+        attention = self.attention or MultiHeadAttention
+        self.self_attention = build_attention(attention, config, name="attention")
+        self.cross_attention = build_attention(attention, config, name="cross_attention")
+        self.feed_forward_network = build_feed_forward(self.feed_forward or FeedForward, config, name="feed_forward")
         self.attention_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
         self.cross_attention_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
         self.feed_forward_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)

@@ -43,4 +43,4 @@ class FeedForward(nn.Module):
     def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
         activate = ACTIVATIONS[self.activation]
         hidden = activate(self.gate(x)) * self.up(x) if self.gated else activate(self.up(x))
-        return self.down(sharding.constrain(hidden, sharding.WIDE))
+        return self.down(sharding.constrain(hidden, sharding.FEED_FORWARD))

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.kernels import xla_hints
+from transformer_jax.parallel.sharding import split_like
 
 KV_COLLECTION = "kv_cache"  # the Flax collection through which an attention layer gives its keys and values back
 
@@ -23,7 +24,7 @@ class KeyValues(NamedTuple):
 
         def write(old: Array, new: Array) -> Array:
             # Each repeat of the write would be made in a copy of the whole cache.
-            return xla_hints.computed_once(lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), slot, axis=2))
+            return xla_hints.computed_once(_overwrite(old, new.astype(old.dtype), slot, axis=2))
 
         return jax.tree.map(write, self, new)
 
@@ -67,8 +68,8 @@ class KVCache(NamedTuple):
         sees_own_slot = jnp.broadcast_to(jnp.eye(beams, dtype=bool), (batch, beams, beams))
         positions = jnp.broadcast_to(self.position[:, None], (batch, beams))
         return self._replace(
-            visible=lax.dynamic_update_slice_in_dim(self.visible, sees_own_slot, self.next_slot, axis=2),
-            slot_positions=lax.dynamic_update_slice_in_dim(self.slot_positions, positions, self.next_slot, axis=1),
+            visible=_overwrite(self.visible, sees_own_slot, self.next_slot, axis=2),
+            slot_positions=_overwrite(self.slot_positions, positions, self.next_slot, axis=1),
             position=self.position + 1,
             next_slot=(self.next_slot + beams) % slots,
         )
@@ -108,3 +109,7 @@ class KVCache(NamedTuple):
             memory=jax.tree.map(lambda x: x[:, :, :source_length], self.memory),
             memory_visible=jax.tree.map(lambda x: x[:, :source_length], self.memory_visible),
         )
+
+
+def _overwrite(old: Array, new: Array, start: Array | int, axis: int) -> Array:
+    return lax.dynamic_update_slice_in_dim(old, split_like(new, old), start, axis)

@@ -1,6 +1,7 @@
 """The settings of a layer and of a stack of layers."""
 
 import dataclasses
+import itertools
 from typing import Literal
 
 import jax.numpy as jnp
@@ -12,9 +13,9 @@ from transformer_jax.layers.attention import head_size
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerConfig(Settings):
-    """Defaults are the paper's base model."""
+    """The part of a `ModelConfig` that the layers read. The defaults are the paper's base model."""
 
-    width: Count = 512
+    width: Count = 512  # the paper's d_model
     heads: Count = 8
     kv_heads: Count | None = None  # fewer than `heads`: grouped-query attention
     head_dim: Count | None = None  # default: width / heads
@@ -22,7 +23,7 @@ class LayerConfig(Settings):
     window: Count | None = None  # self-attention hides keys this far away or more
     window_pattern: str = "w"  # repeats over the layers: w is windowed, f is full
 
-    ff_width: Count = 2048
+    ff_width: Count = 2048  # the paper's d_ff
     activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
     gated: bool = False
     use_bias: bool = True
@@ -44,7 +45,7 @@ class LayerConfig(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     attention: Literal["auto", "pallas", "cudnn", "splash", "xla"] = "auto"
     row_kernels: bool = True  # in training on a Hopper GPU, the fused norm and loss are candidates
-    remat: Literal["none", "products", "full"] = "none"  # "products" keeps matrix products and recomputes the rest
+    remat: Literal["none", "products", "full"] = "none"  # "products" keeps the matmuls' results and recomputes the rest
     scan_layers: bool = False  # a loop compiles sooner and runs slower
 
     def __post_init__(self) -> None:
@@ -62,14 +63,15 @@ class LayerConfig(Settings):
 
     @property
     def compute_dtype(self) -> jnp.dtype:
+        """The type of the matmuls and of the residual stream."""
         if self.dtype == "auto":
             return jnp.dtype("bfloat16" if prefers_bfloat16() else "float32")
         return jnp.dtype(self.dtype)
 
     def layer_windows(self, layers: int) -> list[int | None]:
-        return [
-            self.window if self.window_pattern[i % len(self.window_pattern)] == "w" else None for i in range(layers)
-        ]
+        """The attention window of each layer in a stack of that many. None is full attention."""
+        letters = itertools.islice(itertools.cycle(self.window_pattern), layers)
+        return [self.window if letter == "w" else None for letter in letters]
 
 
 EXECUTION_FIELDS = ("dtype", "attention", "row_kernels", "remat", "scan_layers")

@@ -24,6 +24,7 @@ from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import Rotation, relative_bias, rotary_positions, segment_positions
 from transformer_jax.layers.sublayers import ModuleClass
 from transformer_jax.layers.visibility import Visibility
+from transformer_jax.parallel.sharding import split_like
 
 SegmentIds = Int[Array, "batch length"]
 Memory = Float[Array, "batch keys width"]
@@ -192,7 +193,7 @@ class Stack(nn.Module):
     def _empty_like(self, keys_values: KeyValues, slots: int) -> KeyValues:
         """Zeros for `slots` tokens, with the rows and heads of `keys_values`."""
         dtype = xla_hints.kv_cache_dtype(self.config.compute_dtype)
-        return jax.tree.map(lambda x: jnp.zeros((*x.shape[:2], slots, x.shape[3]), dtype), keys_values)
+        return jax.tree.map(lambda x: split_like(jnp.zeros((*x.shape[:2], slots, x.shape[3]), dtype), x), keys_values)
 
     @nn.nowrap
     def _layer_rngs(self) -> dict[str, Array]:

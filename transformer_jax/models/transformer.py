@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
@@ -63,7 +64,7 @@ class Transformer(nn.Module):
 
     def output_layer(self, hidden: Float[Array, "... width"]) -> OutputLayer:
         """The logits for hidden states, not yet multiplied out, for the fused loss."""
-        table = self.embedding.tokens if self.config.tie_embeddings else self.head.unembedding
+        table = self.embedding.tokens if self.head.unembedding is None else self.head.unembedding
         return OutputLayer(self.head(hidden), table, self.head.bias)
 
     def loss(
@@ -176,10 +177,10 @@ class DecoderOnly(Transformer):
         self, tokens: Tokens, lengths: Int[Array, " batch"], steps: int
     ) -> tuple[Float[Array, "batch vocab"], KVCache]:
         """Reads prompts padded at the end. Returns the next logits, and a KV cache with room for `steps` more."""
-        batch, length = tokens.shape
-        segment_ids = (jnp.arange(length) < lengths[:, None]).astype(jnp.int32)
+        segment_ids = (jnp.arange(tokens.shape[1]) < lengths[:, None]).astype(jnp.int32)
         x, cache = self.decoder.prefill(self._embed(tokens, segment_ids, None), lengths, steps)
-        return self.logits(x[jnp.arange(batch), lengths - 1]), cache
+        last_of_each_row = jax.vmap(lambda row, length: row[length - 1])(x, lengths)
+        return self.logits(last_of_each_row), cache
 
 
 class EncoderOnly(Transformer):

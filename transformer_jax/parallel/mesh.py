@@ -18,17 +18,24 @@ def make_mesh(
 ) -> Mesh:
     """A mesh over all devices. One axis may be -1, which takes the devices that the others leave."""
     devices = jax.devices() if devices is None else devices
-    sizes = dict(zip(AXES, (data, fsdp, context, tensor), strict=True))
-    fixed = math.prod(size for size in sizes.values() if size != -1)
-    shape = [len(devices) // fixed if size == -1 else size for size in sizes.values()]
-    if math.prod(shape) != len(devices):
-        asked = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size != 1) or "a mesh of 1"
-        split = fsdp * context * tensor
-        fix = "mesh.data=-1" if split > 0 and len(devices) % split == 0 else "mesh.data=-1 with the other axes at 1"
-        raise InputError(f"{asked} does not fit {len(devices)} device(s): the axes must multiply to that. Try {fix}.")
+    shape = _mesh_shape({"data": data, "fsdp": fsdp, "context": context, "tensor": tensor}, len(devices))
     slices = len({getattr(device, "slice_index", 0) for device in devices})
-    if slices > 1 and shape[0] % slices == 0:
+    if slices > 1 and shape[0] % slices == 0:  # only the data axis crosses the slow network between TPU slices
         grid = mesh_utils.create_hybrid_device_mesh([shape[0] // slices, *shape[1:]], [slices, 1, 1, 1], devices)
     else:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def _mesh_shape(sizes: dict[str, int], device_count: int) -> list[int]:
+    """The sizes with -1 filled in. Refuses those that do not multiply to the number of devices."""
+    remaining = device_count // math.prod(size for size in sizes.values() if size != -1)
+    shape = [remaining if size == -1 else size for size in sizes.values()]
+    if math.prod(shape) == device_count:
+        return shape
+
+    asked = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size != 1) or "a mesh of 1"
+    model_shards = sizes["fsdp"] * sizes["context"] * sizes["tensor"]
+    others_fit = model_shards > 0 and device_count % model_shards == 0
+    fix = "mesh.data=-1" if others_fit else "mesh.data=-1 with the other axes at 1"
+    raise InputError(f"{asked} does not fit {device_count} device(s): the axes must multiply to that. Try {fix}.")

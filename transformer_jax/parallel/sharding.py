@@ -1,4 +1,4 @@
-"""How activations are split over the mesh."""
+"""How arrays are split over the mesh: one table from logical to mesh axes, and the layouts that follow from it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,25 +13,42 @@ from transformer_jax.parallel.mesh import AXES
 
 BATCH = ("data", "fsdp")
 
-ROWS = P(BATCH)  # a batch, as it arrives
-RESIDUAL = P(BATCH, "context", None)  # [batch, length, width]
-WIDE = P(BATCH, "context", "tensor")  # [batch, length, feed-forward width]
-LOGITS = P((*BATCH, "context"), None, None, "tensor")  # [token shards, passes, tokens, vocabulary]
-TABLE = P("tensor", None)  # [vocabulary, width], while in use
-TABLES = P((*BATCH, "context"), None, "tensor")  # [token shards, width, vocabulary]
-QUERIES = P(BATCH, "context", "tensor", None)  # [batch, length, heads, head_dim]
-KEYS = P(BATCH, None, "tensor", None)  # every query needs all the keys
-CACHE = P(BATCH, "tensor", None, None)  # [batch, heads, slots, head_dim]
+# The mesh axes that split each logical axis of an array.
+MESH_AXES: dict[str, str | tuple[str, ...]] = {
+    "batch": BATCH,
+    "length": "context",
+    "tokens": (*BATCH, "context"),  # batch and length as one axis
+    "embed": "fsdp",  # the model's width, in a stored matrix. FSDP gathers it for use.
+    "heads": "tensor",
+    "mlp": "tensor",  # the feed-forward width
+    "vocab": "tensor",
+}
+
+
+def layout(*logical_axes: str | None) -> P:
+    """The partition of an array with these axes. None stands for an axis that is not split."""
+    return P(*(None if axis is None else MESH_AXES[axis] for axis in logical_axes))
+
+
+ROWS = layout("batch")  # a batch, as it arrives
+RESIDUAL = layout("batch", "length", None)
+FEED_FORWARD = layout("batch", "length", "mlp")
+QUERIES = layout("batch", "length", "heads", None)
+KEYS = layout("batch", None, "heads", None)  # every query needs all the keys
+CACHE = layout("batch", "heads", None, None)  # [batch, heads, slots, head_dim]
+LOGITS = layout("tokens", None, None, "vocab")  # [token shards, passes, tokens, vocab]
+TABLE = layout("vocab", None)  # the output table, while in use
+TABLES = layout("tokens", None, "vocab")  # its gradient on each shard of the tokens: [token shards, width, vocab]
 
 
 def fit(spec: P | Sequence[Any], shape: Sequence[int], mesh: Any) -> P:
-    """`spec` for the last axes of `shape`, less the mesh axes that do not divide theirs."""
+    """`spec` for the last axes of `shape`, without the mesh axes that do not divide theirs."""
 
     def divides(axes: str | tuple[str, ...] | None, size: int) -> bool:
-        return size % math.prod(mesh.shape[a] for a in ((axes,) if isinstance(axes, str) else axes or ())) == 0
+        return size % math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes)) == 0
 
-    whole = [None] * (len(shape) - len(spec)) + list(spec)
-    return P(*(axes if divides(axes, size) else None for axes, size in zip(whole, shape, strict=True)))
+    for_every_axis = [None] * (len(shape) - len(spec)) + list(spec)
+    return P(*(axes if divides(axes, size) else None for axes, size in zip(for_every_axis, shape, strict=True)))
 
 
 def on_our_mesh() -> bool:
@@ -53,24 +70,24 @@ def constrain_decoding(state: PyTree) -> PyTree:
 
 
 def replicate(tree: PyTree) -> PyTree:
-    """For results that every host reads."""
+    """The arrays, whole on every device, for results that every host reads."""
     return jax.tree.map(lambda x: constrain(x, P()), tree)
 
 
 def row_shards(mesh: Mesh | None = None) -> int:
-    """Over how many devices a mesh of ours, by default the one in force, spreads rows."""
+    """The number of parts into which our mesh, by default the one in force, cuts a batch's rows."""
     return math.prod((mesh or jax.sharding.get_abstract_mesh()).shape[axis] for axis in BATCH)
 
 
 def token_shards(batch: int, length: int) -> tuple[int, int]:
-    """Into how many parts our mesh cuts a batch's rows, and each row."""
+    """The number of parts into which our mesh cuts the rows of a batch of this shape, and each row."""
     if not on_our_mesh():
         return 1, 1
     return math.gcd(batch, row_shards()), math.gcd(length, jax.sharding.get_abstract_mesh().shape["context"])
 
 
 def put(tree: PyTree, shardings: PyTree) -> PyTree:
-    """Arrays that every host has whole, of which each device takes its part."""
+    """Puts arrays that every host has whole on the devices, each of which takes only its part."""
     return jax.tree.map(lambda x, s: jax.make_array_from_callback(x.shape, s, x.__getitem__), tree, shardings)
 
 
@@ -78,6 +95,11 @@ def mesh_of(*arrays: Any) -> AbstractMesh:
     """The mesh in force, or else the one that the arrays are on. It is empty if there is neither."""
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def split_like(x: Array, other: Array) -> Array:
+    """`x`, with the layout of an array of the same rank. Only a mesh with Explicit axes needs to be told."""
+    return jax.sharding.reshard(x, jax.typeof(other).sharding) if mesh_of(other).explicit_axes else x
 
 
 def compiler_sharded(function: Callable[..., Any], out_spec: P, *arrays: Any) -> Any:

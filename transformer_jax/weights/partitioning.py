@@ -13,8 +13,7 @@ from transformer_jax.weights.roles import Role, roles
 
 MeshAxes = Mapping[str, str | tuple[str, ...] | None]
 
-# On our own mesh, FSDP cuts every matrix along the model's width, and tensor parallelism cuts the other side.
-MESH_AXES = {"embed": "fsdp", "heads": "tensor", "mlp": "tensor", "vocab": "tensor"}
+PARAMETER_AXES = ("embed", "heads", "mlp", "vocab")
 
 
 def partition_specs(params: PyTree, mesh_axes: MeshAxes) -> PyTree[PartitionSpec]:
@@ -26,8 +25,8 @@ def partition_specs(params: PyTree, mesh_axes: MeshAxes) -> PyTree[PartitionSpec
             (the feed-forward width) or "vocab". Tensor parallelism is `{"heads": "model", "mlp": "model"}`, and
             FSDP is `{"embed": "data"}`.
     """
-    if unknown := [axis for axis in mesh_axes if axis not in MESH_AXES]:
-        raise ValueError(f"there is no logical axis {unknown[0]!r}: they are {', '.join(MESH_AXES)}")
+    if unknown := [axis for axis in mesh_axes if axis not in PARAMETER_AXES]:
+        raise ValueError(f"there is no logical axis {unknown[0]!r}: they are {', '.join(PARAMETER_AXES)}")
 
     def spec(array: jax.Array, role: Role) -> PartitionSpec:
         leading = array.ndim - len(role.axes)
@@ -40,7 +39,7 @@ def partition_specs(params: PyTree, mesh_axes: MeshAxes) -> PyTree[PartitionSpec
 
 def state_shardings(state: PyTree, mesh: Mesh) -> PyTree[NamedSharding]:
     """A sharding on our own mesh for each array of some parameters, or of an optimizer state over them."""
-    wanted = partition_specs(state, MESH_AXES)
+    wanted = partition_specs(state, {axis: sharding.MESH_AXES[axis] for axis in PARAMETER_AXES})
     _check_fsdp(state, wanted, mesh)
     return jax.tree.map(lambda x, spec: NamedSharding(mesh, sharding.fit(spec, x.shape, mesh)), state, wanted)
 
