@@ -12,11 +12,12 @@ import time
 from pathlib import Path
 
 from transformer_jax.config.recipes import read_draft
-from transformer_jax.data.stream import device_batches, step_rows
+from transformer_jax.data.batches import device_batches
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training.costs import peak_memory
 from transformer_jax.training.job import prepare
+from transformer_jax.training.parts import Parts
 
 STEPS = 200
 BATCH_TOKENS = 8 * 25_000  # a batch of the paper's size for each of 8 devices
@@ -29,12 +30,12 @@ def main(folder, source, target, pairs):
     draft = read_draft("base", {"data.train": f"{folder}/source,{folder}/target", "train.batch_tokens": BATCH_TOKENS})
     for attempt in "preparing", "finding it prepared":
         began = time.perf_counter()
-        job = prepare(draft, RunFolder(folder))
+        job = prepare(draft, RunFolder(folder), Parts())
         print(f"{attempt}: {time.perf_counter() - began:.1f} s, peak memory {peak_memory() >> 20:,} MiB")
 
-    dataset, began = job.dataset, time.perf_counter()
-    rows = (step_rows(0, step, job.rows, len(dataset)) for step in range(1, STEPS + 1))
-    batches = sum(1 for _ in device_batches(dataset, rows, make_mesh()))
+    dataset = job.data
+    began = time.perf_counter()
+    batches = sum(1 for _ in device_batches(job.batches, range(1, STEPS + 1), make_mesh()))
     tokens = batches * job.rows * dataset.store.lengths.sum() / len(dataset)
     print(f"streaming: {tokens / (time.perf_counter() - began) / 1e6:.1f} M source and target tokens/s")
     print(f"target slots filled: {dataset.fill:.1%}")

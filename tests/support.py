@@ -34,8 +34,12 @@ def small_config(**fields):
 
 def random_params(config, seed=0, scale=0.4):
     """Every weight random, so that no gain or bias can be left out unnoticed."""
+    return random_like(param_shapes(config), seed, scale)
+
+
+def random_like(shapes, seed=0, scale=0.4):
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda x: rng.normal(0, scale, x.shape).astype(np.float32), param_shapes(config))
+    return jax.tree.map(lambda x: rng.normal(0, scale, x.shape).astype(np.float32), shapes)
 
 
 @functools.cache

@@ -4,11 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from transformer_jax.api import load as load
+    from transformer_jax.api import train as train
     from transformer_jax.decoding.beam import beam_search as beam_search
     from transformer_jax.decoding.sampling import sample as sample
     from transformer_jax.errors import InputError as InputError
     from transformer_jax.inference.model import Model as Model
-    from transformer_jax.inference.model import load as load
     from transformer_jax.kernels.attention import dot_product_attention as dot_product_attention
     from transformer_jax.kernels.attention import flax_attention_fn as flax_attention_fn
     from transformer_jax.kernels.attention import key_ranges as key_ranges
@@ -28,13 +29,16 @@ if TYPE_CHECKING:
     from transformer_jax.models import EncoderOnly as EncoderOnly
     from transformer_jax.models import ModelConfig as ModelConfig
     from transformer_jax.tools.pictures.draw import draw_attention as draw_attention
+    from transformer_jax.training.callbacks import Callback as Callback
+    from transformer_jax.training.stopping import TrainingInterrupted as TrainingInterrupted
     from transformer_jax.weights.partitioning import partition_specs as partition_specs
 
 _MODULES = {
+    "api": ["load", "train"],
     "decoding.beam": ["beam_search"],
     "decoding.sampling": ["sample"],
     "errors": ["InputError"],
-    "inference.model": ["Model", "load"],
+    "inference.model": ["Model"],
     "tools.pictures.draw": ["draw_attention"],
     "kernels.attention": ["dot_product_attention", "flax_attention_fn", "key_ranges"],
     "kernels.dropout": ["dropout_seeds"],
@@ -47,6 +51,8 @@ _MODULES = {
     "layers.visibility": ["attention_mask", "attention_weights"],
     "weights.partitioning": ["partition_specs"],
     "models": ["DecoderOnly", "EncoderDecoder", "EncoderOnly", "ModelConfig"],
+    "training.callbacks": ["Callback"],
+    "training.stopping": ["TrainingInterrupted"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

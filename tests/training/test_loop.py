@@ -14,7 +14,7 @@ from transformer_jax.errors import memory_advice
 from transformer_jax.kernels.attention import interpret, tpu
 from transformer_jax.storage import checkpoints
 from transformer_jax.storage.run import RunFolder
-from transformer_jax.training import loop
+from transformer_jax.training.fit import MEMORY_ADVICE
 from transformer_jax.training.step import Trainer
 
 
@@ -109,7 +109,7 @@ def test_a_step_that_is_not_finite_is_never_saved(command, corpus, tmp_path, mon
             if step >= 3 and spoiled == "loss":
                 found = found._replace(gradient_norm=found.gradient_norm * jnp.nan)
             if step >= 4:
-                state = state._replace(params=jax.tree.map(lambda x: x * jnp.nan, state.params))
+                state = state._replace(trainable=jax.tree.map(lambda x: x * jnp.nan, state.params))
             return state, found
 
         return spoil
@@ -124,7 +124,7 @@ def test_a_step_that_is_not_finite_is_never_saved(command, corpus, tmp_path, mon
 def test_running_out_of_memory_names_what_helps():
     with (
         pytest.raises(tj.InputError, match=r"train\.accumulate, model\.remat=full, or mesh\.fsdp"),
-        memory_advice(loop.MEMORY_ADVICE),
+        memory_advice(MEMORY_ADVICE),
     ):
         jnp.zeros(2**46, jnp.uint8).block_until_ready()
 

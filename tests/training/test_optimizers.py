@@ -6,14 +6,17 @@ import pytest
 
 from tests.support import random_params, small_config
 from transformer_jax.config.schema import OptimizerConfig
-from transformer_jax.models import ModelConfig
-from transformer_jax.training.optimizers import make_optimizer, schedule
+from transformer_jax.training.optimizers import make_optimizer
+from transformer_jax.training.schedules import paper_learning_rate, schedule
 
 
 def test_the_papers_schedule_starts_at_step_one():
     rate = schedule(OptimizerConfig(), 512, 100_000)
     assert [rate(step) for step in (1, 4000, 16_000)] == pytest.approx([1.747e-7, 6.988e-4, 3.494e-4], rel=1e-3)
-    optimizer, ones = make_optimizer(OptimizerConfig(), ModelConfig(), 100_000), {"kernel": jnp.ones(1)}
+    steps = 1, 50, 3999, 4001, 100_000
+    assert [rate(step) for step in steps] == pytest.approx([paper_learning_rate(step, 512, 4000) for step in steps])
+    optimizer = make_optimizer(OptimizerConfig(), rate, jnp.float32)
+    ones = {"kernel": jnp.ones(1)}
     assert optimizer.update(ones, optimizer.init(ones), ones)[0]["kernel"][0] == pytest.approx(-1.747e-7, rel=1e-3)
 
 
@@ -29,7 +32,8 @@ def test_other_schedules():
 
 
 def first_update(params, gradients, **fields):
-    optimizer = make_optimizer(OptimizerConfig(schedule="constant", warmup=0, **fields), small_config(), 10)
+    config = OptimizerConfig(schedule="constant", warmup=0, **fields)
+    optimizer = make_optimizer(config, schedule(config, 16, 10), jnp.float32)
     return jax.jit(lambda: optimizer.update(gradients, optimizer.init(params), params)[0])()
 
 

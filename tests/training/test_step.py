@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
-from tests.support import MODERN, assert_trees_close, random_params, small_config
+from tests.support import MODERN, assert_trees_close, random_like, small_config
 from transformer_jax.config.schema import Config, OptimizerConfig, TrainConfig
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.attention import gpu, interpret
@@ -24,14 +24,17 @@ PAIRS = [{a: 2, b: 2} for i, a in enumerate(AXES) for b in AXES[:i]]
 TRIPLES = [{axis: 2 for axis in AXES if axis != left_out} for left_out in AXES]
 
 
-def setup(mesh=(), rows=8, train=(), optimizer="adam", **model):
+def make_config(rows=8, train=(), optimizer="adam", **model):
     shape = {"encoder_layers": 1, "decoder_layers": 1, "max_length": 16, "attention_dropout": 0.1, "kv_heads": 2}
     model = small_config(**shape | model)
     train = TrainConfig(batch_tokens=rows * model.max_length, **dict(train))
     # A large epsilon, since Adam would blow up the rounding errors of gradients that are zero in theory.
-    config = Config(
-        model, optimizer=OptimizerConfig(optimizer, learning_rate=0.02, warmup=0, epsilon=1e-3), train=train
-    )
+    return Config(model, optimizer=OptimizerConfig(optimizer, learning_rate=0.02, warmup=0, epsilon=1e-3), train=train)
+
+
+def setup(mesh=(), rows=8, **settings):
+    config = make_config(rows, **settings)
+    model = config.model
     axes = {"data": 1} | dict(mesh)
     mesh = make_mesh(**axes, devices=jax.devices()[: np.prod(list(axes.values()))])
     batch = synthetic.training_batch(config, sentence_tokens=model.max_length // 3)
@@ -39,8 +42,14 @@ def setup(mesh=(), rows=8, train=(), optimizer="adam", **model):
     return trainer_for(config, batch, mesh), jax.device_put(batch, NamedSharding(mesh, sharding.ROWS))
 
 
+def params_for(trainer, scale=0.4):
+    return random_like(trainer.abstract_state.params, scale=scale)
+
+
 def loss_curve(trainer, batch):
-    state, update, losses = trainer.initial_state(random_params(trainer.config.model)), trainer.compile(batch), []
+    state = trainer.initial_state(params_for(trainer))
+    update = trainer.compile(batch)
+    losses = []
     for step in range(1, 4):
         state, metrics = update(state, batch, np.int32(step))
         losses.append((metrics.loss.item(), metrics.gradient_norm.item()))
@@ -54,7 +63,7 @@ def one_device_curve(**settings):
 
 def gradients(trainer, batch, step=1):
     with jax.set_mesh(trainer.mesh):
-        params = random_params(trainer.config.model, scale=0.2)
+        params = params_for(trainer, scale=0.2)
         return jax.device_get(jax.jit(trainer.gradients)(params, batch, step))
 
 
@@ -148,11 +157,11 @@ def test_a_mesh_that_does_not_fit_names_one_that_would(settings, message):
 
 
 def test_flops_count_real_tokens_and_visible_pairs():
-    trainer, batch = setup(kv_heads=None)
+    _, batch = setup()
     ids = {"source_segment_ids": np.array([[1, 1, 2, 0]]), "target_segment_ids": np.array([[1, 2, 2, 2]])}
     layer, pairs = 4 * 16 * 16 + 2 * 16 * 24, (4 + 1) + (1 + 6) + (2 + 3)
     products = (3 + 4) * (layer + 2 * 16 * 16) + 4 * 16 * 20 + pairs * 2 * 16
-    assert step_flops(trainer.config, batch._replace(inputs=ids)) == 6 * products
+    assert step_flops(make_config(kv_heads=None), batch._replace(inputs=ids)) == 6 * products
 
 
 def test_decoding_flops_count_each_beam_and_the_source_once():

@@ -29,7 +29,7 @@ def lowered_step(config):
     with mock.patch.object(jax, "default_backend", lambda: "tpu"):
         trainer = trainer_for(config, batch, mesh)
         with jax.sharding.use_abstract_mesh(mesh):
-            traced = jax.jit(trainer._update).trace(trainer.abstract_state, rows, jax.ShapeDtypeStruct((), jnp.int32))
+            traced = jax.jit(trainer.update).trace(trainer.abstract_state, rows, jax.ShapeDtypeStruct((), jnp.int32))
             return traced.lower(lowering_platforms=("tpu",)).as_text()
 
 

@@ -13,6 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from transformer_jax.storage.model_io import export_model, load_model
+    from transformer_jax.storage.model_io import export_model, read_model
 
-    export_model(load_model(args.model, args.average), args.folder, args.format)
+    export_model(read_model(args.model, args.average), args.folder, args.format)

@@ -66,7 +66,7 @@ def add_model(parser: argparse.ArgumentParser, computes: bool = True) -> None:
 
 
 def load_model(args: argparse.Namespace) -> "Model":
-    from transformer_jax.inference.model import load
+    from transformer_jax.api import load
 
     return load(args.model, args.dtype, args.mesh, args.tune)
 

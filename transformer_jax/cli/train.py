@@ -30,42 +30,48 @@ def run(args: argparse.Namespace) -> int:
     draft = read_draft(name, args.overrides)
     if args.workdir and not args.config:
         draft = dataclasses.replace(draft, config_given=False)
-    leads = options.join_hosts(args)
-    from transformer_jax.training.loop import train
+    is_leader = options.join_hosts(args)
+    from transformer_jax.training.driver import train
+    from transformer_jax.training.stopping import TrainingInterrupted
 
-    if stopped_by := train(draft, workdir):
-        return 128 + stopped_by
-    if leads and _translates_the_demo(workdir):
+    try:
+        train(draft, workdir)
+    except TrainingInterrupted as interruption:
+        return 128 + interruption.signal
+    if is_leader and _translates_the_demo(workdir):
         _show_demo(workdir)
     return 0
 
 
 def _translates_the_demo(workdir: str) -> bool:
     from transformer_jax.storage.run import RunFolder
+    from transformer_jax.tasks import task_class
 
     description = RunFolder(workdir).description()
     assert description and description.run
     settings = description.run.settings
-    is_translator = description.model.kind == "encoder-decoder"
+    is_translator = task_class(description.model.kind).translates
     return is_translator and settings.get("data.train") == "demo:train" and not settings.get("data.columns")
 
 
 def _show_demo(workdir: str) -> None:
+    from transformer_jax.api import load
     from transformer_jax.data import demo
-    from transformer_jax.inference.model import load
     from transformer_jax.tasks.bleu import translation_scores
 
     sources, references = zip(*demo.pairs("test"), strict=True)
     outputs = load(workdir).translate(sources, warn=False)
+    with_a_pronoun = [(source, output) for source, output in zip(sources, outputs, strict=True) if " it" in source]
     print("\nSentences that the model never saw:\n")
-    for source, output in [pair for pair in zip(sources, outputs, strict=True) if " it" in pair[0]][:SHOWN_SENTENCES]:
+    for source, output in with_a_pronoun[:SHOWN_SENTENCES]:
         print(f"  {source}\n  {output}\n")
-    print(f"BLEU {translation_scores(outputs, references)['bleu']:.1f} on {len(sources)} such sentences. Try next:\n")
+    bleu = translation_scores(outputs, references)["bleu"]
+    print(f"BLEU {bleu:.1f} on {len(sources)} such sentences. Try next:\n")
     print(f'  echo "The girl buys the lamp because it is cheap." | {_command()} translate {shlex.quote(workdir)}')
 
 
 def _command() -> str:
-    """As it must be typed, whether or not this environment is active."""
+    """The command as it must be typed, whether or not this environment is active."""
     script = Path(sys.executable).with_name("transformer-jax")
     if not script.exists():
         return f"{shlex.quote(sys.executable)} -m transformer_jax"

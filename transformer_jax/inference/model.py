@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ from flax import linen as nn
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from transformer_jax.config.schema import DecodeConfig, MeshConfig
+from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.corpus import open_corpus
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.errors import InputError
@@ -23,8 +23,8 @@ from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.outputs import text_of
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import ModuleFactory, build_with
-from transformer_jax.parallel.mesh import AXES, make_mesh
-from transformer_jax.storage.model_io import check_finite, load_model
+from transformer_jax.parallel.mesh import make_mesh
+from transformer_jax.storage.model_io import check_finite
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import LanguageModel, MaskedLanguageModel, Task, Translation, task_for
 from transformer_jax.tasks.texts import Where, line_number
@@ -255,33 +255,3 @@ class Model:
             return dataclasses.replace(self.decode, **chosen)
         except ValueError as error:
             raise InputError(str(error)) from None
-
-
-def load(
-    name: str | os.PathLike, dtype: str = "auto", mesh: Mapping[str, int] | None = None, tune: bool = True
-) -> Model:
-    """Opens a run folder, an exported folder, a Hugging Face folder or `hf:NAME`.
-
-    `dtype` is that of the matrix products: "float32", "bfloat16", or "auto" for bfloat16 on accelerators only. The
-    model works on one device, or on all of them if `mesh` gives sizes for training's axes, as in `{"tensor": 4}`.
-    On an accelerator, each new shape of input first has its kernels checked and timed, unless `tune` is false.
-    """
-    devices = None if mesh is None else _mesh_from(mesh)
-    saved = load_model(checked_path(name, "the model"))
-    try:
-        config = dataclasses.replace(saved.config, dtype=dtype)  # type: ignore[arg-type]
-    except ValueError as error:
-        raise InputError(str(error)) from None
-    return Model(dataclasses.replace(saved, config=config), devices, tune)
-
-
-def _mesh_from(sizes: Mapping[str, int]) -> Mesh:
-    if not isinstance(sizes, Mapping):
-        raise InputError(f'a mesh gives the size of each axis, as {{"tensor": 4}} does, and cannot be {sizes!r}')
-    if wrong := [axis for axis in sizes if axis not in AXES]:
-        raise InputError(f"a mesh has no axis {wrong[0]!r}: its axes are {', '.join(AXES)}")
-    try:
-        axes = MeshConfig(**sizes)
-    except ValueError as error:
-        raise InputError(f"mesh.{error}") from None
-    return make_mesh(**dataclasses.asdict(axes))

@@ -1,24 +1,20 @@
 """Several hosts: joining them, and the few things they must agree on."""
 
-import contextlib
 import os
-import signal
 import threading
-import types
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from transformer_jax.errors import InputError, first_line
 
 T = TypeVar("T")
-FAILED = 255  # in place of a signal's number
+POLL_SECONDS = 0.5
 
 
 def detect_cluster() -> str | None:
@@ -35,7 +31,7 @@ def detect_cluster() -> str | None:
 
 
 def join(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
-    """Call before anything touches a device. A plain local run looks for no cluster."""
+    """Joins the other hosts. Call it before anything touches a device. A plain local run looks for no cluster."""
     cluster = detect_cluster()
     if coordinator and processes is not None and process_id is not None:
         if not 0 <= process_id < processes or not coordinator.rpartition(":")[2].isdecimal():
@@ -54,103 +50,79 @@ def join(coordinator: str | None = None, processes: int | None = None, process_i
 
 
 def is_leader() -> bool:
+    """Whether this is the first host, which alone writes a run's files and reports."""
     return jax.process_index() == 0
+
+
+def on_all(work: Callable[[], T]) -> T:
+    """Runs `work` on every host at once, and waits for them all. An error on any stops them all."""
+    return _run_and_wait(work, "another host")
+
+
+def on_leader(work: Callable[[], T]) -> T | None:
+    """Runs `work` on the first host while the others wait, and get None. An error stops them all."""
+    return _run_and_wait(work if is_leader() else _nothing, "the first host")
+
+
+def ask_leader(question: Callable[[], bool]) -> bool:
+    """The first host's answer, on every host."""
+    return bool(maximum(int(bool(on_leader(question)))))
 
 
 def leader_first(work: Callable[[], T]) -> T:
     """Runs `work` on the first host and then on the others, which find its files ready. An error stops them all."""
+    on_first: Any = on_leader(work)
+    on_others = on_all(_nothing if is_leader() else work)
+    return on_first if is_leader() else on_others
+
+
+def _nothing() -> Any:
+    return None
+
+
+def _run_and_wait(work: Callable[[], T], culprit: str) -> T:
+    """Runs this host's `work`, and waits for every other's. `culprit` names the host whose work may fail."""
     if jax.process_count() == 1:
         return work()
-    first = _while_others_wait(work if is_leader() else None, "the first host")
-    second = _while_others_wait(None if is_leader() else work, "another host")
-    return first if is_leader() else second
-
-
-def on_leader(work: Callable[[], None]) -> None:
-    """Runs `work` on the first host while the others wait. An error stops them all."""
-    leader_first(work if is_leader() else lambda: None)
-
-
-def _while_others_wait(work: Callable[[], Any] | None, who: str) -> Any:
-    future: futures.Future = futures.Future()
+    future: futures.Future[T] = futures.Future()
 
     def run() -> None:
         try:
-            future.set_result(work() if work else None)
+            future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()  # a pool's thread would hold up Ctrl-C until the work is done
-    running = True
-    while running:  # one long wait would time out
-        done = bool(futures.wait([future], timeout=0.5).done)
-        running, failed = total(np.array([not done, done and future.exception() is not None], np.int32))
-    if failed and not future.exception():
-        raise InputError(f"{who} stopped with an error")
+    while True:  # the hosts keep meeting, as one long wait for each other would time out
+        is_done = bool(futures.wait([future], timeout=POLL_SECONDS).done)
+        has_failed = is_done and future.exception() is not None
+        hosts_working, hosts_failed = total(np.array([not is_done, has_failed], np.int32))
+        if not hosts_working:
+            break
+    if hosts_failed and not has_failed:
+        raise InputError(f"{culprit} stopped with an error")
     return future.result()
 
 
 def require_same(what: str, value: object) -> None:
-    """Hosts that disagree would wait for each other for ever."""
-    if (
-        jax.process_count() > 1
-        and len(set(multihost_utils.process_allgather(np.uint32(zlib.crc32(repr(value).encode()))))) > 1
-    ):
+    """Refuses a value that differs among the hosts, which would make them wait for each other for ever."""
+    checksums = _from_every_host(np.uint32(zlib.crc32(repr(value).encode())))
+    if len(set(checksums)) > 1:
         raise InputError(f"the hosts differ in their {what}: give all the same command and one shared --workdir")
 
 
 def total(values: np.ndarray) -> np.ndarray:
     """The sum over the hosts."""
-    return np.asarray(multihost_utils.process_allgather(values)).sum(axis=0) if jax.process_count() > 1 else values
+    return _from_every_host(values).sum(axis=0)
 
 
-class StopRequest:
-    """SIGTERM or Ctrl-C on any host, noticed by all of them at the same step."""
+def maximum(value: int) -> int:
+    """The largest of the hosts' values."""
+    return int(_from_every_host(np.int32(value)).max())
 
-    def __init__(self, mesh: Mesh) -> None:
-        self.mesh, self.signal = mesh, 0
-        self.failure: Exception | None = None
-        self._agreed: jax.Array | int = 0
-        self._largest = jax.jit(lambda x: x.max(), out_shardings=NamedSharding(mesh, PartitionSpec()))
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        def note(number: int, frame: types.FrameType | None) -> None:
-            if self.signal == number == signal.SIGINT and callable(interrupt := before[signal.SIGINT]):
-                interrupt(number, frame)  # a second Ctrl-C does not wait
-            self.signal = FAILED if self.failure else number
-
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-    @contextlib.contextmanager
-    def on_failure(self) -> Iterator[None]:
-        """For work of one host alone. Raising at once would leave the others waiting, so it asks them to stop."""
-        try:
-            yield
-        except (InputError, OSError) as error:
-            if jax.process_count() == 1:
-                raise
-            self.failure = self.failure or error
-            self.signal = FAILED
-
-    def poll(self) -> int:
-        """The signal's number, or 0. Across hosts the answer comes one call late, so that no step waits for it."""
-        if jax.process_count() == 1:
-            return self.signal
-        answer, own = int(self._agreed), np.array([self.signal], np.int32)
-        one_each = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
-        self._agreed = self._largest(jax.make_array_from_callback((self.mesh.size,), one_each, lambda _: own))
-        return answer
-
-    def final(self) -> int:
-        """Like `poll`, but it waits for every host's latest word, and raises on all of them if one has failed."""
-        number = int(np.max(multihost_utils.process_allgather(np.int32(self.signal))))
-        if number == FAILED:
-            raise self.failure or InputError("the first host stopped with an error")
-        return number
+def _from_every_host(value: np.ndarray | np.generic) -> np.ndarray:
+    """The hosts' values, stacked along a new first axis."""
+    if jax.process_count() == 1:
+        return np.asarray(value)[None]
+    return np.asarray(multihost_utils.process_allgather(value))

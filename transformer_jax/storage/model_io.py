@@ -10,7 +10,8 @@ from jaxtyping import PyTree
 
 from transformer_jax import files
 from transformer_jax.errors import InputError
-from transformer_jax.storage import native
+from transformer_jax.models import ModuleFactory, build
+from transformer_jax.storage import modules, native
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder, averaged_steps
 from transformer_jax.storage.saved import SavedModel
@@ -18,10 +19,31 @@ from transformer_jax.storage.saved import SavedModel
 log = logging.getLogger(__name__)
 
 
-def load_model(name: str | os.PathLike, average: int | None = None) -> SavedModel:
+def load_model(name: str | os.PathLike, average: int | None = None, module: ModuleFactory = build) -> SavedModel:
+    """`read_model`, for a model that is to be run: it also checks that `module` is one for these weights."""
+    saved = read_model(name, average)
+    if module is build:
+        if saved.module_name:
+            raise InputError(
+                f"{name} was trained with its own module, {saved.module_name}, so only Python can run it: "
+                "pass that as module= to tj.load or tj.train"
+            )
+        return saved
+    needed = modules.shapes_of(modules.param_shapes(module, saved.config))
+    if mismatch := modules.first_mismatch(modules.shapes_of(saved.params), needed):
+        given = modules.describe(module(saved.config))
+        advice = f"Pass the one that it was trained with, {saved.module_name}"
+        if not saved.module_name:
+            advice = "Leave module= out, or pass one with the parameters of our Transformer"
+        raise InputError(f"the weights of {name} do not fit the module {given}: {mismatch}. {advice}.")
+    return saved
+
+
+def read_model(name: str | os.PathLike, average: int | None = None) -> SavedModel:
     """A run gives its finished model, or until then its last checkpoint; RUN@STEP gives the checkpoint of that step.
 
-    `average` takes the mean of that many checkpoints, up to the last or to STEP.
+    `average` takes the mean of that many checkpoints, up to the last or to STEP. The weights are known to be finite,
+    and to have the shapes that their folder describes.
     """
     name = os.fspath(name)
     folder_name, step = split_step(name)
@@ -32,18 +54,20 @@ def load_model(name: str | os.PathLike, average: int | None = None) -> SavedMode
         raise InputError(
             f"{folder_name} {problem}: give a run folder, RUN@STEP, an exported or Hugging Face folder, or hf:NAME"
         )
-    if (average or step is not None) and not (description and description.run):
+    is_run = description is not None and description.run is not None
+    if (average or step is not None) and not is_run:
         raise InputError(f"{folder_name} is not a run folder, so it has no checkpoints to choose from or average")
 
     if description is None:
         saved = _load_huggingface(name)
     else:
-        if description.run:
+        if is_run:
             params = _run_params(RunFolder(folder_name), description, step, average)
         else:
-            params = native.read_weights(folder, description.model)
+            params = native.read_weights(folder, description)
         tokenizer = native.read_tokenizer(folder, description)
-        saved = SavedModel(description.model, params, tokenizer, description.decode, description.columns)
+        module_name = description.module.name if description.module else None
+        saved = SavedModel(description.model, params, tokenizer, description.decode, description.columns, module_name)
     check_finite(saved.params, name)
     return saved
 
@@ -60,8 +84,9 @@ def _load_huggingface(name: str) -> SavedModel:
     _require_local(name)
     from transformer_jax.storage import huggingface
 
-    is_on_hub = name.startswith("hf:")
-    return huggingface.load(huggingface.download(name.removeprefix("hf:")) if is_on_hub else Path(files.absolute(name)))
+    if name.startswith("hf:"):
+        return huggingface.load(huggingface.download(name.removeprefix("hf:")))
+    return huggingface.load(Path(files.absolute(name)))
 
 
 def _run_params(run: RunFolder, description: Description, step: int | None, average: int | None) -> PyTree:
@@ -71,45 +96,62 @@ def _run_params(run: RunFolder, description: Description, step: int | None, aver
                 f"{run.name} has not finished its further training: this is the model from when it finished "
                 f"at step {finished_at}."
             )
-        return native.read_weights(run.path, description.model)
+        return native.read_weights(run.path, description)
 
     steps = run.steps()
     if step is not None:
         if step not in steps:
-            raise InputError(
-                f"{run.name} has no checkpoint of step {step}; it keeps {', '.join(map(str, steps)) or 'none'}"
-            )
-        steps = steps[: steps.index(step) + 1]
-    count = average or 1
-    assert description.run
-    every = description.run.settings.get("train.checkpoint_every")  # an older format kept no best, and no interval
-    used = [s for s in averaged_steps(steps[-1], count, every) if s in steps] if steps and every else steps[-count:]
-    if len(used) < count:
-        spacing = f" at its regular steps ({', '.join(map(str, used))})" if used else ""
-        raise InputError(f"{run.name} has {len(used)} checkpoint(s){spacing}, and this needs {count}")
-    if count > 1:
-        log.info(f"Averaging the checkpoints of steps {', '.join(map(str, used))}.")
+            raise InputError(f"{run.name} has no checkpoint of step {step}; it keeps {_listed(steps) or 'none'}")
+        steps = [earlier for earlier in steps if earlier <= step]
+    params = run.average_params(_steps_to_read(run, description, steps, average or 1))
+    native.check_described(params, description, run.checkpoints / str(steps[-1]))
+
     if step is None and (not run.weights.exists() or run.superseded_step()):
+        message = f"{run.name} has not finished training: its last checkpoint, which this uses, is of step {steps[-1]}."
         best = run.read_validations(steps[-1]).best(among=steps)
-        log.warning(
-            f"{run.name} has not finished training: its last checkpoint, which this uses, is of step {steps[-1]}."
-            + (f" The best so far is {run.name}@{best}." if best in steps[:-1] else "")
-        )
-    return run.average_params(used)
+        if best in steps[:-1]:
+            message += f" The best so far is {run.name}@{best}."
+        log.warning(message)
+    return params
+
+
+def _steps_to_read(run: RunFolder, description: Description, steps: list[int], count: int) -> list[int]:
+    """The last of `steps`, and the regular checkpoints before it: `count` in all."""
+    assert description.run
+    every = description.run.settings.get("train.checkpoint_every")
+    if steps and every:
+        chosen = [step for step in averaged_steps(steps[-1], count, every) if step in steps]
+    else:  # an older format stored no interval, and kept only regular checkpoints
+        chosen = steps[-count:]
+    if len(chosen) < count:
+        spacing = f" at its regular steps ({_listed(chosen)})" if chosen else ""
+        raise InputError(f"{run.name} has {len(chosen)} checkpoint(s){spacing}, and this needs {count}")
+    if count > 1:
+        log.info(f"Averaging the checkpoints of steps {_listed(chosen)}.")
+    return chosen
+
+
+def _listed(steps: list[int]) -> str:
+    return ", ".join(map(str, steps))
 
 
 def check_finite(params: PyTree, name: str) -> None:
     for path, weights in traverse_util.flatten_dict(params, sep="/").items():
         if not np.isfinite(weights).all():
-            raise InputError(
-                f"{name} is damaged: its weights {path} hold {'NaN' if np.isnan(weights).any() else 'infinity'}"
-            )
+            value = "NaN" if np.isnan(weights).any() else "infinity"
+            raise InputError(f"{name} is damaged: its weights {path} hold {value}")
 
 
 def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = "native") -> None:
+    """Writes a model to a new or empty folder, in the "native" or the "huggingface" form. A failure leaves nothing."""
     folder = files.absolute(destination)
     if form != "native":
         _require_local(destination)
+        if saved.module_name:
+            raise InputError(
+                f"this model has its own module, {saved.module_name}, which no Hugging Face class computes: "
+                "export it with --format native"
+            )
     existed = folder.exists()
     if existed and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{destination} already exists and is not an empty folder")

@@ -7,7 +7,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 import safetensors.numpy
 from etils import epath
@@ -18,14 +17,16 @@ from transformer_jax import files
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.errors import InputError, first_line, is_out_of_memory
 from transformer_jax.layers.layer_config import EXECUTION_FIELDS
-from transformer_jax.models import ModelConfig, param_shapes
+from transformer_jax.models import ModelConfig, build
+from transformer_jax.storage.modules import ModuleRecord, first_mismatch, param_shapes, shapes_of
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.storage.upgrade import FORMAT, upgrade
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.loading import load_tokenizer
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
-DESCRIPTION, WEIGHTS = "model.json", "params.safetensors"
+DESCRIPTION = "model.json"
+WEIGHTS = "params.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,23 @@ class Finish:
     step: int  # how far training had come; 0 stands for the last checkpoint
     average: int | None  # `train.average` at the time, if known
     checkpoints: list[int]  # it is the mean of these
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerRecord:
+    """Enough about a user's optimizer to tell it from most others."""
+
+    state: str  # a digest of the paths, shapes and types in its state
+    update_sizes: list[float]  # the norms of its first updates on a fixed problem, if it could be run on that
+
+
+@dataclasses.dataclass(frozen=True)
+class PartsRecord:
+    """What a user handed to `tj.train`, besides a module. The defaults mean that the settings say it all."""
+
+    loss: str | None = None  # the function's name
+    optimizer: OptimizerRecord | None = None
+    frozen: list[str] = dataclasses.field(default_factory=list)  # the paths of the parameters that are not trained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +66,7 @@ class RunRecord:
     absolute_names: dict[str, str]  # of the corpora and `train.init_from`, for a resume from another directory
     legacy: bool = False  # begun in format 1 or 2, and so its corpora are read as they were then
     finish: Finish | None = None
+    parts: PartsRecord = dataclasses.field(default_factory=PartsRecord)
 
     @property
     def is_complete(self) -> bool:
@@ -63,6 +82,7 @@ class Description:
     decode: DecodeConfig
     columns: str
     tokenizer: dict[str, str]  # the SHA-256 of each of its files; exports of formats 1 and 2 have none
+    module: ModuleRecord | None = None  # a user's own; none stands for ours
     run: RunRecord | None = None  # an export has none
 
 
@@ -93,11 +113,23 @@ def read_description(folder: epath.Path) -> Description:
                 f"{folder} has the newer format {record['format']}, and this release reads {FORMAT}: upgrade"
             )
         record = upgrade(record)
-        model, decode = ModelConfig(**record["model"]), DecodeConfig(**record["decode"])
-        run = record["run"]
-        if run is not None:
-            run = RunRecord(**run | {"finish": run["finish"] and Finish(**run["finish"])})
-        return Description(model, decode, record["columns"], record["tokenizer"], run)
+        return Description(
+            model=ModelConfig(**record["model"]),
+            decode=DecodeConfig(**record["decode"]),
+            columns=record["columns"],
+            tokenizer=record["tokenizer"],
+            module=ModuleRecord(**record["module"]) if record["module"] else None,
+            run=_run_record(**record["run"]) if record["run"] else None,
+        )
+
+
+def _run_record(finish: dict[str, Any] | None, parts: dict[str, Any], **others: Any) -> RunRecord:
+    optimizer = OptimizerRecord(**parts["optimizer"]) if parts["optimizer"] else None
+    return RunRecord(
+        finish=Finish(**finish) if finish else None,
+        parts=PartsRecord(parts["loss"], optimizer, parts["frozen"]),
+        **others,
+    )
 
 
 def tokenizer_digests(tokenizer: Tokenizer) -> dict[str, str]:
@@ -135,21 +167,29 @@ def read_tokenizer(folder: epath.Path, description: Description) -> Tokenizer:
 
 
 def write_weights(folder: epath.Path, params: PyTree) -> None:
-    flat = {name: np.ascontiguousarray(x) for name, x in traverse_util.flatten_dict(params, sep="/").items()}
+    flat = {name: np.asarray(x, order="C") for name, x in traverse_util.flatten_dict(params, sep="/").items()}
     files.write(folder / WEIGHTS, safetensors.numpy.save(flat))
 
 
-def read_weights(folder: epath.Path, config: ModelConfig) -> PyTree:
+def read_weights(folder: epath.Path, description: Description) -> PyTree:
     with reading(folder / WEIGHTS):
-        params = traverse_util.unflatten_dict(safetensors.numpy.load((folder / WEIGHTS).read_bytes()), sep="/")
-        if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, param_shapes(config)):
-            raise ValueError(f"its arrays are not those that {DESCRIPTION} describes")
-        return params
+        flat = safetensors.numpy.load((folder / WEIGHTS).read_bytes())
+    params = traverse_util.unflatten_dict(flat, sep="/")
+    check_described(params, description, folder / WEIGHTS)
+    return params
+
+
+def check_described(params: PyTree, description: Description, origin: epath.Path) -> None:
+    """Refuses the weights from a file if they are not those of its folder's model."""
+    described = description.module.shapes if description.module else shapes_of(param_shapes(build, description.model))
+    if mismatch := first_mismatch(shapes_of(params), described):
+        raise InputError(f"{origin} is damaged (its arrays are not those that {DESCRIPTION} describes: {mismatch})")
 
 
 def save(saved: SavedModel, folder: epath.Path) -> None:
+    """Writes an export."""
+    module = ModuleRecord(saved.module_name, shapes_of(saved.params)) if saved.module_name else None
+    description = Description(saved.config, saved.decode, saved.columns, tokenizer_digests(saved.tokenizer), module)
     write_tokenizer(folder, saved.tokenizer)
     write_weights(folder, saved.params)
-    write_description(
-        folder, Description(saved.config, saved.decode, saved.columns, tokenizer_digests(saved.tokenizer))
-    )
+    write_description(folder, description)

@@ -19,13 +19,14 @@ from transformer_jax.tokenizers.base import Tokenizer
 
 
 def averaged_steps(last: int, count: int, every: int) -> list[int]:
-    """`last` and the regular checkpoints before it, so that no preemption or early best changes the mean."""
+    """The `count` steps of a mean: `last` and the regular ones before it. No preemption or early best changes them."""
     regular = range(every, last, every)
-    return [*regular[max(0, len(regular) - count + 1) :], last]
+    first = max(0, len(regular) - (count - 1))
+    return [*regular[first:], last]
 
 
 class RunFolder:
-    """Orbax is slow to import, so only the methods that need it do."""
+    """A run's files. Orbax is slow to import, so only the methods that need it import it."""
 
     def __init__(self, name: str | os.PathLike) -> None:
         self.name = os.fspath(name)
@@ -41,16 +42,16 @@ class RunFolder:
         self._lock = self.path / ".lock"
 
     @property
-    def _own_names(self) -> list[str]:
+    def _written_names(self) -> list[str]:
         """All that training writes besides the description and the tokenizer."""
         reports = self.metrics, self.validations, self.tensorboard, self.curves, self.kernels
         return [path.name for path in (self.checkpoints, self.tokens, self.weights, *reports)]
 
     def description(self) -> Description | None:
-        """That of the run which is here, or None if one may begin here. Any other folder is refused."""
+        """The description of the run that is here, or None if one may begin here. Any other folder is refused."""
         if not (self.path / native.DESCRIPTION).exists():
             users_lock = [self._lock.name] if self._lock.exists() and self._lock.stat().length else []
-            self._refuse_to_overwrite([*self._own_names, "config.json", *users_lock])
+            self._refuse_to_overwrite([*self._written_names, "config.json", *users_lock])
             return None
         description = native.read_description(self.path)
         if description.run is None:
@@ -59,7 +60,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The right to write. The system drops the lock when its process dies. A bucket has no locks."""
+        """Holds the right to write. The system drops the lock when its process dies. A bucket has no locks."""
         if "\\" in self.path.as_posix():  # TensorStore takes it for a slash, and would write outside the run
             raise InputError(f"{self.path} has a backslash in it, which checkpoints cannot: choose another --workdir")
         description = self.description()  # another's folder is refused before anything in it is touched
@@ -76,11 +77,11 @@ class RunFolder:
             if is_new:
                 stack.callback(self._remove_if_unused)
             if description:
-                files.remove_partial(self.path, [native.DESCRIPTION, *description.tokenizer, *self._own_names])
+                files.remove_partial(self.path, [native.DESCRIPTION, *description.tokenizer, *self._written_names])
             yield
 
     def steps(self) -> list[int]:
-        """Those that have a whole checkpoint."""
+        """The steps that have a whole checkpoint."""
         from transformer_jax.storage import checkpoints
 
         return checkpoints.saved_steps(self.checkpoints)
@@ -148,7 +149,7 @@ class RunFolder:
         files.write(self.validations, json.dumps(dataclasses.asdict(validations), indent=2).encode() + b"\n")
 
     def _last_step(self) -> int:
-        """By the folders' names alone, which needs no Orbax."""
+        """The last checkpoint's step, by the folders' names alone, which needs no Orbax."""
         names = [path.name for path in self.checkpoints.iterdir()] if self.checkpoints.exists() else []
         return max((int(name) for name in names if name.isdecimal()), default=0)
 

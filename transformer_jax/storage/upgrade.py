@@ -7,24 +7,34 @@ FORMAT = 3
 
 Record = dict[str, Any]  # the content of a model.json
 
+DECODE_LIMITS = {"alpha": 10, "extra_length": 10**6, "lookahead": 10**6}  # format 2 had no upper bounds
+
 
 def upgrade(record: Record) -> Record:
     """`record` in today's format. What an older one lacks gets the value that keeps its behaviour."""
     record = copy.deepcopy(record)
-    for number in range(record["format"], FORMAT):
-        _STEPS[number](record)
-    return record | {"format": FORMAT}
+    if record["format"] == 1:
+        _from_format_1(record)
+    if record["format"] == 2:
+        _from_format_2(record)
+    if record["format"] != FORMAT:
+        raise ValueError(f"there is no format {record['format']}")
+    _fill_optional_keys(record)
+    return record
 
 
 def _from_format_1(record: Record) -> None:
+    record["format"] = 2
     record["decode"].setdefault("lookahead", None)
 
 
 def _from_format_2(record: Record) -> None:
+    record["format"] = 3
     decode = record["decode"]
     decode["split_sentences"] = False
-    for name, limit in {"alpha": 10, "extra_length": 10**6, "lookahead": 10**6}.items():  # they had no upper bound
-        decode[name] = decode[name] and min(decode[name], limit)
+    for name, limit in DECODE_LIMITS.items():
+        if decode[name] is not None:
+            decode[name] = min(decode[name], limit)
     run = record["run"]
     record["tokenizer"] = run["tokenizer"] if run else {}
     if not run:
@@ -43,4 +53,8 @@ def _from_format_2(record: Record) -> None:
     }
 
 
-_STEPS = {1: _from_format_1, 2: _from_format_2}
+def _fill_optional_keys(record: Record) -> None:
+    """A folder that says nothing of a user's own parts has none."""
+    record.setdefault("module", None)
+    if record["run"]:
+        record["run"].setdefault("parts", {"loss": None, "optimizer": None, "frozen": []})

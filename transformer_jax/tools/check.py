@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 import jax
 
+from transformer_jax.api import load
 from transformer_jax.config import Config, load_config
 from transformer_jax.config.recipes import read_draft
 from transformer_jax.errors import DeviceLostError, first_line, is_out_of_memory
-from transformer_jax.inference.model import load
 from transformer_jax.kernels.attention import interpret, registry
 from transformer_jax.tools.benchmark import decode, kernels, train
 from transformer_jax.tools.benchmark.attention import call_of, on_cpu
 from transformer_jax.tools.workloads import ATTENTION
-from transformer_jax.training import costs, loop
+from transformer_jax.training import costs, driver
 
 log = logging.getLogger(__name__)
 
@@ -174,7 +174,7 @@ def _translator(through_pallas: bool) -> Row:
         if not on_cpu():
             settings |= {"model.width": 128, "model.heads": 2}  # the least that the row kernels take
         began = time.monotonic()
-        loop.train(read_draft("demo", settings), folder)
+        driver.train(read_draft("demo", settings), folder)
         trained = time.monotonic()
         model = load(folder, tune=path == "auto")
         bleu = float(model.evaluate("demo:test")["bleu"])

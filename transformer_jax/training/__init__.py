@@ -1,1 +1,1 @@
-"""Optimizers, the pure step, and the loop around it."""
+"""Training. Read in this order: driver.py (a whole run), loop.py (its steps) and step.py (one update)."""

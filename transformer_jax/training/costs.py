@@ -1,26 +1,38 @@
-"""What a step costs in memory and arithmetic."""
+"""What our models cost in memory and arithmetic.
+
+FLOPs here are model FLOPs: they count real tokens and visible attention pairs only, and nothing that is recomputed.
+"""
 
 import sys
 from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from transformer_jax.config.schema import Config
-from transformer_jax.data.dataset import Batch
+from transformer_jax.data.batches import Batch
 from transformer_jax.layers.positions import segment_positions
 from transformer_jax.models import ModelConfig, param_shapes
+from transformer_jax.tasks import task_class
 from transformer_jax.training.chips import find_chip
+
+SegmentIds = Int[np.ndarray, "rows length"]
+
+FLOPS_PER_MULTIPLY_ADD = 2
+PASSES_PER_STEP = 3  # the backward pass costs twice as much as the forward one
 
 
 def utilisation(flops_per_second: float) -> float | None:
     """The share of all devices' peak, for chips in the table."""
     chip = find_chip(jax.devices()[0].device_kind)
-    return chip and flops_per_second / (chip.teraflops * 1e12 * jax.device_count())
+    if chip is None:
+        return None
+    return flops_per_second / (chip.teraflops * 1e12 * jax.device_count())
 
 
 def peak_memory() -> int:
-    """In bytes: of the first device, or on a CPU of this process."""
+    """The most bytes in use so far: on the first device, or on a CPU in this process."""
     if stats := jax.local_devices()[0].memory_stats():
         return stats["peak_bytes_in_use"]
     import resource  # not on Windows
@@ -33,41 +45,64 @@ def parameter_count(model: ModelConfig) -> int:
 
 
 def step_flops(config: Config, batch: Batch) -> float:
-    """Model FLOPs, forward and backward: real tokens and visible attention pairs only, and nothing recomputed."""
-    ids = [np.asarray(x) for name, x in sorted(batch.inputs.items()) if name.endswith("segment_ids")]
-    return 3 * _forward_flops(config.model, ids[0], ids[-1]) * (2 if config.train.rdrop else 1)
+    """The FLOPs of one training step on this batch."""
+    source, target = map(np.asarray, task_class(config.model.kind).segment_ids(batch))
+    copies = 2 if config.train.rdrop else 1
+    return PASSES_PER_STEP * copies * _forward_flops(config.model, source, target)
 
 
-def decoding_flops(c: ModelConfig, given: int, made: Sequence[int], beams: int) -> float:
-    """Model FLOPs for rows of `given` tokens, each of which gets its number in `made` of new ones in every beam."""
-    prompt = given - 1 if c.kind == "decoder" else 0  # the last token of a prompt gives the first new one
+def decoding_flops(model: ModelConfig, given: int, made: Sequence[int], beams: int) -> float:
+    """The FLOPs of decoding rows of `given` tokens. `made` has the number of new tokens in each row's beams."""
+
+    def rows_of(lengths: np.ndarray) -> SegmentIds:
+        return (np.arange(lengths.max() + 1) < lengths[:, None]).astype(np.int32)
+
+    if "encoder" not in model.stacks:
+        prompt = given - 1  # the last token of a prompt gives the first new one
+        tokens = rows_of(prompt + np.array(made))
+        unused_logits = len(made) * prompt * model.width * model.vocab_size
+        return _forward_flops(model, tokens, tokens) - FLOPS_PER_MULTIPLY_ADD * unused_logits
+
     source = np.ones((len(made), given), np.int32)
-    target = (np.arange(prompt + max(made) + 1) < prompt + np.array(made)[:, None]).astype(np.int32)
-    if c.kind == "decoder":
-        return _forward_flops(c, target, target) - 2.0 * len(made) * prompt * c.width * c.vocab_size
-    shared = _forward_flops(c, source, 0 * target)
-    return shared + beams * (_forward_flops(c, source, target) - shared)
+    target = rows_of(np.array(made))
+    shared_by_beams = _forward_flops(model, source, np.zeros_like(target))
+    each_beam = _forward_flops(model, source, target) - shared_by_beams
+    return shared_by_beams + beams * each_beam
 
 
-def _forward_flops(c: ModelConfig, source: np.ndarray, target: np.ndarray) -> float:
-    """For rows with these segment ids."""
-    queries, keys = (c.width * heads * c.head_size for heads in (c.heads, c.kv_heads or c.heads))
-    per_layer, per_pair = 2 * (queries + keys) + (2 + c.gated) * c.width * c.ff_width, 2 * c.heads * c.head_size
+def _forward_flops(model: ModelConfig, source: SegmentIds, target: SegmentIds) -> float:
+    """The FLOPs of one forward pass. An encoder reads `source`, and there are logits for `target`."""
+    source_tokens = int(np.count_nonzero(source))
+    target_tokens = int(np.count_nonzero(target))
+    # Each of these counts multiply-adds.
+    query_and_out = 2 * model.width * model.heads * model.head_size  # per token
+    key_and_value = 2 * model.width * (model.kv_heads or model.heads) * model.head_size
+    feed_forward = (3 if model.gated else 2) * model.width * model.ff_width
+    attention = 2 * model.heads * model.head_size  # per pair of a query and a key
 
-    def stack(ids: np.ndarray, depth: int, causal: bool) -> float:
-        earlier = np.asarray(segment_positions(ids))[ids != 0].astype(np.int64)  # type: ignore[arg-type]
-        pairs = sum((np.minimum(earlier, (w or np.inf) - 1) * (2 - causal) + 1).sum() for w in c.layer_windows(depth))
-        return depth * per_layer * len(earlier) + per_pair * pairs
+    total = target_tokens * model.width * model.vocab_size
+    for name, depth in model.stacks.items():
+        is_decoder = name == "decoder"
+        segment_ids = target if is_decoder else source
+        positions = np.asarray(segment_positions(segment_ids))[segment_ids != 0]  # type: ignore[arg-type]
+        total += depth * len(positions) * (query_and_out + key_and_value + feed_forward)
+        for window in model.layer_windows(depth):
+            total += attention * _self_attention_pairs(positions, window, causal=is_decoder)
+    if len(model.stacks) == 2:
+        projections = query_and_out * target_tokens + key_and_value * source_tokens
+        total += model.decoder_layers * (projections + attention * _cross_attention_pairs(source, target))
+    return float(FLOPS_PER_MULTIPLY_ADD * total)
 
-    products = np.count_nonzero(target) * c.width * c.vocab_size * 1.0
-    if c.kind != "decoder":
-        products += stack(source, c.encoder_layers, causal=False)
-    if c.kind != "encoder":
-        products += stack(target, c.decoder_layers, causal=True)
-    if c.kind == "encoder-decoder":
-        pairs = sum(
-            int(np.bincount(s, minlength=t.max() + 1)[t[t != 0]].sum()) for s, t in zip(source, target, strict=True)
-        )
-        projections = 2 * (queries * int(np.count_nonzero(target)) + keys * int(np.count_nonzero(source)))
-        products += c.decoder_layers * (projections + per_pair * pairs)
-    return float(2 * products)
+
+def _self_attention_pairs(positions: np.ndarray, window: int | None, causal: bool) -> int:
+    earlier_keys = np.minimum(positions, window - 1) if window else positions
+    pairs_one_way = int(earlier_keys.sum(dtype=np.int64))
+    return len(positions) + (pairs_one_way if causal else 2 * pairs_one_way)
+
+
+def _cross_attention_pairs(source: SegmentIds, target: SegmentIds) -> int:
+    pairs = 0
+    for source_row, target_row in zip(source, target, strict=True):
+        source_lengths = np.bincount(source_row, minlength=target_row.max() + 1)  # by segment id
+        pairs += int(source_lengths[target_row[target_row != 0]].sum())
+    return pairs

@@ -8,33 +8,49 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from transformer_jax.config.schema import Config
-from transformer_jax.data.stream import ROW_MULTIPLE
+from transformer_jax.data.batches import ROW_MULTIPLE
 from transformer_jax.errors import InputError
 from transformer_jax.parallel import sharding
 
+MEMORY_ADVICE = (
+    "These give the same model in less: a higher train.accumulate, model.remat=full, or mesh.fsdp over more devices. "
+    "`transformer-jax plan` tries them."
+)
 
-def check_fit(config: Config, mesh: Mesh, rows: int, widths: tuple[int, int], resuming: bool = False) -> None:
-    """Refuses a mesh that does not divide the work, and names a setting that would."""
-    model, accumulate, shape = config.model, config.train.accumulate, mesh.shape
-    if (whole := math.gcd(model.heads, model.ff_width)) % shape["tensor"]:
+
+def check_fit(config: Config, mesh: Mesh, rows: int, row_lengths: tuple[int, int], resuming: bool = False) -> None:
+    """Refuses a mesh that does not divide the work, and names a setting that would.
+
+    `row_lengths` are those of a batch's targets and of its sources, 0 if it has none.
+    """
+    model = config.model
+    tensor = mesh.shape["tensor"]
+    if model.heads % tensor or model.ff_width % tensor:
         raise InputError(
-            f"mesh.tensor={shape['tensor']} must divide the {model.heads} heads and the feed-forward width of "
-            f"{model.ff_width}. Try mesh.tensor={math.gcd(whole, shape['tensor'])}."
+            f"mesh.tensor={tensor} must divide the {model.heads} heads and the feed-forward width of "
+            f"{model.ff_width}. Try mesh.tensor={math.gcd(model.heads, model.ff_width, tensor)}."
         )
-    if (whole := math.gcd(*widths)) % shape["context"]:
+
+    context = mesh.shape["context"]
+    if any(length % context for length in row_lengths):
+        lengths = " and ".join(str(length) for length in row_lengths if length)
         raise InputError(
-            f"mesh.context={shape['context']} must divide rows of {' and '.join(str(w) for w in widths if w)} tokens. "
-            f"Try mesh.context={math.gcd(whole, shape['context'])}."
+            f"mesh.context={context} must divide rows of {lengths} tokens. "
+            f"Try mesh.context={math.gcd(*row_lengths, context)}."
         )
+
     shards = sharding.row_shards(mesh)
+    accumulate = config.train.accumulate
     if rows % (shards * accumulate):
-        unit = math.lcm(shards * accumulate, ROW_MULTIPLE)
-        fix = f"train.batch_tokens={max(1, round(rows / unit)) * unit * widths[0]}"
         if resuming:  # the batch is part of the run
             fix = f"train.accumulate=1 with {math.gcd(rows, shards)} such shard(s), and other devices on mesh.tensor"
+        else:
+            multiple = math.lcm(shards * accumulate, ROW_MULTIPLE)
+            nearest_rows = max(1, round(rows / multiple)) * multiple
+            fix = f"train.batch_tokens={nearest_rows * row_lengths[0]}"
         raise InputError(
-            f"train.batch_tokens={config.train.batch_tokens} makes {rows} rows of {widths[0]}, which do not divide "
-            f"over {shards} data and fsdp shard(s) x train.accumulate={accumulate}. Try {fix}."
+            f"train.batch_tokens={config.train.batch_tokens} makes {rows} rows of {row_lengths[0]}, which do not "
+            f"divide over {shards} data and fsdp shard(s) x train.accumulate={accumulate}. Try {fix}."
         )
 
 

@@ -1,134 +1,198 @@
-"""The training loop, from wherever the run folder stands to its finished model."""
+"""The training loop: steps, and between them reports, validation and checkpoints."""
 
 import contextlib
 import logging
-import os
+import math
+import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
-from transformer_jax.config.draft import ConfigDraft
-from transformer_jax.data.masking import masking_for
-from transformer_jax.data.stream import device_batches, step_rows
-from transformer_jax.errors import InputError, memory_advice
+from transformer_jax.config.draft import flatten
+from transformer_jax.data.batches import device_batches
+from transformer_jax.errors import InputError
 from transformer_jax.parallel import hosts
-from transformer_jax.storage.checkpoints import Checkpoints
+from transformer_jax.storage import checkpoints
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import costs, selection
-from transformer_jax.training.callback import StepCallback
-from transformer_jax.training.fit import check_fit, check_state_fits
-from transformer_jax.training.job import Job, prepare
-from transformer_jax.training.progress import Progress, read_progress, set_aside_damaged
-from transformer_jax.training.reporting import Reporter
-from transformer_jax.training.step import Trainer, TrainState
-from transformer_jax.training.tuning import compile_tuned
+from transformer_jax.training.callbacks import Event, UserCallbacks
+from transformer_jax.training.job import Job
+from transformer_jax.training.reporting import Console, MetricsFile, TensorBoard
+from transformer_jax.training.speed import FinishedStep, Speedometer, StepQueue
+from transformer_jax.training.status import RunStatus
+from transformer_jax.training.step import TrainState, Update
+from transformer_jax.training.stopping import StopRequest, TrainingInterrupted
 
 log = logging.getLogger(__name__)
 
-MEMORY_ADVICE = (
-    "These give the same model in less: a higher train.accumulate, model.remat=full, or mesh.fsdp over more devices. "
-    "`transformer-jax plan` tries them."
-)
 
+class TrainingLoop:
+    """Takes a job's remaining steps. Every host has one, and all come to the same decisions."""
 
-def train(draft: ConfigDraft, workdir: str | os.PathLike) -> int:
-    """Trains, or goes on training, in a run folder. Returns 0 when finished, or the signal that stopped it early."""
-    run = RunFolder(workdir)
-    with contextlib.ExitStack() as stack, memory_advice(MEMORY_ADVICE):
+    def __init__(self, job: Job, run: RunFolder, status: RunStatus, callbacks: UserCallbacks) -> None:
+        self._job = job
+        self._settings = job.config.train
+        self._run = run
+        self._status = status
+        self._step = status.step  # the last one that was taken
+        self._saved = status.saved  # the steps that have a checkpoint, or soon will
+        self._validations = status.validations
+        self._checkpoints = checkpoints.CheckpointWriter(run.checkpoints)
+        self._stop = StopRequest(job.mesh)
 
-        def lock_and_prepare() -> Job:
-            if hosts.is_leader():
-                stack.enter_context(run.locked())
-            return prepare(draft, run, may_begin=hosts.is_leader())
+        self._tensorboard = TensorBoard(run)
+        self._reporters = [MetricsFile(run), self._tensorboard] if hosts.is_leader() else []
+        self._callbacks = callbacks
+        self._console = Console(job.steps)
+        self._unreported = StepQueue()
+        self._speedometer = Speedometer()
+        # The formula describes our own models and loss, with a gradient for every parameter.
+        self._step_flops = costs.step_flops(job.config, job.batches.batch(1)) if job.has_standard_step else None
 
-        job = hosts.leader_first(lock_and_prepare)
-        progress = _agreed_progress(job, run)
-        if (finish := progress.finish) and progress.is_finished(job):
-            if progress.needs_new_scores() and (stopped_by := _run_steps(job, run, progress)):
-                return stopped_by
-            hosts.on_leader(lambda: selection.revise_finished(job, run, finish))
-            return 0
-        if finish and not progress.saved:
-            raise InputError(f"{run.name} holds a finished model but no checkpoint to go on from: use train.init_from")
+    def run(self, update: Update, state: TrainState) -> None:
+        """Trains from `state` to the last step, or until patience runs out. A signal raises TrainingInterrupted."""
+        with (
+            self._stop.listening(),
+            contextlib.closing(self._checkpoints),
+            contextlib.closing(self._tensorboard),
+            contextlib.closing(self._unreported),
+            self._console.open(self._step, show_bar=hosts.is_leader()),
+        ):
+            self._announce_start()
+            self._make_up_validations(state.params)
+            self._take_steps(update, state)
+            self._checkpoints.wait()
+            self._announce_checkpoints()
+        if signal := self._stop.wait():  # which also sees a signal during the last validation or save
+            log.info(f"Stopping at step {self._step}, with a checkpoint. The same command goes on from there.")
+            raise TrainingInterrupted(signal, self._step)
 
-        hosts.on_leader(lambda: set_aside_damaged(run))
-        progress = _agreed_progress(job, run)
-        selection.check_average(job, run, progress.step, progress.step if progress.has_ended(job) else job.steps)
-        if progress.has_ended(job) and not progress.unscored:
-            log.info(f"{run.name} has already trained for {progress.step:,} steps.")
-            hosts.on_leader(lambda: run.update(job.description))
-        elif stopped_by := _run_steps(job, run, progress):
-            return stopped_by
-        hosts.on_leader(lambda: selection.finish_run(job, run, run.steps()[-1]))
-    return 0
-
-
-def _agreed_progress(job: Job, run: RunFolder) -> Progress:
-    progress = read_progress(job, run)
-    hosts.require_same("settings or view of the run folder", (job.config.train, dict(job.mesh.shape), progress))
-    return progress
-
-
-def _run_steps(job: Job, run: RunFolder, progress: Progress) -> int:
-    dataset, settings, mesh, done = job.dataset, job.config.train, job.mesh, progress.step
-    check_fit(job.config, mesh, job.rows, (dataset.packing.width, dataset.packing.source_width), resuming=done > 0)
-    _describe(job, done)
-
-    def rows_of(step: int) -> np.ndarray:
-        return step_rows(settings.seed, step, job.rows, len(dataset))
-
-    trainer = Trainer(job.config, job.steps, mesh, masking_for(job.config.model, dataset.tokenizer, settings.mask_rate))
-    check_state_fits(trainer.abstract_state)
-    example = dataset.batch(rows_of(1))
-    update = compile_tuned(trainer, example, dataset, run)
-    step_tokens = job.rows * dataset.packing.width * dataset.fill
-    reporter = Reporter(run, done, job.steps, step_tokens, costs.step_flops(job.config, example), hosts.is_leader())
-    checkpoints = Checkpoints(run.checkpoints)
-    stop = hosts.StopRequest(mesh)
-    callback = StepCallback(job, run, reporter, checkpoints, stop, progress.saved, progress.validations)
-
-    def state_at(step: int) -> TrainState:
-        if step:
-            return TrainState(*checkpoints.restore(step, *trainer.abstract_state))
-        return trainer.initial_state(job.initial_params)
-
-    hosts.on_leader(lambda: run.update(job.description))
-    with stop.listening(), contextlib.closing(checkpoints), reporter.open():
-        if progress.is_new_set:
-            listed = ", ".join(map(str, progress.unscored))
-            log.info(f"The scores start afresh on this validation set, with the checkpoints of step {listed}.")
-        for step in progress.unscored:
-            callback.validate(step, state_at(step), record=step == done and not progress.is_reported)
-        callback.store_validations()  # only now, so that a kill does not make the run forget its earlier best
-
-        state = state_at(done)
-        steps = range(done + 1, job.steps + 1)
-        for step, batch in zip(steps, device_batches(dataset, map(rows_of, steps), mesh), strict=True):
-            if callback.is_out_of_patience:
-                log.info(f"Stopping early at step {done}: the last {settings.patience} validation(s) were no better.")
-                break
+    def _take_steps(self, update: Update, state: TrainState) -> None:
+        steps = range(self._step + 1, self._job.steps + 1)
+        batches = device_batches(self._job.batches, steps, self._job.mesh)
+        jax.block_until_ready(state)
+        self._speedometer.restart(self._step, time.perf_counter())
+        for step, batch in zip(steps, batches, strict=True):
+            if self._is_out_of_patience():
+                patience = self._settings.patience
+                log.info(f"Stopping early at step {self._step}: the last {patience} validation(s) were no better.")
+                return
             state, metrics = update(state, batch, np.int32(step))
-            is_stopping = bool(stop.poll())
-            callback.after_step(step, state, metrics, is_stopping)
-            done = step
+            self._step = step
+            self._unreported.put(step, metrics)
+            is_stopping = self._stop.poll()
+            self._after_step(step, state, is_stopping)
             if is_stopping:
-                break
-    with stop.on_failure():
-        checkpoints.raise_failure()
-    if stopped_by := stop.final():  # which also sees a signal during the last validation or save
-        log.info(f"Stopping at step {done}, with a checkpoint. The same command goes on from there.")
-    return stopped_by
+                return
+
+    def _after_step(self, step: int, state: TrainState, is_stopping: bool) -> None:
+        saves = is_stopping or step == self._job.steps or step % self._settings.checkpoint_every == 0
+        validates = not is_stopping and self._job.validates_at(step)
+        # Reports run one step behind, so that the devices always have work, unless this step must be known to be sound.
+        for finished in self._unreported.take(leave=0 if saves or validates else 1):
+            self._report(finished)
+        if (saves or validates) and not _all_finite(state.trainable):
+            raise self._diverged("parameters are", step)
+        self._announce_checkpoints()
+
+        if saves:  # first, as validation takes long
+            self._save(step, state)
+        if validates:
+            self._validate(step, state.params)
+            self._store_validations()
+            is_best = self._validations.best(among=[*self._saved, step]) == step
+            if is_best or self._is_out_of_patience():
+                self._save(step, state)
+
+    def _report(self, finished: FinishedStep) -> None:
+        step = finished.step
+        if not math.isfinite(finished.metrics["loss"] + finished.metrics["gradient_norm"]):
+            raise self._diverged("loss or its gradient is", step)
+        steps_per_second = self._speedometer.steps_per_second(finished)
+        metrics = finished.metrics | {"tokens_per_second": round(steps_per_second * self._job.tokens_per_step)}
+        if self._step_flops and (utilisation := costs.utilisation(steps_per_second * self._step_flops)):
+            metrics["utilisation"] = utilisation
+
+        is_logged = step % self._settings.log_every == 0 or step == self._job.steps
+        if is_logged:
+            self._notify(lambda callback: callback.on_step(step, dict(metrics)))
+            self._speedometer.restart(step, finished.finished_at)
+        with self._stop.on_failure():
+            self._console.show_step(step, metrics, steps_per_second, is_logged)
+
+    def _save(self, step: int, state: TrainState) -> None:
+        if step in self._saved:
+            return
+        self._checkpoints.wait()
+        self._announce_checkpoints()  # before this save can delete them
+        self._saved = selection.steps_to_keep(self._settings, [*self._saved, step], self._validations)
+        self._checkpoints.save(step, state.params, state.optimizer, keep=self._saved)
+
+    def _validate(self, step: int, params: PyTree, is_logged: bool = True) -> None:
+        job = self._job
+        assert job.validator
+        microbatch_slots = job.rows // self._settings.accumulate * job.data.row_length
+        with self._speedometer.paused():
+            scores = job.validator.scores(params, job.mesh, microbatch_slots)
+            self._validations.scores[step] = scores[self._validations.metric]
+            if is_logged:
+                self._notify(lambda callback: callback.on_validation(step, dict(scores)))
+            with self._stop.on_failure():
+                self._console.show_validation(step, scores)
+
+    def _make_up_validations(self, params: PyTree) -> None:
+        """Scores the steps that `RunStatus.unscored` lists. `params` are those of the present step."""
+        status = self._status
+        if status.has_new_validation_set:
+            listed = ", ".join(map(str, status.unscored))
+            log.info(f"The scores start afresh on this validation set, with the checkpoints of step {listed}.")
+        for step in status.unscored:
+            if step == self._step:
+                self._validate(step, params, is_logged=not status.is_validation_logged)
+            else:
+                earlier = checkpoints.restore(self._run.checkpoints, step, "params", like=params)
+                self._validate(step, earlier, is_logged=False)
+        self._store_validations()  # only now, so that a kill does not make the run forget its earlier best
+
+    def _store_validations(self) -> None:
+        if hosts.is_leader() and (self._job.validator or self._run.validations.exists()):
+            with self._stop.on_failure():
+                self._run.write_validations(self._validations)
+
+    def _is_out_of_patience(self) -> bool:
+        return selection.is_out_of_patience(self._settings, self._validations)
+
+    def _announce_start(self) -> None:
+        replaced = self._job.parts.replaced_settings
+        settings = {key: value for key, value in flatten(self._job.config).items() if key not in replaced}
+        self._notify(lambda callback: callback.on_start(self._step, self._job.steps, dict(settings)))
+        self._stop.wait()  # a failure this early needs no step and no checkpoint
+
+    def _announce_checkpoints(self) -> None:
+        with self._stop.on_failure():
+            if step := self._checkpoints.take_completed():
+                self._notify(lambda callback: callback.on_checkpoint(step))
+
+    def _notify(self, event: Event) -> None:
+        with self._stop.on_failure():
+            for reporter in self._reporters:
+                event(reporter)
+        self._callbacks.notify(event)
+        if self._callbacks.failure:
+            self._stop.fail(self._callbacks.failure)
+
+    def _diverged(self, what: str, step: int) -> InputError:
+        advice = "A lower optimizer.learning_rate, a longer optimizer.warmup or optimizer.clip=1"
+        if self._job.parts.optimizer is not None:
+            advice = "A lower learning rate, a warm-up or optax.clip_by_global_norm"
+        return InputError(
+            f"the {what} not finite at step {step}, so training stopped; the checkpoints are from before it. "
+            f"{advice} may help, in a new --workdir."
+        )
 
 
-def _describe(job: Job, done: int) -> None:
-    model = job.config.model
-    axes = ", ".join(f"{axis} {size}" for axis, size in job.mesh.shape.items() if size > 1)
-    log.info(
-        f"Model: {model.kind}, {costs.parameter_count(model):,} parameters, {model.compute_dtype} products, "
-        f"on {job.mesh.size} x {jax.devices()[0].device_kind}{axes and f' ({axes})'}."
-    )
-    log.info(
-        f"Training for {job.steps:,} steps of {job.rows} rows ({job.steps * job.rows / len(job.dataset):.1f} epochs)"
-        + (f", resuming after step {done:,}" if done else "")
-        + ("." if job.validator else ", with no validation: data.val is empty.")
-    )
+@jax.jit
+def _all_finite(params: PyTree) -> jax.Array:
+    return jnp.isfinite(sum((x * 0.0).sum() for x in jax.tree.leaves(params)))  # 0 * infinity is NaN

@@ -1,4 +1,4 @@
-"""Progress on the terminal, metrics.jsonl and TensorBoard."""
+"""A run's reports: metrics.jsonl, TensorBoard and the terminal."""
 
 import contextlib
 import datetime
@@ -17,8 +17,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from transformer_jax import files
 from transformer_jax.progress import progress_bar
 from transformer_jax.storage.run import RunFolder
-from transformer_jax.training.costs import utilisation
-from transformer_jax.training.step import Metrics
+from transformer_jax.training.callbacks import Callback
 
 log = logging.getLogger(__name__)
 
@@ -30,71 +29,75 @@ VALIDATION_LABELS = {
 }
 
 
-class Reporter:
-    """Only the first host's is `active`."""
+class MetricsFile(Callback):
+    """Writes metrics.jsonl."""
 
-    def __init__(
-        self, run: RunFolder, start: int, steps: int, step_tokens: float, step_flops: float, active: bool
-    ) -> None:
-        self.run = run
-        self.steps = steps
-        self.step_tokens = step_tokens
-        self.step_flops = step_flops
-        self.active = active
-        self.timed_from = start
-        self.clock = time.perf_counter()
-        self.update_bar: Callable[[int, str], None] = lambda _done, _note: None
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+
+    def on_start(self, step: int, steps: int, settings: dict[str, Any]) -> None:
+        kept = self._run.read_metrics(step) if step else []  # a killed job's later steps are taken again
+        files.write(self._run.metrics, b"".join(map(_json_line, kept)))
+
+    def on_step(self, step: int, metrics: dict[str, float]) -> None:
+        files.append(self._run.metrics, _json_line({"step": step, **metrics}))
+
+    on_validation = on_step
+
+
+def _json_line(record: dict[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+class TensorBoard(Callback):
+    """Writes TensorBoard's events. tensorboardX's SummaryWriter would hang for ever on a full disk."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._folder = run.tensorboard
+        self._writer: EventsWriter | None = None
+
+    def on_start(self, step: int, steps: int, settings: dict[str, Any]) -> None:
+        self._folder.mkdir(exist_ok=True)
+        self._writer = EventsWriter(os.fspath(self._folder / "events"))
+        self._write(step + 1, session_log=SessionLog(status=SessionLog.START))  # hides a killed job's later steps
+
+    def on_step(self, step: int, metrics: dict[str, float]) -> None:
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+        self._write(step, summary=Summary(value=values))
+
+    on_validation = on_step
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        assert self._writer
+        self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
+        self._writer.flush()
+
+
+class Console:
+    """Shows every step in a progress bar on a terminal. Anywhere else, a logged step gets a line in the log."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._update_bar: Callable[[int, str], None] = lambda _step, _note: None
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[None]:
-        if not self.active:
-            yield
-            return
-        start = self.timed_from
-        kept = "".join(json.dumps(record) + "\n" for record in self.run.read_metrics(start)) if start else ""
-        files.write(self.run.metrics, kept.encode())
-        self.run.tensorboard.mkdir(exist_ok=True)
-        # Not a SummaryWriter: its thread dies on a full disk, and its queue then blocks for ever.
-        self.board = EventsWriter(os.fspath(self.run.tensorboard / "events"))
-        with contextlib.closing(self.board), progress_bar("Training", self.steps, start) as self.update_bar:
-            self._event(start + 1, session_log=SessionLog(status=SessionLog.START))  # hides a killed job's later steps
-            self.clock = time.perf_counter()
+    def open(self, step: int, show_bar: bool) -> Iterator[None]:
+        with progress_bar("Training", self._steps, step, show_bar) as self._update_bar:
             yield
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Time that does not count against tokens/s."""
-        began = time.perf_counter()
-        yield
-        self.clock += time.perf_counter() - began
+    def show_step(self, step: int, metrics: dict[str, float], steps_per_second: float, is_logged: bool) -> None:
+        note = f"loss {metrics['loss']:.3f}  {metrics['tokens_per_second']:,} tokens/s"
+        if "utilisation" in metrics:
+            note += f"  MFU {metrics['utilisation']:.1%}"
+        self._update_bar(step, note)
+        if is_logged and not sys.stderr.isatty():
+            time_left = datetime.timedelta(seconds=round((self._steps - step) / steps_per_second))
+            log.info(f"step {step}/{self._steps}  {note}  {time_left} left")
 
-    def step(self, step: int, metrics: Metrics, record: bool) -> None:
-        pace = (step - self.timed_from) / (time.perf_counter() - self.clock)  # steps per second
-        share = utilisation(pace * self.step_flops)
-        note = f"loss {metrics.loss:.3f}  {pace * self.step_tokens:,.0f} tokens/s" + (
-            f"  MFU {share:.1%}" if share else ""
-        )
-        self.update_bar(step, note)
-        if not record:
-            return
-        speeds = {"tokens_per_second": round(pace * self.step_tokens)} | ({"utilisation": share} if share else {})
-        self._write(step, {name: float(value) for name, value in metrics._asdict().items()} | speeds)
-        if not sys.stderr.isatty():
-            left = datetime.timedelta(seconds=round((self.steps - step) / pace))
-            log.info(f"step {step}/{self.steps}  {note}  {left} left")
-        self.timed_from, self.clock = step, time.perf_counter()
-
-    def validation(self, step: int, scores: dict[str, float], record: bool) -> None:
-        if record:
-            self._write(step, scores)
-        shown = (label.format(scores[key]) for key, label in VALIDATION_LABELS.items() if key in scores)
-        log.info(f"step {step}/{self.steps}  validation: {', '.join(shown)}")
-
-    def _write(self, step: int, values: dict[str, float]) -> None:
-        if self.active:
-            files.append(self.run.metrics, json.dumps({"step": step, **values}).encode() + b"\n")
-            self._event(step, summary=Summary(value=[Summary.Value(tag=k, simple_value=v) for k, v in values.items()]))
-
-    def _event(self, step: int, **content: Any) -> None:
-        self.board.write_event(Event(wall_time=time.time(), step=step, **content))
-        self.board.flush()
+    def show_validation(self, step: int, scores: dict[str, float]) -> None:
+        shown = [label.format(scores[name]) for name, label in VALIDATION_LABELS.items() if name in scores]
+        log.info(f"step {step}/{self._steps}  validation: {', '.join(shown)}")

@@ -1,113 +1,158 @@
-"""One update, as a pure function of the state, a batch and the step's number."""
+"""The training step: one update, as a pure function of the state, a batch and the step's number.
+
+It knows no model and no config. `training.parts.make_trainer` hands it all that it needs.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import traverse_util
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from transformer_jax.config.schema import Config
-from transformer_jax.data.dataset import Batch
-from transformer_jax.data.masking import Masking
+from transformer_jax.data.batches import Batch
 from transformer_jax.kernels.devices import compiler_options
 from transformer_jax.kernels.dropout import Seeds, fold
 from transformer_jax.kernels.tuning import Tuner
-from transformer_jax.models import build, initial_params
 from transformer_jax.parallel import sharding
-from transformer_jax.training.optimizers import make_optimizer, schedule
 from transformer_jax.weights.partitioning import state_shardings
+
+Scalar = Float[Array, ""]
 
 
 class TrainState(NamedTuple):
-    params: PyTree
+    """The parameters, in two trees that share no path, and the optimizer's state for the first of them."""
+
+    trainable: PyTree
+    frozen: PyTree
     optimizer: PyTree
+
+    @property
+    def params(self) -> PyTree:
+        return merge(self.trainable, self.frozen)
 
 
 class Metrics(NamedTuple):
-    loss: Float[Array, ""]  # per scored token, with smoothing and R-Drop
-    gradient_norm: Float[Array, ""]
-    learning_rate: Float[Array, ""]
+    """What one step reports."""
+
+    loss: Scalar  # per scored token
+    gradient_norm: Scalar
+    learning_rate: Scalar | None  # none where the optimizer does not tell
 
 
 Update = Callable[[TrainState, Batch, ArrayLike], tuple[TrainState, Metrics]]
 
 
-@dataclasses.dataclass(frozen=True)
+def split(params: PyTree, is_trainable: Callable[[str], bool]) -> tuple[PyTree, PyTree]:
+    """The trainable and the frozen parameters, told apart by paths such as "decoder/layers/attention/out/kernel"."""
+    by_path = traverse_util.flatten_dict(params, sep="/")
+    trainable = {path: array for path, array in by_path.items() if is_trainable(path)}
+    frozen = {path: array for path, array in by_path.items() if path not in trainable}
+    return traverse_util.unflatten_dict(trainable, sep="/"), traverse_util.unflatten_dict(frozen, sep="/")
+
+
+def merge(trainable: PyTree, frozen: PyTree) -> PyTree:
+    """The inverse of `split`."""
+    return traverse_util.unflatten_dict(traverse_util.flatten_dict(trainable) | traverse_util.flatten_dict(frozen))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Trainer:
-    config: Config
-    steps: int
+    """Makes a training state on a mesh, and compiles the step that updates it."""
+
+    initialise: Callable[[PRNGKeyArray], PyTree]  # gives the parameters
+    augment: Callable[[Batch, Seeds], Batch]  # the task's random change to a batch, such as masking
+    loss: Callable[[PyTree, Batch, Seeds], Scalar]  # summed over the tokens, each times its `batch.weights`
+    optimizer: optax.GradientTransformationExtraArgs
+    learning_rate: Callable[[Array, PyTree], Scalar | None]  # from the step and the optimizer's state, for reports
+    is_trainable: Callable[[str], bool]
     mesh: Mesh
-    masking: Masking | None = None
+    seed: int
+    accumulate: int  # how many microbatches a batch is split into
 
-    @functools.cached_property
-    def optimizer(self) -> optax.GradientTransformation:
-        return make_optimizer(self.config.optimizer, self.config.model, self.steps)
+    def gradients(self, params: PyTree, batch: Batch, step: ArrayLike) -> tuple[Scalar, PyTree]:
+        """The whole batch's loss per scored token, and its gradient for the trainable parameters."""
+        trainable, frozen = split(params, self.is_trainable)
+        batch, seeds = self._prepare(batch, step)
 
-    def _initial_state(self, params: PyTree | None = None) -> TrainState:
-        params = params or initial_params(self.config.model, jax.random.key(self.config.train.seed))
-        return TrainState(params, self.optimizer.init(params))
+        @jax.value_and_grad
+        def loss_and_gradients(trainable: PyTree, batch: Batch, seeds: Seeds) -> Scalar:
+            return self.loss(merge(trainable, frozen), batch, seeds)
 
-    @functools.cached_property
-    def shardings(self) -> TrainState:
-        return jax.tree.map(lambda x: x.sharding, self.abstract_state)
+        if self.accumulate == 1:
+            return loss_and_gradients(trainable, batch, seeds)
 
-    @functools.cached_property
-    def abstract_state(self) -> TrainState:
-        shapes = jax.eval_shape(self._initial_state)
-        shardings = state_shardings(shapes, self.mesh)
-        return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
+        def add_microbatch(total: PyTree, microbatch: tuple[Batch, Seeds]) -> tuple[PyTree, None]:
+            return jax.tree.map(jnp.add, total, loss_and_gradients(trainable, *microbatch)), None
+
+        # A microbatch takes every n-th row, so that it lies on all the devices.
+        microbatches = jax.tree.map(
+            lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), (batch, seeds)
+        )
+        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, trainable)
+        return lax.scan(add_microbatch, zeros, microbatches)[0]
+
+    def _prepare(self, batch: Batch, step: ArrayLike) -> tuple[Batch, Seeds]:
+        """The batch as the loss gets it, with weights that sum to 1, and a dropout seed for each row."""
+        step_seed = fold(jnp.uint32(self.seed), step)
+        seeds = fold(step_seed, jnp.arange(len(batch.labels)))
+        batch = self.augment(batch, fold(seeds, -1))
+        return batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1)), seeds
+
+    def update(self, state: TrainState, batch: Batch, step: Array) -> tuple[TrainState, Metrics]:
+        """One training step."""
+        loss, gradients = self.gradients(state.params, batch, step)
+        gradients = lax.with_sharding_constraint(gradients, self.shardings.trainable)
+
+        def loss_at(trainable: PyTree) -> Scalar:
+            return self.gradients(merge(trainable, state.frozen), batch, step)[0]
+
+        # Optax's names for what a plateau schedule or a line search needs. Other optimizers ignore them.
+        extra = {"value": loss, "grad": gradients, "value_fn": loss_at}
+        updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.trainable, **extra)
+        metrics = Metrics(loss, optax.tree.norm(gradients), self.learning_rate(step, optimizer))
+        return TrainState(optax.apply_updates(state.trainable, updates), state.frozen, optimizer), metrics
+
+    def compile(self, batch: Batch, tuner: Tuner | None = None) -> Update:
+        """`update` for batches of this shape. It consumes the state that it is given.
+
+        Without a tuner, each kernel is the best guess.
+        """
+        by_row = NamedSharding(self.mesh, sharding.ROWS)
+        replicated = NamedSharding(self.mesh, PartitionSpec())
+        abstract_batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_row), batch)
+        abstract_step = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
+        update = jax.jit(self.update, donate_argnums=0, out_shardings=(self.shardings, replicated))
+        trace = functools.partial(update.trace, self.abstract_state, abstract_batch, abstract_step)
+        with jax.set_mesh(self.mesh):
+            traced = tuner.traced(trace) if tuner else trace()
+            return traced.lower().compile(compiler_options())
 
     def initial_state(self, params: PyTree | None = None) -> TrainState:
-        """Born sharded: no device ever holds more than its part."""
+        """The state before the first step, from these parameters or new ones. No device holds more than its part."""
         if params is not None:
             params = sharding.put(params, self.shardings.params)
         return jax.jit(self._initial_state, out_shardings=self.shardings)(params)
 
-    def gradients(self, params: PyTree, batch: Batch, step: ArrayLike) -> tuple[Array, PyTree]:
-        """The loss per scored token of the whole batch, and its gradient."""
-        train = self.config.train
-        seeds = fold(fold(jnp.uint32(train.seed), step), jnp.arange(len(batch.labels)))
-        if self.masking:
-            batch = self.masking(batch, fold(seeds, -1))
-        batch = batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1))
+    def _initial_state(self, params: PyTree | None = None) -> TrainState:
+        if params is None:
+            params = self.initialise(jax.random.key(self.seed))
+        trainable, frozen = split(params, self.is_trainable)
+        return TrainState(trainable, frozen, self.optimizer.init(trainable))
 
-        @jax.value_and_grad
-        def loss(params: PyTree, batch: Batch, seeds: Seeds) -> Array:
-            arguments = *batch, train.label_smoothing, train.rdrop, seeds
-            losses: Any = build(self.config.model).apply({"params": params}, *arguments, method="loss")
-            return losses.objective
+    @functools.cached_property
+    def abstract_state(self) -> TrainState:
+        """The shape, type and sharding of each array of the state."""
+        shapes = jax.eval_shape(self._initial_state)
+        shardings = state_shardings(shapes, self.mesh)
+        return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
 
-        if train.accumulate == 1:
-            return loss(params, batch, seeds)
-        # Every n-th row, so that each microbatch lies on all the devices.
-        micro = jax.tree.map(lambda x: x.reshape(-1, train.accumulate, *x.shape[1:]).swapaxes(0, 1), (batch, seeds))
-        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
-        return lax.scan(lambda total, x: (jax.tree.map(jnp.add, total, loss(params, *x)), None), zeros, micro)[0]
-
-    def _update(self, state: TrainState, batch: Batch, step: Array) -> tuple[TrainState, Metrics]:
-        loss, gradients = self.gradients(state.params, batch, step)
-        gradients = lax.with_sharding_constraint(gradients, self.shardings.params)
-        updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.params)
-        rate = schedule(self.config.optimizer, self.config.model.width, self.steps)(step)
-        metrics = Metrics(loss, optax.tree.norm(gradients), rate)
-        return TrainState(optax.apply_updates(state.params, updates), optimizer), metrics
-
-    def compile(self, batch: Batch, tuner: Tuner | None = None) -> Update:
-        """The update for batches of this shape. It consumes the state that it is given.
-
-        Without a tuner, each kernel is the best guess.
-        """
-        rows, everywhere = NamedSharding(self.mesh, sharding.ROWS), NamedSharding(self.mesh, PartitionSpec())
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), batch)
-        step = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
-        update = jax.jit(self._update, donate_argnums=0, out_shardings=(self.shardings, everywhere))
-        trace = functools.partial(update.trace, self.abstract_state, shapes, step)
-        with jax.set_mesh(self.mesh):
-            traced = tuner.traced(trace) if tuner else trace()
-            return traced.lower().compile(compiler_options())
+    @functools.cached_property
+    def shardings(self) -> TrainState:
+        return jax.tree.map(lambda x: x.sharding, self.abstract_state)

@@ -10,15 +10,14 @@ from jax.sharding import Mesh, NamedSharding
 
 from transformer_jax.config.schema import Config
 from transformer_jax.data.dataset import Batch
-from transformer_jax.data.masking import masking_for
 from transformer_jax.errors import memory_advice
 from transformer_jax.parallel import hosts, sharding
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.timing import median_ms
 from transformer_jax.tools import synthetic
 from transformer_jax.training import costs
-from transformer_jax.training.fit import check_fit
-from transformer_jax.training.loop import MEMORY_ADVICE
+from transformer_jax.training.fit import MEMORY_ADVICE, check_fit
+from transformer_jax.training.parts import Parts, make_trainer, training_task
 from transformer_jax.training.step import Trainer
 from transformer_jax.training.tuning import tuner_for
 
@@ -27,8 +26,8 @@ SCHEDULE_STEPS = 10_000
 
 def trainer_for(config: Config, batch: Batch, mesh: Mesh) -> Trainer:
     check_fit(config, mesh, len(batch.labels), (config.max_length, 0))
-    masking = masking_for(config.model, synthetic.NumberTokenizer(config.model.vocab_size), config.train.mask_rate)
-    return Trainer(config, config.train.steps or SCHEDULE_STEPS, mesh, masking)
+    task = training_task(config, synthetic.NumberTokenizer(config.model.vocab_size))
+    return make_trainer(config, task, config.train.steps or SCHEDULE_STEPS, mesh, Parts())
 
 
 def run(

@@ -1,0 +1,109 @@
+"""`tj.train` and `tj.load`."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from jax.sharding import Mesh
+
+from transformer_jax.config.recipes import ConfigSource, read_draft
+from transformer_jax.config.schema import MeshConfig
+from transformer_jax.errors import InputError
+from transformer_jax.inference.checks import checked_path
+from transformer_jax.inference.model import Model
+from transformer_jax.models import ModuleFactory
+from transformer_jax.parallel.mesh import AXES, make_mesh
+from transformer_jax.storage.model_io import load_model
+from transformer_jax.storage.modules import checked_factory
+from transformer_jax.training.callbacks import Callback
+
+if TYPE_CHECKING:
+    from transformer_jax.training.parts import LossFunction, Optimizer
+
+
+def train(
+    config: ConfigSource,
+    workdir: str | os.PathLike,
+    module: ModuleFactory | None = None,
+    loss: "LossFunction | None" = None,
+    optimizer: "Optimizer | Callable[[int], Optimizer] | None" = None,
+    callbacks: Iterable[Callback] = (),
+    trainable: Callable[[str], bool] | None = None,
+) -> Model:
+    """Trains a model in a run folder, or resumes the run that is there, and returns its finished model.
+
+    Args:
+        config: A recipe's name, the path of a config file, or a ConfigDict.
+        workdir: The run folder.
+        module: A function from the `ModelConfig` to a Linen module, in place of our Transformer.
+        loss: A function `(module, params, batch, seeds)` that gives the mean loss, weighted by `batch.weights`.
+        optimizer: An Optax transformation, or a function from the run's number of steps to one.
+        callbacks: Instances of `Callback`.
+        trainable: A function that is true for the path of each parameter to train, such as "embedding/tokens".
+
+    Raises:
+        TrainingInterrupted: Ctrl-C or SIGTERM stopped the run. It has a checkpoint, and the same call resumes it.
+        InputError: A setting, a file or an argument is wrong, or the folder holds a different run.
+    """
+    from transformer_jax.training import driver, parts  # Orbax and Optax are slow to import
+
+    draft = read_draft(config)
+    workdir = checked_path(workdir, "the run folder")
+    with _root_logger_left_alone():
+        driver.train(draft, workdir, parts.Parts(checked_factory(module), loss, optimizer, trainable), callbacks)
+    return load(workdir, module=module)
+
+
+def load(
+    name: str | os.PathLike,
+    dtype: str = "auto",
+    mesh: Mapping[str, int] | None = None,
+    tune: bool = True,
+    module: ModuleFactory | None = None,
+) -> Model:
+    """Opens a run folder, RUN@STEP, an exported folder, a Hugging Face folder or `hf:NAME`.
+
+    Args:
+        name: The model.
+        dtype: That of the matmuls: "float32", "bfloat16", or "auto" for bfloat16 on accelerators only.
+        mesh: Sizes for training's axes, as in `{"tensor": 4}`, to use all devices. The default is one device.
+        tune: Whether an accelerator's kernels are checked and timed at each new shape of input.
+        module: A function from the `ModelConfig` to a Linen module that the weights fit. A model that was trained with
+            its own module needs it.
+    """
+    devices = None if mesh is None else _mesh_from(mesh)
+    factory = checked_factory(module)
+    with _root_logger_left_alone():
+        saved = load_model(checked_path(name, "the model"), module=factory)
+    try:
+        config = dataclasses.replace(saved.config, dtype=dtype)  # type: ignore[arg-type]
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    return Model(dataclasses.replace(saved, config=config), devices, tune, factory)
+
+
+def _mesh_from(sizes: Mapping[str, int]) -> Mesh:
+    if not isinstance(sizes, Mapping):
+        raise InputError(f'a mesh gives the size of each axis, as {{"tensor": 4}} does, and cannot be {sizes!r}')
+    if wrong := [axis for axis in sizes if axis not in AXES]:
+        raise InputError(f"a mesh has no axis {wrong[0]!r}: its axes are {', '.join(AXES)}")
+    try:
+        axes = MeshConfig(**sizes)
+    except ValueError as error:
+        raise InputError(f"mesh.{error}") from None
+    return make_mesh(**dataclasses.asdict(axes))
+
+
+@contextlib.contextmanager
+def _root_logger_left_alone() -> Iterator[None]:
+    """Orbax logs through absl, which configures a root logger that has no handler. So that one gets a stand-in."""
+    stand_in = logging.NullHandler() if logging.root.handlers else logging.lastResort
+    assert stand_in
+    logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)

@@ -1,0 +1,157 @@
+"""A whole run, from wherever its folder stands to its finished model. `tj.train` and the command both call `train`."""
+
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Iterable
+
+import jax
+
+from transformer_jax.config.draft import ConfigDraft
+from transformer_jax.errors import InputError, memory_advice
+from transformer_jax.parallel import hosts
+from transformer_jax.storage import checkpoints
+from transformer_jax.storage.run import RunFolder
+from transformer_jax.training import finishing, fit, part_checks
+from transformer_jax.training.callbacks import Callback, UserCallbacks
+from transformer_jax.training.job import Job, prepare
+from transformer_jax.training.loop import TrainingLoop
+from transformer_jax.training.parts import Parts, make_trainer
+from transformer_jax.training.status import RunStatus, read_status
+from transformer_jax.training.step import Trainer, TrainState, split
+from transformer_jax.training.tuning import compile_tuned
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    draft: ConfigDraft, workdir: str | os.PathLike, parts: Parts | None = None, callbacks: Iterable[Callback] = ()
+) -> None:
+    """Trains, or goes on training, until the folder holds a finished model. A signal raises TrainingInterrupted."""
+    run = RunFolder(workdir)
+    user_callbacks = UserCallbacks(callbacks, is_active=hosts.is_leader())
+    is_finished = False
+    try:
+        with contextlib.ExitStack() as lock, memory_advice(fit.MEMORY_ADVICE):
+
+            def lock_and_prepare() -> Job:
+                if hosts.is_leader():
+                    lock.enter_context(run.locked())
+                return prepare(draft, run, parts or Parts(), may_begin=hosts.is_leader())
+
+            _complete(hosts.leader_first(lock_and_prepare), run, user_callbacks)
+        is_finished = True
+    finally:
+        if user_callbacks.has_started:
+            user_callbacks.notify(lambda callback: callback.on_end(is_finished))
+    if user_callbacks.failure:
+        raise user_callbacks.failure
+
+
+def _complete(job: Job, run: RunFolder, callbacks: UserCallbacks) -> None:
+    """Does whatever the run still lacks: steps, validations, or only its finished model."""
+    trainer = make_trainer(job.config, job.task, job.steps, job.mesh, job.parts)
+    status = _agreed_status(job, run)
+    finish = status.finish
+    if finish and status.is_finished(job):
+        if status.needs_new_scores():
+            _run_loop(job, run, status, trainer, _restore(trainer, run, status.step), callbacks)
+        hosts.on_leader(lambda: finishing.revise_finished(job, run, finish))
+        return
+    if finish and not status.saved:
+        raise InputError(f"{run.name} holds a finished model but no checkpoint to go on from: use train.init_from")
+
+    state = None
+    if status.saved:
+        state = _restore_last_intact(trainer, run, status.saved)
+        status = _agreed_status(job, run)
+    last_step = status.step if status.has_ended(job) else job.steps
+    finishing.check_average(job, run, status.step, last_step)
+    if status.has_ended(job) and not status.unscored:
+        log.info(f"{run.name} has already trained for {status.step:,} steps.")
+        hosts.on_leader(lambda: run.update(job.description))
+    else:
+        _run_loop(job, run, status, trainer, state, callbacks)
+    hosts.on_leader(lambda: finishing.finish_run(job, run, run.steps()[-1]))
+
+
+def _agreed_status(job: Job, run: RunFolder) -> RunStatus:
+    status = read_status(job, run)
+    view = job.config.train, dict(job.mesh.shape), job.description.module, status
+    hosts.require_same("settings or view of the run folder", view)
+    return status
+
+
+def _run_loop(
+    job: Job, run: RunFolder, status: RunStatus, trainer: Trainer, state: TrainState | None, callbacks: UserCallbacks
+) -> None:
+    """Compiles the step and trains, from a restored `state` or else from the start."""
+    row_lengths = job.data.row_length, job.data.source_length
+    fit.check_fit(job.config, job.mesh, job.rows, row_lengths, resuming=status.step > 0)
+    if job.parts.optimizer is None:
+        part_checks.check_muon(job.config, job.chosen, trainer.abstract_state.trainable)
+    _describe(job, trainer.abstract_state, status.step)
+    fit.check_state_fits(trainer.abstract_state)
+    update = compile_tuned(trainer, job, run)
+    hosts.on_leader(lambda: run.update(job.description))
+    if state is None:
+        state = trainer.initial_state(job.initial_params)
+    TrainingLoop(job, run, status, callbacks).run(update, state)
+
+
+def _restore(trainer: Trainer, run: RunFolder, step: int) -> TrainState:
+    """The state in a checkpoint. If any host cannot read its part, all raise InputError."""
+    abstract = trainer.abstract_state
+    fit.check_state_fits(abstract)
+
+    def read() -> TrainState:
+        params = checkpoints.restore(run.checkpoints, step, "params", like=abstract.params)
+        optimizer = checkpoints.restore(run.checkpoints, step, "optimizer", like=abstract.optimizer)
+        return TrainState(*split(params, trainer.is_trainable), optimizer)
+
+    return hosts.on_all(read)
+
+
+def _restore_last_intact(trainer: Trainer, run: RunFolder, saved: list[int]) -> TrainState:
+    """The state in the last checkpoint that is not damaged. The later ones are set aside."""
+    for step in reversed(saved):
+        try:
+            state = _restore(trainer, run, step)
+        except InputError:
+            if hosts.ask_leader(functools.partial(checkpoints.opens, run.checkpoints, step)):
+                raise  # the files are sound, so the fault lies elsewhere
+        else:
+            hosts.on_leader(functools.partial(_set_aside_after, run, step))
+            return state
+    raise InputError(f"every checkpoint in {run.checkpoints} is damaged, so the run cannot go on")
+
+
+def _set_aside_after(run: RunFolder, intact: int) -> None:
+    for step in run.steps():
+        if step > intact:
+            aside = checkpoints.set_aside(run.checkpoints, step)
+            log.warning(f"The checkpoint of step {step} is damaged, and is now {aside}. Going back to step {intact}.")
+
+
+def _describe(job: Job, state: TrainState, step: int) -> None:
+    model = job.config.model
+    module = job.description.module
+    parameters = f"{sum(x.size for x in jax.tree.leaves(state.params)):,} parameters"
+    if state.frozen:
+        parameters += f" ({sum(x.size for x in jax.tree.leaves(state.trainable)):,} trainable)"
+    devices = f"{job.mesh.size} x {jax.devices()[0].device_kind}"
+    if axes := [f"{axis} {size}" for axis, size in job.mesh.shape.items() if size > 1]:
+        devices += f" ({', '.join(axes)})"
+    if module:
+        log.info(f"Model: {module.name}, {parameters}, on {devices}.")
+    else:
+        log.info(f"Model: {model.kind}, {parameters}, {model.compute_dtype} products, on {devices}.")
+
+    epochs = job.steps * job.rows / len(job.data)
+    plan = f"Training for {job.steps:,} steps of {job.rows} rows ({epochs:.1f} epochs)"
+    if step:
+        plan += f", resuming after step {step:,}"
+    if not job.validator:
+        plan += ", with no validation: data.val is empty"
+    log.info(f"{plan}.")

@@ -1,0 +1,174 @@
+"""Opening a run: a new one is begun in its folder, and a stored one is checked against the command and resumed."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from jax.sharding import Mesh
+from jaxtyping import PyTree
+
+from transformer_jax import files
+from transformer_jax.config.draft import ConfigDraft, flatten
+from transformer_jax.config.schema import Config, MeshConfig
+from transformer_jax.errors import InputError
+from transformer_jax.parallel.mesh import make_mesh
+from transformer_jax.storage import modules, native
+from transformer_jax.storage.model_io import load_model
+from transformer_jax.storage.native import Description, RunRecord
+from transformer_jax.storage.run import RunFolder
+from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tasks import task_class
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.training import resolve, stored_settings
+from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
+from transformer_jax.training.part_checks import check_same_parts, record_parts
+from transformer_jax.training.parts import Parts
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenRun:
+    """What beginning and resuming both give."""
+
+    config: Config
+    description: Description
+    mesh: Mesh
+    corpora: Corpora
+    tokenizer: Tokenizer
+    initial_params: PyTree | None  # those of `train.init_from`, if training starts from them
+
+
+def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Description | None, may_begin: bool) -> OpenRun:
+    """Begins a new run. It takes the place of a `stored` one, which never trained.
+
+    With no config given, that one is restarted with its own settings. A host that may not begin a run expects to find
+    the same one begun by the first host.
+    """
+    restarted = None
+    if stored and not draft.config_given:
+        restarted = stored.run
+        check_same_parts(parts, Config(model=stored.model), stored, run.name)
+        draft = stored_settings.for_restart(draft, stored, run)
+    config, base = resolve.for_new_run(draft, restarted=restarted, module=parts.module)
+    mesh = _make_mesh(config, draft)
+    corpora = open_corpora(config, restarted, draft.chosen)
+    if columns := _columns_in_direction_of_base(config, corpora, base):
+        log.info(f"{config.train.init_from} was trained the other way round, so this run takes data.columns={columns}.")
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, columns=columns))
+        corpora = open_corpora(config, restarted, draft.chosen)
+    if not base or base.decode.split_sentences is not None:  # T5's is None: each call's prefix decides
+        config = with_sentence_splitting(config, corpora.train)
+
+    record = _new_record(draft, config, corpora, restarted)
+    is_begun = bool(stored and stored.run and _identity(stored.run) == _identity(record))
+    if not (is_begun or may_begin):
+        raise InputError(f"the first host's run is not in {run.name}: all need the same folder, text and settings")
+    if base:
+        tokenizer = base.tokenizer.for_new_run()
+    else:
+        if stored and is_begun and not native.altered_tokenizer_files(run.path, stored):
+            tokenizer = native.read_tokenizer(run.path, stored)
+        else:
+            tokenizer = _train_tokenizer(config, corpora)
+        config = _with_vocabulary(config, tokenizer)
+
+    description = Description(
+        model=config.model,
+        decode=config.decode,
+        columns=corpora.train.columns,
+        tokenizer=native.tokenizer_digests(tokenizer),
+        module=modules.record_module(parts.module, config.model),
+        run=dataclasses.replace(record, parts=record_parts(parts, config)),
+    )
+    if may_begin:
+        run.begin(description, tokenizer)
+    return OpenRun(config, description, mesh, corpora, tokenizer, base.params if base else None)
+
+
+def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Description) -> OpenRun:
+    """Opens a run that has trained, if the settings, the text and the parts are still its own. Nothing is written."""
+    record = stored.run
+    assert record
+    config = stored_settings.for_resume(draft, stored, run)
+    check_same_parts(parts, config, stored, run.name)
+    mesh = _make_mesh(config, draft)
+    corpora = _same_corpora(config, draft, run, record)
+    if stored.decode.split_sentences is not None:
+        config = with_sentence_splitting(config, corpora.train)
+    tokenizer = native.read_tokenizer(run.path, stored)
+
+    changeable = {key: value for key, value in flatten(config).items() if key not in stored_settings.FIXED}
+    record = dataclasses.replace(
+        record, settings=record.settings | changeable, absolute_names=record.absolute_names | corpora.absolute_names
+    )
+    description = dataclasses.replace(stored, decode=config.decode, run=record)
+
+    initial_params = None
+    has_weights = run.steps() or run.weights.exists()
+    if config.train.init_from and not has_weights:  # it was killed before its first checkpoint
+        initial_params = load_model(resolve.locate_base(config.train.init_from, record), module=parts.module).params
+    return OpenRun(config, description, mesh, corpora, tokenizer, initial_params)
+
+
+def _columns_in_direction_of_base(config: Config, corpora: Corpora, base: SavedModel | None) -> str | None:
+    """The `data.columns` that turn a table round to the direction of `train.init_from`, unless the user has chosen."""
+    if base is None or config.data.columns:
+        return None
+    return corpora.train.columns_in_direction_of(base.columns)
+
+
+def _new_record(draft: ConfigDraft, config: Config, corpora: Corpora, restarted: RunRecord | None) -> RunRecord:
+    chosen = set(draft.chosen)
+    if restarted:
+        chosen.update(restarted.chosen)
+    absolute_names = dict(corpora.absolute_names)
+    init_from = config.train.init_from
+    if init_from and not init_from.startswith("hf:"):
+        absolute_names["train.init_from"] = str(files.absolute(resolve.locate_base(init_from, restarted)))
+    return RunRecord(flatten(config), draft.recipe, sorted(chosen), corpora.train.fingerprint, absolute_names)
+
+
+def _identity(record: RunRecord) -> tuple[Any, ...]:
+    """What two runs have in common if they can share a tokenizer."""
+    return record.fingerprint, record.legacy, [record.settings.get(key) for key in stored_settings.FIXED]
+
+
+def _train_tokenizer(config: Config, corpora: Corpora) -> Tokenizer:
+    if corpora.val:
+        for _ in corpora.val.read():  # so that a broken one is refused before the long work
+            pass
+    return task_class(config.model.kind).train_tokenizer(corpora.train, config.model.vocab_size)
+
+
+def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
+    try:
+        return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=tokenizer.vocab_size))
+    except ValueError as error:  # a start token beyond the pieces that the corpus supports
+        raise InputError(f"model.{error}") from None
+
+
+def _same_corpora(config: Config, draft: ConfigDraft, run: RunFolder, record: RunRecord) -> Corpora:
+    """The run's corpora. An older format did not name its training text, which may still be the recipe's own."""
+    is_named = record.is_complete or "data.train" in draft.chosen
+    try:
+        corpora = open_corpora(config, record, draft.chosen)
+    except InputError:
+        if is_named or (draft.config_given and config.data.train):
+            raise
+        raise stored_settings.not_stored(run) from None
+    if corpora.train.fingerprint == record.fingerprint:
+        return corpora
+    if is_named:
+        raise stored_settings.different_run(run, "data.train has other text or columns")
+    raise stored_settings.not_stored(run)
+
+
+def _make_mesh(config: Config, draft: ConfigDraft) -> Mesh:
+    """The config's mesh. A stored one gives way to the default where this machine has other devices."""
+    try:
+        return make_mesh(**dataclasses.asdict(config.mesh))
+    except InputError:
+        if draft.config_given or any(key.startswith("mesh.") for key in draft.chosen):
+            raise
+        return make_mesh(**dataclasses.asdict(MeshConfig()))

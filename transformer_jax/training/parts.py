@@ -1,0 +1,133 @@
+"""The parts of a run that a user may bring, and the `Trainer` that is made of them and of a config."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen as nn
+from jax.sharding import Mesh
+from jaxtyping import Array, PyTree
+
+from transformer_jax.config.schema import Config, section_keys
+from transformer_jax.data.batches import Batch
+from transformer_jax.errors import InputError
+from transformer_jax.kernels.dropout import Seeds
+from transformer_jax.models import ModuleFactory, build
+from transformer_jax.storage import modules
+from transformer_jax.tasks import Loss, Task, task_for
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.training.optimizers import make_optimizer
+from transformer_jax.training.schedules import schedule
+from transformer_jax.training.step import Scalar, Trainer
+
+LossFunction = Callable[[nn.Module, PyTree, Batch, Seeds], Loss | Scalar]
+Optimizer = optax.GradientTransformation | optax.MultiSteps
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """The arguments of `tj.train` that replace a part of the run. The defaults leave all to the config."""
+
+    module: ModuleFactory = build
+    loss: LossFunction | None = None
+    optimizer: Optimizer | Callable[[int], Optimizer] | None = None
+    trainable: Callable[[str], bool] | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.loss is None or callable(self.loss)):
+            raise InputError(f"loss must be a function of (module, params, batch, seeds), not {self.loss!r}")
+        if not (self.trainable is None or callable(self.trainable)):
+            raise InputError(f"trainable must be a function of a parameter's path, not {self.trainable!r}")
+
+    def is_trainable(self, path: str) -> bool:
+        return self.trainable is None or bool(self.trainable(path))
+
+    @property
+    def replaced_settings(self) -> dict[str, str]:
+        """The settings that these parts leave with nothing to do, each with the argument that replaces it."""
+        replaced = {}
+        if self.optimizer is not None:
+            replaced |= dict.fromkeys(section_keys("optimizer"), "optimizer")
+        if self.loss is not None:
+            replaced |= dict.fromkeys(("train.label_smoothing", "train.rdrop"), "loss")
+        return replaced
+
+    def optimizer_for(self, steps: int) -> optax.GradientTransformationExtraArgs:
+        """The user's optimizer, for a run of that many steps."""
+        optimizer: Any = self.optimizer
+        if callable(optimizer):
+            optimizer = optimizer(steps)
+        if isinstance(optimizer, optax.MultiSteps):
+            return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise InputError(
+                "optimizer must be an Optax transformation, such as optax.adam(1e-3), or a function from the number "
+                f"of steps to one, not {type(optimizer).__name__}"
+            )
+        return optax.with_extra_args_support(optimizer)
+
+
+def training_task(config: Config, tokenizer: Tokenizer) -> Task:
+    """The config's task, with its settings for the loss and for masking."""
+    train = config.train
+    return task_for(
+        config.model, tokenizer, label_smoothing=train.label_smoothing, rdrop=train.rdrop, mask_rate=train.mask_rate
+    )
+
+
+def make_trainer(config: Config, task: Task, steps: int, mesh: Mesh, parts: Parts) -> Trainer:
+    """The trainer for a run of `steps` steps."""
+    module = parts.module(config.model)
+
+    def loss(params: PyTree, batch: Batch, seeds: Seeds) -> Scalar:
+        if parts.loss is None:
+            return task.loss(module, params, batch, seeds).objective
+        return _weighted_sum(parts.loss, module, params, batch, seeds)
+
+    rate = schedule(config.optimizer, config.model.width, steps)
+
+    def learning_rate(step: Array, optimizer_state: PyTree) -> Scalar | None:
+        return rate(step) if parts.optimizer is None else _injected_learning_rate(optimizer_state)
+
+    if parts.optimizer is None:
+        optimizer = make_optimizer(config.optimizer, rate, config.model.compute_dtype)
+    else:
+        optimizer = parts.optimizer_for(steps)
+    return Trainer(
+        initialise=functools.partial(modules.initial_params, parts.module, config.model),
+        augment=task.augment,
+        loss=loss,
+        optimizer=optax.with_extra_args_support(optimizer),
+        learning_rate=learning_rate,
+        is_trainable=parts.is_trainable,
+        mesh=mesh,
+        seed=config.train.seed,
+        accumulate=config.train.accumulate,
+    )
+
+
+def _weighted_sum(mean_loss: LossFunction, module: nn.Module, params: PyTree, batch: Batch, seeds: Seeds) -> Scalar:
+    """A microbatch's part of the whole batch's loss, from a user's loss, which expects weights that sum to 1."""
+    share = batch.weights.sum()
+    # A microbatch with nothing to score counts for nothing, but must not make the user's loss divide by zero.
+    weights = jnp.where(share > 0, batch.weights, 1)
+    result = mean_loss(module, params, batch._replace(weights=weights / weights.sum()), seeds)
+    mean = result.objective if isinstance(result, Loss) else result
+    if getattr(mean, "shape", None) != ():
+        found = f"an array of the shape {mean.shape}" if hasattr(mean, "shape") else type(mean).__name__
+        raise InputError(f"loss must return one number, the mean weighted by batch.weights, not {found}")
+    return share * mean
+
+
+def _injected_learning_rate(optimizer_state: PyTree) -> Scalar | None:
+    """The rate that `optax.inject_hyperparams` has just used, if the state holds exactly one."""
+    rates = [
+        value
+        for path, value in jax.tree.leaves_with_path(optimizer_state)
+        if jax.tree_util.keystr(path).endswith(".hyperparams['learning_rate']")
+    ]
+    return rates[0] if len(rates) == 1 and rates[0].ndim == 0 else None

@@ -1,0 +1,67 @@
+"""Reading each step's metrics and speed without making the devices wait."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Iterator
+from concurrent import futures
+from typing import NamedTuple
+
+import jax
+
+from transformer_jax.training.step import Metrics
+
+
+class FinishedStep(NamedTuple):
+    step: int
+    metrics: dict[str, float]
+    finished_at: float  # by `time.perf_counter`
+
+
+class StepQueue:
+    """The steps that were sent to the devices and are not yet reported.
+
+    The loop reads a step late, and at times two at once. So a thread waits for each step and notes when it finishes.
+    """
+
+    def __init__(self) -> None:
+        self._thread = futures.ThreadPoolExecutor(1)
+        self._pending: collections.deque[futures.Future[FinishedStep]] = collections.deque()
+
+    def put(self, step: int, metrics: Metrics) -> None:
+        self._pending.append(self._thread.submit(_wait_for, step, metrics))
+
+    def take(self, leave: int) -> Iterator[FinishedStep]:
+        """Waits for all but the last `leave` steps, oldest first."""
+        while len(self._pending) > leave:
+            yield self._pending.popleft().result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+
+def _wait_for(step: int, metrics: Metrics) -> FinishedStep:
+    on_host = jax.device_get(metrics)._asdict()
+    numbers = {name: float(value) for name, value in on_host.items() if value is not None}
+    return FinishedStep(step, numbers, time.perf_counter())
+
+
+class Speedometer:
+    """Measures steps per second since the last `restart`."""
+
+    def __init__(self) -> None:
+        self.restart(0, time.perf_counter())
+
+    def restart(self, step: int, at: float) -> None:
+        self._step = step
+        self._time = at
+
+    def steps_per_second(self, finished: FinishedStep) -> float:
+        return (finished.step - self._step) / (finished.finished_at - self._time)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The time inside does not count. No step may be under way."""
+        began = time.perf_counter()
+        yield
+        self._time += time.perf_counter() - began

@@ -1,0 +1,98 @@
+"""Stopping a run early, with every host at the same step."""
+
+import contextlib
+import signal
+import threading
+import types
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from transformer_jax.errors import InputError
+from transformer_jax.parallel import hosts
+
+FAILED = 255  # a reason to stop, above every signal's number
+
+
+class TrainingInterrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM stopped `tj.train` after it had saved a checkpoint. The same call goes on from there.
+
+    `signal` is the signal's number, and `step` is that of the checkpoint.
+    """
+
+    def __init__(self, signal: int, step: int) -> None:
+        super().__init__(signal, step)
+        self.signal = signal
+        self.step = step
+
+    def __str__(self) -> str:
+        return f"{signal.Signals(self.signal).name} stopped training at step {self.step}, with a checkpoint"
+
+
+class StopRequest:
+    """A signal or a failure on any host, which all of them notice at the same step."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._reason = 0  # this host's: a signal's number, or FAILED
+        self._failure: Exception | None = None
+        self._agreed_reason: jax.Array | int = 0
+        self._one_per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        self._maximum = jax.jit(lambda x: x.max(), out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Inside, SIGTERM and Ctrl-C ask for a stop. Only Python's main thread can receive them."""
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGTERM, signal.SIGINT) if is_main_thread else ()
+        # A handler that was set outside Python is None, and could not be put back.
+        previous = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
+
+        def on_signal(number: int, frame: types.FrameType | None) -> None:
+            is_second_ctrl_c = self._reason == number == signal.SIGINT
+            if is_second_ctrl_c and callable(interrupt := previous[signal.SIGINT]):
+                interrupt(number, frame)
+            if not self._failure:
+                self._reason = number
+
+        try:
+            for number in previous:
+                signal.signal(number, on_signal)
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def fail(self, error: Exception) -> None:
+        """Asks for a stop, after which `wait` raises this error."""
+        self._failure = self._failure or error
+        self._reason = FAILED
+
+    @contextlib.contextmanager
+    def on_failure(self) -> Iterator[None]:
+        """Guards work that one host does alone. Raising at once would leave the other hosts waiting."""
+        try:
+            yield
+        except (InputError, OSError) as error:
+            if jax.process_count() == 1:
+                raise
+            self.fail(error)
+
+    def poll(self) -> bool:
+        """Whether to stop. Across hosts the answer comes one call late, so that no step waits for it."""
+        if jax.process_count() == 1:
+            return bool(self._reason)
+        answer = bool(self._agreed_reason)
+        reason = np.array([self._reason], np.int32)
+        devices = self._one_per_device.num_devices
+        reasons = jax.make_array_from_callback((devices,), self._one_per_device, lambda _: reason)
+        self._agreed_reason = self._maximum(reasons)
+        return answer
+
+    def wait(self) -> int:
+        """The number of the signal that any host has received, or 0. If a host has failed, it raises on all."""
+        reason = hosts.maximum(self._reason)
+        if reason == FAILED:
+            raise self._failure or InputError("the first host stopped with an error")
+        return reason
