@@ -102,9 +102,9 @@ def test_packing_fills_the_target(mean, sigma, ratio):
     rng = np.random.default_rng(0)
     sizes = np.minimum(rng.lognormal(np.log(mean), sigma, 20_000), 250).astype(int) + 1
     sources = (sizes * ratio * rng.lognormal(0, 0.15, len(sizes))).astype(int) + 1
-    width, source_width = packing.row_widths(sizes, sources)
-    rows = len(packing.pack_whole(sizes, sources, width, source_width).row_starts) - 1
-    assert sizes.sum() / (rows * width) > 0.95 and sources.sum() / (rows * source_width) > 0.7
+    length, source_length = packing.row_lengths(sizes, sources)
+    rows = len(packing.pack_whole(sizes, sources, length, source_length).row_starts) - 1
+    assert sizes.sum() / (rows * length) > 0.95 and sources.sum() / (rows * source_length) > 0.7
 
 
 def test_dropping_a_pair_shifts_no_other(tmp_path):

@@ -31,12 +31,12 @@ class PackedCorpus:
 
     @property
     def row_length(self) -> int:
-        return self.packing.width
+        return self.packing.row_length
 
     @property
     def source_length(self) -> int:
         """The length of a row of sources, or 0 if there are none."""
-        return self.packing.source_width
+        return self.packing.source_length
 
     @property
     def fill(self) -> float:
@@ -78,9 +78,12 @@ class PackedRows:
     def is_scored(self, shift: int = 0) -> Bool[np.ndarray, "rows length"]:
         """Which of `tokens(shift)` lie in their example's target, and in none of its gaps."""
         layout = self._layout
-        indices = layout.store_indices(self._offsets + self._skips + shift)
-        in_target = indices >= np.repeat(self._offsets + self._context_lengths, layout.sizes)
-        return layout.place(in_target & ~self._corpus.store.is_in_gap(indices)) != 0
+        store = self._corpus.store
+        first_scored = self._context_lengths - self._skips - shift
+        is_scored = layout.positions >= np.repeat(first_scored, layout.sizes)
+        if len(store.gaps):
+            is_scored &= ~store.is_in_gap(layout.store_indices(self._offsets + self._skips + shift))
+        return layout.place(is_scored) != 0
 
     def targets(self) -> Tokens:
         """Each example's target alone."""

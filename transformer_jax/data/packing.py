@@ -1,4 +1,11 @@
-"""Which examples share a row. This works on lengths alone, and once per corpus."""
+"""Packing: which examples share a row, so that little of a batch is padding.
+
+It works on lengths alone, and once for a corpus. There are three ways to do it:
+
+    pack_whole      pairs, which are never cut
+    pack_running    documents for training, end to end across rows
+    pack_windows    documents for evaluation, each cut in the same places whatever its neighbours
+"""
 
 import itertools
 from typing import NamedTuple
@@ -6,118 +13,137 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-Sizes = Int[np.ndarray, " examples"]
+Sizes = Int[np.ndarray, " examples"]  # the positions that each example takes in a row
 
-WINDOW = 2**17  # examples packed together; it bounds memory
-TRIAL = 2**14  # examples packed to choose the widths
-CANDIDATES = 8  # examples of the right length to try for the end of a row
+GROUP_EXAMPLES = 2**17  # are packed at a time, which bounds memory
+TRIAL_EXAMPLES = 2**14  # are packed on trial, to choose the length of a row of sources
+CANDIDATES = 8  # examples of one size that are tried for the end of a row
 
 
 class Packing(NamedTuple):
-    """Row r holds the pieces row_starts[r] to row_starts[r + 1]. A piece is `size` slots of an example from `skip`."""
+    """A packing is a list of segments, divided into rows. A segment is an example or a stretch of one."""
 
-    example: Int[np.ndarray, " pieces"]
-    skip: Int[np.ndarray, " pieces"]
-    size: Int[np.ndarray, " pieces"]
-    row_starts: Int[np.ndarray, " rows+1"]
-    width: int
-    source_width: int
-
-
-def _round_width(width: float) -> int:
-    """Wide rows are for the kernels, whose tiles have 64 rows. Narrow ones are for CPUs, which pay for every slot."""
-    multiple = 64 if width > 256 else 16
-    return int(-(-width // multiple) * multiple)
+    example: Int[np.ndarray, " segments"]  # which example each segment is from
+    skip: Int[np.ndarray, " segments"]  # how many of that example's tokens come before it
+    size: Int[np.ndarray, " segments"]  # how many positions it takes
+    row_starts: Int[np.ndarray, " rows+1"]  # row r holds the segments from row_starts[r] up to row_starts[r + 1]
+    row_length: int
+    source_length: int  # of a row of sources, or 0 if there are none
 
 
-def row_widths(sizes: Sizes, source_sizes: Sizes) -> tuple[int, int]:
-    """Rows that hold the longest example and a few usual ones, with the narrowest source that lets the target fill."""
-    width = _round_width(max(sizes.max(), 4 * sizes.mean()))
-    even = _round_width(max(source_sizes.max(), width * source_sizes.sum() / sizes.sum()))
-    trial = slice(None, None, -(-len(sizes) // TRIAL))
-    source_widths = [_round_width(even + extra) for extra in (0, 16, even // 4)]
-    rows = [len(_fill_rows(sizes[trial].tolist(), source_sizes[trial].tolist(), width, w)) for w in source_widths]
-    return width, next(w for w, count in zip(source_widths, rows, strict=True) if count <= 1.02 * min(rows))
+def row_lengths(sizes: Sizes, source_sizes: Sizes) -> tuple[int, int]:
+    """The length of a row, and of a row of sources.
+
+    A row holds the longest example, or four usual ones. A row of sources is the shortest that lets the row fill up.
+    """
+    row_length = _round_length(max(sizes.max(), 4 * sizes.mean()))
+    proportional = _round_length(max(source_sizes.max(), row_length * source_sizes.sum() / sizes.sum()))
+    candidates = [_round_length(proportional + extra) for extra in (0, 16, proportional // 4)]
+
+    stride = -(-len(sizes) // TRIAL_EXAMPLES)
+    trial_sizes = sizes[::stride].tolist()
+    trial_source_sizes = source_sizes[::stride].tolist()
+    row_counts = [len(_fill_rows(trial_sizes, trial_source_sizes, row_length, length)) for length in candidates]
+    good_enough = 1.02 * min(row_counts)
+    source_length = next(length for length, count in zip(candidates, row_counts, strict=True) if count <= good_enough)
+    return row_length, source_length
 
 
-def pack_whole(sizes: Sizes, source_sizes: Sizes, width: int, source_width: int) -> Packing:
+def _round_length(length: float) -> int:
+    """Long rows are for the kernels, whose tiles have 64 tokens. Short ones are for CPUs, which pay for padding."""
+    multiple = 64 if length > 256 else 16
+    return int(-(-length // multiple) * multiple)
+
+
+def pack_whole(sizes: Sizes, source_sizes: Sizes, row_length: int, source_length: int) -> Packing:
     """Shuffles the examples into rows without cutting any."""
     order = np.random.default_rng(0).permutation(len(sizes))
-    examples, counts = [], []
-    for window in np.array_split(order, -(-len(order) // WINDOW)):
-        rows = _fill_rows(sizes[window].tolist(), source_sizes[window].tolist(), width, source_width)
-        examples.append(window[list(itertools.chain.from_iterable(rows))].astype(np.int32))
+    examples = []
+    counts = []  # of the examples in each row
+    for group in np.array_split(order, -(-len(order) // GROUP_EXAMPLES)):
+        rows = _fill_rows(sizes[group].tolist(), source_sizes[group].tolist(), row_length, source_length)
+        examples.append(group[list(itertools.chain.from_iterable(rows))].astype(np.int32))
         counts.append(np.fromiter(map(len, rows), np.int64))
     example = np.concatenate(examples)
-    return Packing(
-        example, np.zeros_like(example), sizes[example], np.r_[0, np.concatenate(counts).cumsum()], width, source_width
-    )
+    row_starts = np.concatenate([[0], *counts]).cumsum()
+    return Packing(example, np.zeros_like(example), sizes[example], row_starts, row_length, source_length)
 
 
-def _fill_rows(sizes: list[int], source_sizes: list[int], width: int, source_width: int) -> list[list[int]]:
-    """Starts a row with the longest example left, adds random ones, and ends it with the closest fit."""
-    free = [True] * len(sizes)
-    by_size: list[list[int]] = [[] for _ in range(width + 1)]
-    for i, size in enumerate(sizes):
-        by_size[size].append(i)
-    usual = sorted(sizes)[len(sizes) // 4]
+def _fill_rows(sizes: list[int], source_sizes: list[int], row_length: int, source_length: int) -> list[list[int]]:
+    """The examples of each row. A row starts with the longest left, goes on in order, and ends with the best fit."""
+    count = len(sizes)
+    is_free = [True] * count
+    by_size: list[list[int]] = [[] for _ in range(row_length + 1)]
+    for example, size in enumerate(sizes):
+        by_size[size].append(example)
+    short_size = sorted(sizes)[count // 4]
 
-    def closest(room: int, source_room: int) -> int | None:
+    def closest_fit(room: int, source_room: int) -> int | None:
         for stack in by_size[room:0:-1]:
-            while stack and not free[stack[-1]]:
+            while stack and not is_free[stack[-1]]:
                 stack.pop()
-            for i in stack[: -CANDIDATES - 1 : -1]:
-                if free[i] and source_sizes[i] <= source_room:
-                    return i
+            for example in stack[: -CANDIDATES - 1 : -1]:
+                if is_free[example] and source_sizes[example] <= source_room:
+                    return example
         return None
 
-    rows, cursor = [], 0
-    for first in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
-        if not free[first]:
+    rows = []
+    next_free = 0
+    for longest in sorted(range(count), key=sizes.__getitem__, reverse=True):
+        if not is_free[longest]:
             continue
-        row, room, source_room = [], width, source_width
-        chosen: int | None = first
+        row = []
+        room = row_length
+        source_room = source_length
+        chosen: int | None = longest
         while chosen is not None:
             row.append(chosen)
-            free[chosen] = False
-            room, source_room = room - sizes[chosen], source_room - source_sizes[chosen]
-            while cursor < len(sizes) and not free[cursor]:
-                cursor += 1
-            leaves_room = cursor < len(sizes) and sizes[cursor] + usual <= room and source_sizes[cursor] <= source_room
-            chosen = cursor if leaves_room else closest(room, source_room)
+            is_free[chosen] = False
+            room -= sizes[chosen]
+            source_room -= source_sizes[chosen]
+            while next_free < count and not is_free[next_free]:
+                next_free += 1
+            # The next in order is taken only if it leaves room for a short one to end the row.
+            if next_free < count and sizes[next_free] + short_size <= room and source_sizes[next_free] <= source_room:
+                chosen = next_free
+            else:
+                chosen = closest_fit(room, source_room)
         rows.append(row)
     return rows
 
 
-def pack_running(sizes: Sizes, width: int, overhead: int) -> Packing:
+def pack_running(sizes: Sizes, row_length: int, overhead: int) -> Packing:
     """Shuffles documents and lays them end to end. One that passes a row's end goes on in the next.
 
-    Each piece takes `overhead` slots more than its text.
+    Each segment takes `overhead` positions more than its text.
     """
-    pieces: list[int] = []
-    row_starts, room = [0], width
+    segments: list[int] = []  # example, skip and size of each in turn: a flat list takes far less memory than tuples
+    row_starts = [0]
+    room = row_length
     for example in np.random.default_rng(0).permutation(len(sizes)).tolist():
-        skip, total = 0, int(sizes[example])
+        total = int(sizes[example])
+        skip = 0
         while skip < total:
             if room <= overhead:
-                row_starts.append(len(pieces) // 3)
-                room = width
+                row_starts.append(len(segments) // 3)
+                room = row_length
             size = min(total - skip, room - overhead)
-            pieces += example, skip, size + overhead
-            skip, room = skip + size, room - size - overhead
-    example_ids, skips, piece_sizes = np.array(pieces, np.int32).reshape(-1, 3).T
-    return Packing(example_ids, skips, piece_sizes, np.array([*row_starts, len(skips)]), width, 0)
+            segments += example, skip, size + overhead
+            skip += size
+            room -= size + overhead
+    examples, skips, segment_sizes = np.array(segments, np.int32).reshape(-1, 3).T
+    return Packing(examples, skips, segment_sizes, np.array([*row_starts, len(skips)]), row_length, 0)
 
 
-def pack_windows(sizes: Sizes, width: int, overhead: int) -> Packing:
+def pack_windows(sizes: Sizes, window: int, overhead: int) -> Packing:
     """Cuts each document into windows from its own start, so that its score does not depend on its neighbours."""
-    step = width - overhead
+    step = window - overhead
     counts = -(-sizes // step)
     example = np.repeat(np.arange(len(sizes)), counts)
     skip = ramps(counts) * step
     size = np.minimum(sizes[example] - skip, step) + overhead
-    packed = pack_whole(size, np.zeros_like(size), min(width, _round_width(size.max())), 0)
-    return packed._replace(example=example[packed.example], skip=skip[packed.example])
+    windows = pack_whole(size, np.zeros_like(size), min(window, _round_length(size.max())), 0)
+    return windows._replace(example=example[windows.example], skip=skip[windows.example])
 
 
 def ramps(counts: Int[np.ndarray, " n"]) -> Int[np.ndarray, " total"]:

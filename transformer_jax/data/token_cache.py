@@ -62,8 +62,8 @@ def _write_index(path: epath.Path, store: TokenStore, packing: Packing) -> None:
             skip=packing.skip,
             size=packing.size,
             row_starts=packing.row_starts,
-            width=packing.width,
-            source_width=packing.source_width,
+            width=packing.row_length,
+            source_width=packing.source_length,
         )
 
 
@@ -81,8 +81,8 @@ def _read(tokens_path: epath.Path, index_path: epath.Path, dtype: np.dtype) -> t
                 skip=index["skip"],
                 size=index["size"],
                 row_starts=index["row_starts"],
-                width=index["width"].item(),
-                source_width=index["source_width"].item(),
+                row_length=index["width"].item(),
+                source_length=index["source_width"].item(),
             )
             return store, packing
     except Exception as error:  # the readers of zip and NumPy files share no narrower one

@@ -53,7 +53,7 @@ class LanguageModel(Task):
         sizes = store.lengths.sum(axis=1, dtype=np.int32) - 1  # an example's last token is only a label
         if store.summary.paired:
             no_sources = np.zeros_like(sizes)
-            return packing.pack_whole(sizes, no_sources, *packing.row_widths(sizes, no_sources))
+            return packing.pack_whole(sizes, no_sources, *packing.row_lengths(sizes, no_sources))
         pack_documents = packing.pack_running if training else packing.pack_windows
         return pack_documents(sizes, window, overhead=0)
 

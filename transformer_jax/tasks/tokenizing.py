@@ -62,7 +62,8 @@ def write_tokens(
                     parts += encoded.context, encoded.target
                     text_bytes += encoded.text_bytes
                     target_start = tokens + len(encoded.context)
-                    gaps += [(target_start + start, target_start + stop) for start, stop in encoded.gaps]
+                    for start, stop in encoded.gaps:
+                        gaps.append((target_start + start, target_start + stop))
                     tokens = target_start + len(encoded.target)
                 elif keep_all:
                     raise InputError(f"{example.where}: longer than the {max_length} tokens that the model takes")

@@ -107,7 +107,7 @@ class Translation(Task):
 
     def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
         sources, targets = store.lengths.T
-        return packing.pack_whole(targets, sources, *packing.row_widths(targets, sources))
+        return packing.pack_whole(targets, sources, *packing.row_lengths(targets, sources))
 
     def batch(self, rows: PackedRows) -> Batch:
         source, source_segment_ids = rows.sources()
