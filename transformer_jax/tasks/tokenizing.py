@@ -1,9 +1,10 @@
 """Turning a whole corpus into tokens, and accounting for what is lost on the way."""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 
@@ -19,7 +20,8 @@ EXAMPLE_CHARACTERS = 32  # what an example costs beside its text, so that a bloc
 CORES = min(os.cpu_count() or 1, 16)  # a block has at least a text for each
 
 
-class Encoded(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Encoded:
     """An encoded example is a context, which the model is given, and then a target, on which it is scored."""
 
     context: list[int]
@@ -53,7 +55,7 @@ def write_tokens(
     examples = empty = too_long = text_bytes = tokens = 0
     with progress_bar("Tokenising", None) as update:
         for block in _blocks(corpus.read()):
-            paired = not _is_document(block[0])
+            paired = len(block[0].texts) > 1
             parts: list[list[int]] = []
             for example, encoded in zip(block, encode(block, tallies), strict=True):
                 if encoded.is_empty and not keep_all:
@@ -89,15 +91,12 @@ def write_tokens(
     return StoreIndex(np.concatenate(lengths), summary, np.array(gaps, np.int64).reshape(-1, 2))
 
 
-def _is_document(example: Example) -> bool:
-    return len(example.texts) == 1
-
-
 def _blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
     block: list[Example] = []
     characters = 0
     for example in examples:
-        if block and _is_document(example) != _is_document(block[0]):
+        is_document = len(example.texts) == 1
+        if block and is_document != (len(block[0].texts) == 1):
             raise InputError(f"{example.where}: a corpus cannot mix documents and pairs")
         if characters > BLOCK_CHARACTERS and len(block) >= CORES:
             yield block
