@@ -35,7 +35,7 @@ PerToken = Float[Array, "shards passes tokens"]
 Logits = Float[Array, "shards passes tokens padded_vocab"]
 
 
-class Losses(NamedTuple):
+class Loss(NamedTuple):
     """The loss of a batch, in float32. All three can be differentiated, and what is not used is not computed."""
 
     objective: Float[Array, ""]  # what training minimises: the weighted sum over tokens, with smoothing and R-Drop
@@ -52,7 +52,7 @@ def cross_entropy(
     smoothing: float = 0.0,
     rdrop: float = 0.0,
     row_kernels: bool = False,
-) -> Losses:
+) -> Loss:
     """The loss of the logits `features @ table.T + bias`.
 
     With two passes under different dropout, it is their mean plus R-Drop's `rdrop / 4 * (KL(p, q) + KL(q, p))`.
@@ -239,7 +239,7 @@ class _Gradients(NamedTuple):
 
 def _sweep(
     features: Array, table: Array, bias: Array | None, labels: Array, weights: Array, options: _Options
-) -> tuple[Losses, _Gradients]:
+) -> tuple[Loss, _Gradients]:
     """The losses and their gradients, made while each chunk's logits are at hand. XLA drops what nobody asks for."""
     batch, passes, length, width = features.shape
     vocab = len(table)
@@ -286,7 +286,7 @@ def _sweep(
         features=chunking.join(d_features),
         table=sums.d_table.T[:vocab].astype(table.dtype),
     )
-    return Losses(sums.objective, sums.log_loss, -chunking.join_tokens(log_losses)), gradients
+    return Loss(sums.objective, sums.log_loss, -chunking.join_tokens(log_losses)), gradients
 
 
 # Differentiation.
@@ -295,13 +295,13 @@ def _sweep(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def _cross_entropy(
     features: Array, table: Array, bias: Array | None, labels: Array, weights: Array, options: _Options
-) -> Losses:
+) -> Loss:
     """Where no gradient is taken, the Pallas kernel would only waste work on one."""
     losses, _ = _sweep(features, table, bias, labels, weights, options._replace(placement=None))
     return losses
 
 
-def _forward(*arguments: Any) -> tuple[Losses, Any]:
+def _forward(*arguments: Any) -> tuple[Loss, Any]:
     *primals, options = arguments
     arrays = custom_vjp_primal_tree_values(primals)
     features, table, bias, labels, weights = arrays
@@ -310,7 +310,7 @@ def _forward(*arguments: Any) -> tuple[Losses, Any]:
     return losses, (gradients if weights_vary else gradients._replace(weights=None), arrays)
 
 
-def _backward(options: _Options, saved: Any, cotangent: Losses) -> tuple:
+def _backward(options: _Options, saved: Any, cotangent: Loss) -> tuple:
     """The objective's gradients need only scaling. Those of the log-probabilities take a second sweep."""
     gradients, arrays = saved
     terms = []
@@ -327,7 +327,7 @@ def _backward(options: _Options, saved: Any, cotangent: Losses) -> tuple:
     return total.features, total.table, total.bias, None, total.weights
 
 
-def _log_prob_gradients(arrays: Any, cotangent: Losses, options: _Options) -> _Gradients:
+def _log_prob_gradients(arrays: Any, cotangent: Loss, options: _Options) -> _Gradients:
     """`log_loss` and `log_probs` together are a plain cross-entropy, in which their cotangents weigh the tokens."""
     features, table, bias, labels, weights = arrays
     d_log_loss = cotangent.log_loss if _is_used(cotangent.log_loss) else 0.0

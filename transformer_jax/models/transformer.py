@@ -8,7 +8,7 @@ from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.kernels.dropout import Seeds, fold, fold_optional
-from transformer_jax.kernels.loss import Losses, cross_entropy
+from transformer_jax.kernels.loss import Loss, cross_entropy
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.dropout import seeds_for_call
 from transformer_jax.layers.kv_cache import KVCache
@@ -75,7 +75,7 @@ class Transformer(nn.Module):
         smoothing: float = 0.0,
         rdrop: float = 0.0,
         dropout_seeds: Seeds | None = None,
-    ) -> Losses:
+    ) -> Loss:
         """The summed loss of `hidden(**inputs)`. With `rdrop`, every row runs twice under different dropout."""
         if rdrop:
             inputs = {name: jnp.repeat(x, 2, axis=0) for name, x in inputs.items()}

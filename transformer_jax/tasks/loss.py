@@ -10,8 +10,7 @@ from jaxtyping import Array, Float, PyTree
 from transformer_jax.data.batches import Batch
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds, fold
-from transformer_jax.kernels.loss import Losses as Loss
-from transformer_jax.kernels.loss import cross_entropy
+from transformer_jax.kernels.loss import Loss, cross_entropy
 from transformer_jax.models.interface import OutputLayer, forward
 from transformer_jax.tasks.label_smoothing import smoothed_cross_entropy
 

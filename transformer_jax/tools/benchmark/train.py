@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from transformer_jax.config.schema import Config
-from transformer_jax.data.dataset import Batch
+from transformer_jax.data.batches import Batch
 from transformer_jax.errors import memory_advice
 from transformer_jax.parallel import hosts, sharding
 from transformer_jax.parallel.mesh import make_mesh
