@@ -33,12 +33,11 @@ def main(folder, source, target, pairs):
         job = prepare(draft, RunFolder(folder), Parts())
         print(f"{attempt}: {time.perf_counter() - began:.1f} s, peak memory {peak_memory() >> 20:,} MiB")
 
-    dataset = job.data
     began = time.perf_counter()
     batches = sum(1 for _ in device_batches(job.batches, range(1, STEPS + 1), make_mesh()))
-    tokens = batches * job.rows * dataset.store.lengths.sum() / len(dataset)
+    tokens = batches * job.rows * job.data.store.lengths.sum() / len(job.data)
     print(f"streaming: {tokens / (time.perf_counter() - began) / 1e6:.1f} M source and target tokens/s")
-    print(f"target slots filled: {dataset.fill:.1%}")
+    print(f"target slots filled: {job.data.fill:.1%}")
 
 
 if __name__ == "__main__":
