@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -85,6 +86,12 @@ def start(*arguments, devices=1, launcher=(), **options):
         env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"} | options,
     )
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def finish(process, status=0):

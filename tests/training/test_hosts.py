@@ -5,14 +5,23 @@ import os
 import random
 import shutil
 import signal
-import socket
 import subprocess
 import time
 
 import numpy as np
 import pytest
 
-from tests.support import MICRO, assert_same_weights, finish, kept_steps, metrics, start, train_arguments, write_foreign
+from tests.support import (
+    MICRO,
+    assert_same_weights,
+    finish,
+    free_port,
+    kept_steps,
+    metrics,
+    start,
+    train_arguments,
+    write_foreign,
+)
 from transformer_jax.parallel import hosts
 from transformer_jax.storage.run import RunFolder
 
@@ -32,12 +41,6 @@ def wait_until(condition, *processes):
             assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.005)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @pytest.fixture

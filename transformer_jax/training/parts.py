@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,9 @@ class Parts:
     def optimizer_for(self, steps: int) -> optax.GradientTransformationExtraArgs:
         """The user's optimizer, for a run of that many steps."""
         optimizer: Any = self.optimizer
+        if getattr(optimizer, "__module__", "").startswith("optax.") and inspect.isfunction(optimizer):
+            # It would take the number of steps for its learning rate.
+            raise InputError(f"optimizer is optax.{optimizer.__name__} itself: call it, with a learning rate")
         if callable(optimizer):
             optimizer = optimizer(steps)
         if isinstance(optimizer, optax.MultiSteps):
