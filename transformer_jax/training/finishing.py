@@ -115,7 +115,7 @@ def _training_loss_title(job: Job) -> str:
 def _warn_if_worse_than_chance(job: Job, run: RunFolder, last_step: int) -> None:
     """Guessing evenly has the loss log(vocabulary size), with or without label smoothing."""
     chance = math.log(job.config.model.vocab_size)
-    final = {}
+    final: dict[str, float] = {}
     for record in run.read_metrics(last_step):
         if record["step"] == last_step:
             final |= record

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ from transformer_jax.training.schedules import schedule
 from transformer_jax.training.step import Scalar, Trainer
 
 LossFunction = Callable[[nn.Module, PyTree, Batch, Seeds], Loss | Scalar]
-Optimizer = optax.GradientTransformation | optax.MultiSteps
+Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Parts:
     @property
     def replaced_settings(self) -> dict[str, str]:
         """The settings that these parts leave with nothing to do, each with the argument that replaces it."""
-        replaced = {}
+        replaced: dict[str, str] = {}
         if self.optimizer is not None:
             replaced |= dict.fromkeys(section_keys("optimizer"), "optimizer")
         if self.loss is not None:
@@ -60,7 +60,7 @@ class Parts:
     def optimizer_for(self, steps: int) -> optax.GradientTransformationExtraArgs:
         """The user's optimizer, for a run of that many steps."""
         optimizer: Any = self.optimizer
-        if getattr(optimizer, "__module__", "").startswith("optax.") and inspect.isfunction(optimizer):
+        if inspect.isfunction(optimizer) and str(optimizer.__module__).startswith("optax."):
             # It would take the number of steps for its learning rate.
             raise InputError(f"optimizer is optax.{optimizer.__name__} itself: call it, with a learning rate")
         if callable(optimizer):
