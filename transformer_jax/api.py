@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
+import jax
 from jax.sharding import Mesh
 
 from transformer_jax.config.recipes import ConfigSource, read_draft
@@ -52,7 +53,7 @@ def train(
 
     draft = read_draft(config)
     workdir = checked_path(workdir, "the run folder")
-    with _root_logger_left_alone():
+    with _root_logger_left_alone(), jax.set_mesh(None):  # the run has its own mesh, whatever the caller has set
         driver.train(draft, workdir, parts.Parts(checked_factory(module), loss, optimizer, trainable), callbacks)
     return load(workdir, module=module)
 

@@ -307,9 +307,10 @@ def test_damage_is_still_called_damage(own, tmp_path):
 
 
 @slow
-def test_it_trains_in_a_thread_and_inside_a_notebooks_event_loop(own, corpus, tmp_path):
+def test_it_trains_in_a_thread_and_inside_a_notebooks_event_loop_and_mesh(own, corpus, tmp_path):
     async def cell():
-        return tj.train(config_for(corpus), tmp_path, **PARTS)
+        with jax.set_mesh(jax.make_mesh((2,), ("mine",))):
+            return tj.train(config_for(corpus), tmp_path, **PARTS)
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         thread.submit(tj.train, config_for(corpus, train_steps=2), tmp_path, **PARTS).result()
