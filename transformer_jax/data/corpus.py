@@ -196,7 +196,9 @@ def _read_examples(location: Location, layout: CorpusLayout, options: ReadOption
     strips = options.example_format.strips
     for origin, rows in _read_files(location, layout, options.encoding):
         for line, texts in rows:
-            yield Example(list(map(str.strip, texts)) if strips else texts, origin, line)
+            if strips:
+                texts = [text.strip() for text in texts]
+            yield Example(texts, origin, line)
 
 
 def _read_files(location: Location, layout: CorpusLayout, encoding: str) -> Iterator[tuple[str, Rows]]:
