@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from transformer_jax.data import column_names
+from tests.support import assert_refused, metrics, train_arguments
+from transformer_jax.data import column_names, demo
 from transformer_jax.data.corpus import open_corpus, open_validation
 from transformer_jax.data.example_format import DOCUMENTS_ONLY, DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS
 from transformer_jax.data.holdout import hold_out
@@ -32,6 +33,11 @@ def texts(corpus):
 
 def through_json(corpus):
     return json.loads(json.dumps(corpus.stored_layout()))
+
+
+def guess_the_other_direction(monkeypatch):
+    monkeypatch.setattr(column_names, "SOURCES", ("target",))
+    monkeypatch.setattr(column_names, "TARGETS", ("source",))
 
 
 # The files, the corpus's name, the example format, and the examples.
@@ -77,8 +83,7 @@ def test_a_changed_rule_spares_a_stored_corpus_that_has_moved(monkeypatch):
     write("a.tsv", GERMAN_FIRST.replace("de\ten", "target\tsource"))
     stored = through_json(hold_out(open_corpus("a.tsv", TRANSLATION_PAIRS), 0.5)[0])
     Path("a.tsv").rename("b.tsv")
-    monkeypatch.setattr(column_names, "SOURCES", ("target",))
-    monkeypatch.setattr(column_names, "TARGETS", ("source",))
+    guess_the_other_direction(monkeypatch)
     assert texts(open_corpus("b.tsv", TRANSLATION_PAIRS)) == [pair[::-1] for pair in PAIRS]
     assert texts(open_corpus("b.tsv", TRANSLATION_PAIRS, stored=stored)) == PAIRS
 
@@ -119,3 +124,32 @@ def test_a_damaged_layout_is_refused(damage):
     stored = through_json(open_corpus(write("a.tsv", ENGLISH_FIRST), TRANSLATION_PAIRS))
     with pytest.raises(InputError, match=r"stored layout of a\.tsv is damaged"):
         open_corpus("a.tsv", TRANSLATION_PAIRS, stored=stored | damage)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_by_its_layouts_after_the_rules_have_changed(command, monkeypatch):
+    for name, pairs in {"train.tsv": demo.pairs("test"), "val.tsv": demo.pairs("val")[:5]}.items():
+        write(name, "target\tsource\n" + "".join(f"{german}\t{english}\n" for english, german in pairs))
+
+    def train(workdir, steps):
+        settings = {"data_train": "train.tsv", "data_val": "val.tsv", "train_bleu_sentences": 0}
+        return command(*train_arguments("", workdir, train_steps=steps, **settings))
+
+    assert train("whole", 3)[0] == 0
+    assert train("run", 1)[0] == 0
+
+    # A run that was stored without layouts gets them at its next resume.
+    record = json.loads(Path("run/model.json").read_text())
+    layouts = record["run"].pop("layouts")
+    write("run/model.json", json.dumps(record))
+    with monkeypatch.context() as patch:
+        guess_the_other_direction(patch)
+        assert_refused(train("run", 2), "other text or columns")
+    assert train("run", 2)[0] == 0
+    assert json.loads(Path("run/model.json").read_text())["run"]["layouts"] == layouts
+
+    guess_the_other_direction(monkeypatch)
+    assert train("run", 3)[0] == 0
+    for key in "loss", "val_loss":
+        assert metrics("run", key)[-1] == metrics("whole", key)[-1]
+    assert_refused(command("train", "--workdir", "run", "--config.data.columns=1,2"), "other text or columns")

@@ -9,15 +9,13 @@ from typing import NamedTuple
 from transformer_jax.data import readers
 from transformer_jax.data.columns import ReadOptions, is_by_number, names_of_binding, split_columns
 from transformer_jax.data.describe import log_layout
-from transformer_jax.data.example_format import DOCUMENTS_ONLY, DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS, ExampleFormat
+from transformer_jax.data.example_format import ExampleFormat
 from transformer_jax.data.guess.corpus import guess_corpus_layout
 from transformer_jax.data.layout import CorpusLayout, Form, Json
 from transformer_jax.data.lines import check_encoding
 from transformer_jax.data.locations import DATASET_PREFIXES, Location, locate
 from transformer_jax.data.tables import Rows
 from transformer_jax.errors import InputError
-
-_FORMATS = {"encoder-decoder": TRANSLATION_PAIRS, "decoder": DOCUMENTS_OR_PROMPTS, "encoder": DOCUMENTS_ONLY}
 
 
 class Example(NamedTuple):
@@ -90,7 +88,7 @@ class Corpus:
 
 def open_corpus(
     name: str,
-    example_format: ExampleFormat | str,
+    example_format: ExampleFormat,
     columns: str = "",
     header: bool | None = None,
     encoding: str = "utf-8",
@@ -110,8 +108,6 @@ def open_corpus(
         legacy: Whether to give the examples and the fingerprint that a run stored in format 1 or 2 had.
         stored: An earlier `Corpus.stored_layout()`. Nothing is guessed if the text and the settings are the same.
     """
-    if isinstance(example_format, str):
-        example_format = _FORMATS[example_format]
     bound = "" if columns else trained_on
     options = ReadOptions(example_format, columns, header, check_encoding(encoding), legacy, bound)
     _check_settings(name, options)

@@ -64,6 +64,7 @@ class RunRecord:
     chosen: list[str]  # those of them that the user set when it began
     fingerprint: str  # of the training text
     absolute_names: dict[str, str]  # of the corpora and `train.init_from`, for a resume from another directory
+    layouts: dict[str, Any]  # how each corpus is read, by setting. One that is not here is worked out from its files
     legacy: bool = False  # begun in format 1 or 2, and so its corpora are read as they were then
     finish: Finish | None = None
     parts: PartsRecord = dataclasses.field(default_factory=PartsRecord)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformer_jax.config.schema import Config
 from transformer_jax.data.corpus import Corpus, open_corpus, open_validation
@@ -16,6 +16,7 @@ class Corpora(NamedTuple):
     train: Corpus
     val: Corpus | None
     absolute_names: dict[str, str]  # by setting
+    layouts: dict[str, Any]  # how each was read, by setting
 
 
 def open_corpora(config: Config, resumed: RunRecord | None = None, chosen: Collection[str] = ()) -> Corpora:
@@ -24,6 +25,8 @@ def open_corpora(config: Config, resumed: RunRecord | None = None, chosen: Colle
     if not data.train:
         raise InputError("this config has no corpus of its own: give one with --config.data.train=CORPUS")
     absolute_names = {}
+    layouts = {}
+    stored_layouts = resumed.layouts if resumed else {}
 
     def find(key: str, name: str, opener: Callable[[str], Corpus]) -> Corpus:
         if resumed and key not in chosen and name == resumed.settings.get(key):
@@ -31,20 +34,22 @@ def open_corpora(config: Config, resumed: RunRecord | None = None, chosen: Colle
         else:
             corpus = opener(name)
         absolute_names[key] = corpus.absolute_name
+        layouts[key] = corpus.stored_layout()
         return corpus
 
     def open_training(name: str) -> Corpus:
         example_format = task_class(config.model.kind).example_format
         legacy = bool(resumed and resumed.legacy)
-        return open_corpus(name, example_format, data.columns, data.header, data.encoding, legacy=legacy)
+        stored = stored_layouts.get("data.train")
+        return open_corpus(name, example_format, data.columns, data.header, data.encoding, legacy=legacy, stored=stored)
 
     train = find("data.train", data.train, open_training)
     val = None
     if not isinstance(data.val, str):
         train, val = hold_out(train, data.val)
     elif data.val:
-        val = find("data.val", data.val, lambda name: open_validation(name, train))
-    return Corpora(train, val, absolute_names)
+        val = find("data.val", data.val, lambda name: open_validation(name, train, stored_layouts.get("data.val")))
+    return Corpora(train, val, absolute_names, layouts)
 
 
 def _find_again(key: str, names: list[str], opener: Callable[[str], Corpus]) -> Corpus:

@@ -100,7 +100,10 @@ def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descrip
 
     changeable = {key: value for key, value in flatten(config).items() if key not in stored_settings.FIXED}
     record = dataclasses.replace(
-        record, settings=record.settings | changeable, absolute_names=record.absolute_names | corpora.absolute_names
+        record,
+        settings=record.settings | changeable,
+        absolute_names=record.absolute_names | corpora.absolute_names,
+        layouts=record.layouts | corpora.layouts,
     )
     description = dataclasses.replace(stored, decode=config.decode, run=record)
 
@@ -126,7 +129,9 @@ def _new_record(draft: ConfigDraft, config: Config, corpora: Corpora, restarted:
     init_from = config.train.init_from
     if init_from and not init_from.startswith("hf:"):
         absolute_names["train.init_from"] = str(files.absolute(resolve.locate_base(init_from, restarted)))
-    return RunRecord(flatten(config), draft.recipe, sorted(chosen), corpora.train.fingerprint, absolute_names)
+    return RunRecord(
+        flatten(config), draft.recipe, sorted(chosen), corpora.train.fingerprint, absolute_names, corpora.layouts
+    )
 
 
 def _identity(record: RunRecord) -> tuple[Any, ...]:
