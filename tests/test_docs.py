@@ -1,5 +1,6 @@
 """The examples and the manual's Python snippets run as they are."""
 
+import logging
 import re
 import runpy
 import shlex
@@ -7,17 +8,22 @@ import shutil
 
 import pytest
 
-from tests.support import FIXTURES, ROOT
+from tests.support import FIXTURES, ROOT, metrics
 from transformer_jax.cli import parse_arguments
 from transformer_jax.config import load_config
 from transformer_jax.config.draft import flatten
 from transformer_jax.config.recipes import RECIPES
 from transformer_jax.config.schema import SETTING_TYPES
+from transformer_jax.data import demo
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+TRAINING_EXAMPLES = ["own_attention", "recurrent_network"]  # these have tests of their own
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example", [path for path in EXAMPLES if path.stem not in TRAINING_EXAMPLES], ids=lambda path: path.stem
+)
 def test_an_example_runs(example, capsys):
     if "nnx" in example.stem:
         try:
@@ -26,6 +32,25 @@ def test_an_example_runs(example, capsys):
             pytest.skip("this Flax cannot import NNX on this JAX")
     runpy.run_path(str(example))
     assert capsys.readouterr().out
+
+
+def test_the_recurrent_network_trains_resumes_and_generates(tmp_path, monkeypatch, capsys, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "transformer_jax")
+    runpy.run_path(str(ROOT / "examples" / "recurrent_network.py"))
+    (_, halfway), (_, last) = metrics("runs/recurrent", "val_loss")
+    assert "resuming after step 60" in caplog.text and last < halfway < 3
+    words = re.findall(r"\w+", capsys.readouterr().out)
+    assert words and set(words) <= {word for text, _ in demo.pairs("test") for word in re.findall(r"\w+", text)}
+
+
+@pytest.mark.slow
+def test_the_transformer_with_its_own_attention_trains_on_a_mesh(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "transformer_jax")
+    model = runpy.run_path(str(ROOT / "examples" / "own_attention.py"))["model"]
+    assert "(data 2, fsdp 2, tensor 2)" in caplog.text
+    assert model.translate(["The girl buys the lamp."])[0].startswith("Das Mädchen kauft")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
@@ -68,3 +93,10 @@ def test_the_manuals_defaults_are_the_real_ones():
 def test_the_manual_names_every_recipe():
     text = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
     assert [path.stem for path in RECIPES.glob("*.py") if f"`{path.stem}`" not in text] == []
+
+
+def test_the_paths_in_the_architecture_exist():
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8"))
+    assert [
+        path for path in paths if not (ROOT / "transformer_jax" / path).exists() and not (ROOT / path).exists()
+    ] == []

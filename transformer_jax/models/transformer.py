@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
-from transformer_jax.kernels.dropout import Seeds, fold, fold_optional
-from transformer_jax.kernels.loss import Loss, cross_entropy
+from transformer_jax.kernels.dropout import Seeds, fold_optional
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.dropout import seeds_for_call
 from transformer_jax.layers.kv_cache import KVCache
@@ -66,26 +65,6 @@ class Transformer(nn.Module):
         """The logits for hidden states, not yet multiplied out, for the fused loss."""
         table = self.embedding.tokens if self.head.unembedding is None else self.head.unembedding
         return OutputLayer(self.head(hidden), table, self.head.bias)
-
-    def loss(
-        self,
-        inputs: dict[str, Array],
-        labels: Tokens,
-        weights: Float[Array, "batch length"],
-        smoothing: float = 0.0,
-        rdrop: float = 0.0,
-        dropout_seeds: Seeds | None = None,
-    ) -> Loss:
-        """The summed loss of `hidden(**inputs)`. With `rdrop`, every row runs twice under different dropout."""
-        if rdrop:
-            inputs = {name: jnp.repeat(x, 2, axis=0) for name, x in inputs.items()}
-            if dropout_seeds is not None:
-                dropout_seeds = jnp.ravel(fold(dropout_seeds[:, None], jnp.arange(2)))
-        x = self.head(self.hidden(**inputs, dropout_seeds=dropout_seeds))
-        x = x.reshape(len(labels), -1, *x.shape[1:])
-        return cross_entropy(
-            x, self.output_layer(x).table, self.head.bias, labels, weights, smoothing, rdrop, self.config.row_kernels
-        )
 
     def step(
         self, tokens: Int[Array, "batch beams"], cache: KVCache
