@@ -73,7 +73,7 @@ class TrainingLoop:
         steps = range(self._step + 1, self._job.steps + 1)
         batches = device_batches(self._job.batches, steps, self._job.mesh)
         jax.block_until_ready(state)
-        self._speedometer.restart(self._step, time.perf_counter())
+        self._speedometer.mark(self._step, time.perf_counter())
         for step, batch in zip(steps, batches, strict=True):
             if self._is_out_of_patience():
                 patience = self._settings.patience
@@ -118,7 +118,7 @@ class TrainingLoop:
         is_logged = step % self._settings.log_every == 0 or step == self._job.steps
         if is_logged:
             self._notify(lambda callback: callback.on_step(step, dict(metrics)))
-            self._speedometer.restart(step, finished.finished_at)
+            self._speedometer.mark(step, finished.finished_at)
         with self._stop.on_failure():
             self._console.show_step(step, metrics, steps_per_second, is_logged)
 

@@ -11,6 +11,8 @@ import jax
 
 from transformer_jax.training.step import Metrics
 
+SHORTEST_SPAN = 1.0  # in seconds; a busy host may note the end of a step some milliseconds late
+
 
 class FinishedStep(NamedTuple):
     step: int
@@ -47,21 +49,25 @@ def _wait_for(step: int, metrics: Metrics) -> FinishedStep:
 
 
 class Speedometer:
-    """Measures steps per second since the last `restart`."""
+    """Measures steps per second since the last mark that is at least SHORTEST_SPAN old, or else since the first."""
 
     def __init__(self) -> None:
-        self.restart(0, time.perf_counter())
+        self._marks: collections.deque[tuple[int, float]] = collections.deque()  # steps, with their times
+        self._paused_seconds = 0.0
 
-    def restart(self, step: int, at: float) -> None:
-        self._step = step
-        self._time = at
+    def mark(self, step: int, at: float) -> None:
+        self._marks.append((step, at - self._paused_seconds))
 
     def steps_per_second(self, finished: FinishedStep) -> float:
-        return (finished.step - self._step) / (finished.finished_at - self._time)
+        now = finished.finished_at - self._paused_seconds
+        while len(self._marks) > 1 and now - self._marks[1][1] >= SHORTEST_SPAN:
+            self._marks.popleft()
+        step, at = self._marks[0]
+        return (finished.step - step) / (now - at)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """The time inside does not count. No step may be under way."""
         began = time.perf_counter()
         yield
-        self._time += time.perf_counter() - began
+        self._paused_seconds += time.perf_counter() - began
