@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import FIXTURES, assert_refused, metrics, train_arguments
-from tests.training.test_step import needs_gpu_interpreter, setup
+from tests.training.test_step import make_config, needs_gpu_interpreter, setup
 from transformer_jax.kernels.attention import interpret, splash, tpu
 from transformer_jax.kernels.tuning import tuner
 from transformer_jax.training.tuning import tuner_for
@@ -67,9 +67,10 @@ def test_an_unknown_interpreter_is_refused(command, monkeypatch):
     )
 
 
-def problems_of(kernels, trainer, batch):
+def problems_of(kernels, config, trainer, batch):
     """What tracing a step asks of the tuner."""
-    chooser, asked = tuner_for(trainer.config, batch), {}
+    chooser = tuner_for(config, batch)
+    asked = {}
     chooser.choose = lambda problem, *_: asked.setdefault(str(problem), problem) and "xla"
     with interpret(kernels), jax.set_mesh(trainer.mesh):
         chooser.traced(lambda: jax.eval_shape(trainer.gradients, trainer.abstract_state.params, batch, 1))
@@ -78,7 +79,7 @@ def problems_of(kernels, trainer, batch):
 
 def test_the_trials_have_one_devices_shapes_and_the_jobs_own_masks():
     trainer, batch = setup({"data": 2, "tensor": 2}, window=4, window_pattern="wf", decoder_layers=2)
-    problems = problems_of("tpu", trainer, batch)
+    problems = problems_of("tpu", make_config(), trainer, batch)
     assert all("4 rows of 16 x 16, 2 heads of 4, 1 key heads" in name for name in problems)
     masks = [name.partition("key heads, ")[2].partition(", segments")[0] for name in problems]
     assert masks == ["window 4", "causal, window 4", "cross", "causal"]
@@ -96,13 +97,14 @@ def forgets_the_gradient(logits, labels, weights, **_):
 def test_the_row_kernels_stand_trial_too(operation, monkeypatch):
     monkeypatch.setattr("transformer_jax.kernels.rows.softmax_loss.losses_and_gradient", forgets_the_gradient)
     fields = {"kind": "decoder", "width": 128, "dtype": "bfloat16", "attention": "xla", "max_length": 4}
+    config = make_config(**fields)
     trainer, batch = setup(**fields)
-    problems = {problem.operation: problem for problem in problems_of("gpu", trainer, batch).values()}
+    problems = {problem.operation: problem for problem in problems_of("gpu", config, trainer, batch).values()}
     assert list(problems) == ["norm", "loss"]
-    chooser = tuner_for(trainer.config, batch)
+    chooser = tuner_for(config, batch)
     with interpret("gpu"):
         assert chooser.choose(problems[operation]) == "xla"  # an interpreter is slow
     (decision,) = chooser.decisions.values()
     assert decision.trials["pallas"].wrong == (operation == "loss")
     assert (decision.trials["pallas"].ms is None) == (operation == "loss")
-    assert not problems_of("gpu", *setup(**fields, row_kernels=False))
+    assert not problems_of("gpu", config, *setup(**fields, row_kernels=False))
