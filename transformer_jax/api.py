@@ -49,11 +49,11 @@ def train(
         TrainingInterrupted: Ctrl-C or SIGTERM stopped the run. It has a checkpoint, and the same call resumes it.
         InputError: A setting, a file or an argument is wrong, or the folder holds a different run.
     """
-    from transformer_jax.training import driver, parts  # Orbax and Optax are slow to import
-
     draft = read_draft(config)
     workdir = checked_path(workdir, "the run folder")
     with _root_logger_left_alone(), jax.set_mesh(None):  # the run has its own mesh, whatever the caller has set
+        from transformer_jax.training import driver, parts  # Orbax is slow to import, and logs as it loads
+
         driver.train(draft, workdir, parts.Parts(checked_factory(module), loss, optimizer, trainable), callbacks)
     return load(workdir, module=module)
 

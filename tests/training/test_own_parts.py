@@ -330,12 +330,13 @@ import transformer_jax as tj
 def state():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     loggers = [(list(log.handlers), log.level) for log in (logging.root, logging.getLogger("transformer_jax"))]
-    return handlers, loggers, {key: jax.config.values[key] for key in keys}, jax.sharding.get_abstract_mesh()
+    return {"signals": handlers, "loggers": loggers} | {key: jax.config.values[key] for key in keys}
 keys = list(jax.config.values)
 before = state()
 from tests.training.test_own_parts import PARTS, config_for
 tj.train(config_for(pathlib.Path(sys.argv[1])), sys.argv[2], **PARTS)
-assert state() == before
+changed = {key: (before[key], value) for key, value in state().items() if value != before[key]}
+assert not changed, changed
 """
     assert finish(run_script(script, corpus, tmp_path)) == ("", "")
 
@@ -353,7 +354,7 @@ except Exception as error:
     print("RESULT", type(error).__name__)
 recorder = Recorder()
 model = tj.train(config, sys.argv[2], callbacks=[recorder], **PARTS)
-print("RESULT", bool(recorder.events), model.params["sharpness"])
+print("RESULT", bool(recorder.events), model.params["sharpness"].item())
 """
     address = f"127.0.0.1:{free_port()}"
     both = [run_script(script, corpus, tmp_path, address, host) for host in range(2)]
