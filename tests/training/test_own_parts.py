@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -20,6 +21,7 @@ from flax import traverse_util
 import transformer_jax as tj
 from tests.support import (
     FIXTURES,
+    MICRO,
     ROOT,
     assert_refused,
     assert_trees_close,
@@ -29,7 +31,7 @@ from tests.support import (
     kept_steps,
     metrics,
 )
-from transformer_jax.config import default_config
+from transformer_jax.config import default_config, recipe
 from transformer_jax.training import costs
 
 slow = pytest.mark.slow
@@ -368,3 +370,25 @@ print("RESULT", bool(recorder.events), model.params["sharpness"].item())
     assert first == [["ZeroDivisionError"], ["True", sharpness]]
     assert second == [["InputError"], ["False", sharpness]]
     assert [step for step, _ in metrics(tmp_path)] == list(range(1, 9))
+
+
+class BagOfWords(nn.Module):
+    """A translator that sees the mean of its source sentence, and the last token of its output."""
+
+    config: tj.ModelConfig
+
+    @nn.compact
+    def __call__(self, source, target, source_segment_ids, target_segment_ids, dropout_seeds=None):
+        table = nn.Embed(self.config.vocab_size, 8)
+        paired = target_segment_ids[:, :, None] == source_segment_ids[:, None, :]
+        context = paired @ table(source) / jnp.maximum(paired.sum(-1, keepdims=True), 1)
+        return table.attend(table(jnp.maximum(target, 0)) + context)
+
+
+@slow
+def test_a_users_translator_is_validated_by_its_own_translations(corpus, tmp_path):
+    config = recipe(str(MICRO))
+    val = f"{corpus}/val.en,{corpus}/val.de"
+    config.data.update(train=f"{corpus}/train.en,{corpus}/train.de", val=val)
+    scores = tj.train(config, tmp_path, module=BagOfWords).evaluate(val)
+    assert metrics(tmp_path, "val_chrf") == [(6, pytest.approx(scores["chrf"]))] and scores["chrf"] > 0

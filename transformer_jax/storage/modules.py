@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 from flax import traverse_util
@@ -41,7 +42,8 @@ def _fields(module: nn.Module) -> dict[str, Any]:
 def initial_params(module: ModuleFactory, config: ModelConfig, key: PRNGKeyArray) -> PyTree:
     """New parameters for a module."""
     without_kernels = module(dataclasses.replace(config, attention="xla"))
-    return interface.initial_params(without_kernels, key, task_class(config.kind).example_inputs())
+    inputs = jax.tree.map(jnp.asarray, task_class(config.kind).example_inputs())
+    return interface.initial_params(without_kernels, key, inputs)
 
 
 def param_shapes(module: ModuleFactory, config: ModelConfig) -> PyTree:
