@@ -39,6 +39,12 @@ def test_every_public_name_has_a_docstring_of_its_own():
         assert summary.endswith("."), name
 
 
+def test_every_public_name_is_in_the_manual():
+    text = "\n".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    code = re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL)
+    assert set(tj.__all__) - set(re.findall(r"\w+", " ".join(code))) == set()
+
+
 def test_type_checkers_see_the_same_public_names():
     tree = ast.parse(inspect.getsource(tj))
     [for_checkers] = [node for node in tree.body if isinstance(node, ast.If)]
