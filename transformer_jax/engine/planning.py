@@ -147,11 +147,12 @@ class Planner:
             return total
 
         chosen = [bucket(int(lengths.max()), self.runner.max_length)]
-        while True:
+        while cost(chosen) > compilation:
             best = min(SHORTER_LENGTHS, key=lambda length: cost([*chosen, length]))
             if cost(chosen) - cost([*chosen, best]) <= compilation:
-                return sorted(chosen, reverse=True)
+                break
             chosen.append(best)
+        return sorted(chosen, reverse=True)
 
     def _shape(self, requests: int, input_length: int, steps: int) -> BatchShape:
         per_device = math.ceil(requests / self.row_shards)

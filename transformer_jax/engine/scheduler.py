@@ -34,6 +34,9 @@ class _Job:
     has_outgrown: bool = False  # a batch with fewer steps than it needed
     has_failed: bool = False
 
+    def fits(self, shape: BatchShape) -> bool:
+        return len(self.request.tokens) <= shape.input_length and self.limit <= shape.steps
+
 
 class Engine:
     """Decodes requests, which may arrive and be cancelled while others run. Each gets the text that it would get alone.
@@ -76,9 +79,9 @@ class Engine:
 
     def submit(self, request: Request) -> int:
         """Queues a request, and returns its id. Ids count up from 0. A bad request raises `InputError` here."""
-        job = _Job(0, request._replace(sampling=request.sampling.checked()), self._planner.limit(request))
-        self._check(job)
-        job.id = next(self._ids)
+        request = request._replace(sampling=request.sampling.checked())
+        self._check(request)
+        job = _Job(next(self._ids), request, self._planner.limit(request))
         self._arrived[job.id] = job
         return job.id
 
@@ -116,18 +119,18 @@ class Engine:
         while not self.is_idle:
             yield from self.step(max_steps)
 
-    def _check(self, job: _Job) -> None:
-        tokens = job.request.tokens
+    def _check(self, request: Request) -> None:
+        tokens = request.tokens
         max_length = self._program.runner.max_length
-        if not 1 <= len(tokens) <= max_length or job.limit < 1:
+        if not 1 <= len(tokens) <= max_length or self._planner.limit(request) < 1:
             raise InputError(
                 f"a request needs at least one token and room for one more, but this has {len(tokens):,} and asks for "
-                f"{job.request.max_tokens:,}, in a model of {max_length:,} positions"
+                f"{request.max_tokens:,}, in a model of {max_length:,} positions"
             )
         if min(tokens) < 0 or max(tokens) >= self._vocab_size:
             raise InputError(f"a request's tokens must be from 0 to {self._vocab_size - 1:,}")
-        if not 0 <= job.request.seed < 2**64:
-            raise InputError(f"a request's seed must be from 0 to 2**64 - 1, not {job.request.seed}")
+        if not 0 <= request.seed < 2**64:
+            raise InputError(f"a request's seed must be from 0 to 2**64 - 1, not {request.seed}")
 
     def _admit_arrivals(self) -> None:
         """New requests join the running batch if they fit it, and the batch grows to take them."""
@@ -135,9 +138,10 @@ class Engine:
         batch = self._batch
         waiting_before = len(self._waiting)
         for job in self._arrived.values():
-            fits = batch and len(job.request.tokens) <= batch.shape.input_length and job.limit <= batch.shape.steps
-            queue = self._waiting if fits and not self._for_later_batch else self._for_later_batch
-            queue[job.id] = job
+            if batch and job.fits(batch.shape) and not self._for_later_batch:
+                self._waiting[job.id] = job
+            else:
+                self._for_later_batch[job.id] = job
         self._arrived.clear()
         if batch and len(self._waiting) > waiting_before:
             batch.resize(self._planner.shape_for_arrivals(batch.shape, len(self._running) + len(self._waiting)))
