@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from transformer_jax.layers.feed_forward import FeedForward as FeedForward
     from transformer_jax.layers.layer_inputs import LayerInputs as LayerInputs
     from transformer_jax.layers.nnx import to_nnx as to_nnx
-    from transformer_jax.layers.positions import rotary_positions as rotary_positions
     from transformer_jax.layers.positions import segment_positions as segment_positions
     from transformer_jax.layers.positions import sinusoidal_positions as sinusoidal_positions
+    from transformer_jax.layers.rotary import rotary_positions as rotary_positions
     from transformer_jax.layers.visibility import attention_mask as attention_mask
     from transformer_jax.layers.visibility import attention_weights as attention_weights
     from transformer_jax.models import DecoderOnly as DecoderOnly
@@ -47,9 +47,10 @@ _MODULES = {
     "layers.attention": ["MultiHeadAttention"],
     "layers.block": ["Block"],
     "layers.feed_forward": ["FeedForward"],
-    "layers.positions": ["rotary_positions", "segment_positions", "sinusoidal_positions"],
+    "layers.positions": ["segment_positions", "sinusoidal_positions"],
     "layers.layer_inputs": ["LayerInputs"],
     "layers.nnx": ["to_nnx"],
+    "layers.rotary": ["rotary_positions"],
     "layers.visibility": ["attention_mask", "attention_weights"],
     "weights.partitioning": ["partition_specs"],
     "models": ["DecoderOnly", "EncoderDecoder", "EncoderOnly", "ModelConfig"],

@@ -49,6 +49,12 @@ class Case:
 VALIDATED = {"data.val": "val.tsv", "train.eval_every": 3}
 UNDECODED = VALIDATED | {"train.bleu_sentences": 0}
 RELATIVE = {"model.positions": "relative"}
+YARN = {
+    "model.positions": "rope",
+    "model.rope_scaling": "yarn",
+    "model.rope_factor": 4,
+    "model.rope_original_length": 32,
+}
 ON_A_GPU = {"model.width": 128, "model.dtype": "bfloat16", "model.attention": "xla", "kernels.tune": False}
 
 CASES = {
@@ -72,6 +78,21 @@ CASES = {
     "model.pre_norm": Case(False),
     "model.positions": Case("rope"),
     "model.rope_base": Case(100.0, {"model.positions": "rope"}),
+    "model.rope_scaling": Case("llama3", YARN),
+    "model.rope_factor": Case(2.0, YARN),
+    "model.rope_original_length": Case(1000, YARN),
+    "model.rope_slow_turns": Case(0.01, YARN),
+    "model.rope_fast_turns": Case(0.5, YARN | {"model.rope_slow_turns": 0.01}),
+    "model.rope_gain": Case(2.0, YARN),
+    "model.window_rope_base": Case(100.0, {"model.positions": "rope", "model.window": 4}),
+    "model.sinusoid_base": Case(100.0),
+    "model.first_position": Case(2),
+    "model.separate_positions": Case(True, {"model.positions": "learned"}, kinds=(TRANSLATOR,)),
+    "model.qk_norm": Case(True),
+    "model.qkv_bias": Case(True),
+    "model.output_norm": Case(True),
+    "model.attention_soft_cap": Case(5.0),
+    "model.logit_soft_cap": Case(5.0),
     "model.relative_buckets": Case(8, RELATIVE),
     "model.relative_max_distance": Case(20, RELATIVE),
     "model.use_bias": Case(True),

@@ -14,8 +14,23 @@ from transformer_jax.models import build, initial_params
 
 VARIANTS = {
     "paper": {},
-    "learned": {"positions": "learned", "pre_norm": True, "activation": "gelu"},
-    "rope, grouped, windowed": MODERN | {"kv_heads": 2, "window": 3, "window_pattern": "wf"},
+    "learned": {
+        "positions": "learned",
+        "pre_norm": True,
+        "activation": "gelu",
+        "separate_positions": True,
+        "first_position": 2,
+    },
+    "rope, grouped, windowed": MODERN
+    | {
+        "kv_heads": 2,
+        "window": 3,
+        "window_pattern": "wf",
+        "window_rope_base": 50.0,
+        "rope_scaling": "linear",
+        "rope_factor": 2,
+    }
+    | {"qk_norm": True, "qkv_bias": True, "output_norm": True, "attention_soft_cap": 1.0, "logit_soft_cap": 2.0},
     "relative": {"positions": "relative", "relative_buckets": 8, "relative_max_distance": 6, "head_dim": 6},
 }
 variants = pytest.mark.parametrize("fields", VARIANTS.values(), ids=VARIANTS)

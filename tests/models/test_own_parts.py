@@ -5,12 +5,15 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen as nn
 
 import transformer_jax as tj
-from tests.support import MODERN, random_params, small_config
+from tests.support import MODERN, assert_trees_close, random_params, small_config
+from transformer_jax.data.batches import Batch
 from transformer_jax.models import build_with, interface
+from transformer_jax.tasks.loss import batch_loss
 
 TOKENS = np.random.default_rng(0).integers(0, 20, (2, 6))
 SEGMENT_IDS = np.array([[1, 1, 1, 2, 2, 0], [1, 1, 0, 0, 0, 0]])
@@ -127,7 +130,7 @@ def test_a_subclass_that_changes_the_logits_is_trained_on_them():
 
     config = small_config(kind="decoder", decoder_layers=1)
     variables = {"params": random_params(config)}
-    features, table, _ = interface.forward(tj.DecoderOnly(config), variables, INPUTS).logits
+    features, table, *_ = interface.forward(tj.DecoderOnly(config), variables, INPUTS).logits
     found = interface.forward(Capped(config), variables, INPUTS).logits
     np.testing.assert_allclose(found, np.tanh(features @ table.T), atol=1e-5)
 
@@ -156,3 +159,19 @@ def test_a_module_with_lists_in_its_fields_can_be_a_static_argument():
         build_with(lambda _: Wide(np.ones(2)), small_config())
     with pytest.raises(tj.InputError, match="not a Wide object"):
         build_with(Wide([2]), small_config())
+
+
+def test_the_fused_loss_caps_the_logits_as_the_model_does():
+    config = small_config(kind="decoder", decoder_layers=1, logit_soft_cap=0.5, output_bias=True)
+    module = tj.DecoderOnly(config)
+    batch = Batch(INPUTS, TOKENS, np.ones(TOKENS.shape, np.float32))
+
+    def fused(params):
+        return batch_loss(module, params, batch, None, vocab=20, smoothing=0.1, rdrop=0.0, row_kernels=False).objective
+
+    def plain(params):
+        logits = module.apply({"params": params}, **INPUTS)
+        return optax.softmax_cross_entropy(logits, optax.smooth_labels(jax.nn.one_hot(TOKENS, 20), 0.1)).sum()
+
+    found, expected = (jax.jit(jax.value_and_grad(loss))(random_params(config)) for loss in (fused, plain))
+    assert_trees_close(found, expected, atol=1e-4)

@@ -20,7 +20,7 @@ from transformer_jax.config import load_config
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.activations import ACTIVATIONS
 from transformer_jax.layers.norm import Norm
-from transformer_jax.layers.positions import rotary_positions
+from transformer_jax.layers.rotary import rotary_positions
 from transformer_jax.models import param_shapes
 from transformer_jax.storage import huggingface
 from transformer_jax.storage.huggingface.family_choice import choose_family

@@ -31,6 +31,11 @@ def _has_a_windowed_layer(config: Config) -> bool:
     return "w" in config.model.window_pattern[:deepest]
 
 
+def _has_a_full_layer(config: Config) -> bool:
+    deepest = max(config.model.stacks.values())
+    return any(spec.window is None for spec in config.model.layer_specs(deepest))
+
+
 _ARCHITECTURE = ("model.kind", "train.init_from")
 _BLEU = ("train.bleu_sentences", "train.bleu_tokenizer")
 
@@ -48,7 +53,7 @@ RULES = (
         reason="this model is an encoder alone",
     ),
     Rule(
-        keys=("model.start_token", *_BLEU, *section_keys("decode")),
+        keys=("model.start_token", "model.separate_positions", *_BLEU, *section_keys("decode")),
         condition=lambda config: "encoder" in config.model.stacks and "decoder" in config.model.stacks,
         depends_on=_ARCHITECTURE,
         reason="it is for a translator, whose model.kind is encoder-decoder",
@@ -60,10 +65,66 @@ RULES = (
         reason="it is for model.kind=encoder",
     ),
     Rule(
-        keys=("model.rope_base",),
+        keys=("model.rope_base", "model.rope_scaling", "model.window_rope_base"),
         condition=lambda config: config.model.positions == "rope",
         depends_on=("model.positions",),
         reason="it needs model.positions=rope",
+    ),
+    Rule(
+        keys=("model.rope_factor",),
+        condition=lambda config: config.model.rope_scaling != "none",
+        depends_on=("model.rope_scaling",),
+        reason="it needs model.rope_scaling",
+    ),
+    Rule(
+        keys=("model.rope_original_length", "model.rope_slow_turns", "model.rope_fast_turns"),
+        condition=lambda config: config.model.rope_scaling in ("llama3", "yarn"),
+        depends_on=("model.rope_scaling",),
+        reason="it needs model.rope_scaling=llama3 or yarn",
+    ),
+    Rule(
+        keys=("model.rope_gain",),
+        condition=lambda config: config.model.rope_scaling == "yarn",
+        depends_on=("model.rope_scaling",),
+        reason="it needs model.rope_scaling=yarn",
+    ),
+    Rule(
+        keys=("model.rope_scaling",),
+        condition=lambda config: (
+            config.model.rope_scaling == "none" or config.model.rope_factor != 1 or bool(config.model.rope_gain)
+        ),
+        depends_on=("model.rope_factor",),
+        reason="it needs a model.rope_factor other than 1",
+    ),
+    Rule(
+        keys=("model.rope_base", "model.rope_scaling"),
+        condition=lambda config: not config.model.window_rope_base or _has_a_full_layer(config),
+        depends_on=("model.window_rope_base", "model.window_pattern"),
+        reason="every layer is windowed, and takes model.window_rope_base",
+    ),
+    Rule(
+        keys=("model.sinusoid_base",),
+        condition=lambda config: config.model.positions == "sinusoidal",
+        depends_on=("model.positions",),
+        reason="it needs model.positions=sinusoidal",
+    ),
+    Rule(
+        keys=("model.first_position",),
+        condition=lambda config: config.model.positions in ("sinusoidal", "learned"),
+        depends_on=("model.positions",),
+        reason="it needs model.positions=sinusoidal or learned",
+    ),
+    Rule(
+        keys=("model.separate_positions",),
+        condition=lambda config: config.model.positions == "learned" or config.model.embedding_norm,
+        depends_on=("model.positions", "model.embedding_norm"),
+        reason="it needs model.positions=learned or model.embedding_norm",
+    ),
+    Rule(
+        keys=("model.qkv_bias",),
+        condition=lambda config: not config.model.use_bias,
+        depends_on=("model.use_bias",),
+        reason="model.use_bias already gives every projection a bias",
     ),
     Rule(
         keys=("model.relative_buckets", "model.relative_max_distance"),
@@ -72,7 +133,7 @@ RULES = (
         reason="it needs model.positions=relative",
     ),
     Rule(
-        keys=("model.window_pattern",),
+        keys=("model.window_pattern", "model.window_rope_base"),
         condition=lambda config: config.model.window is not None,
         depends_on=("model.window",),
         reason="it needs model.window",

@@ -88,7 +88,11 @@ class KVCacheRunner(Runner):
         tokens = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % beams)))
         prefilled: Any = self.module.apply(variables, tokens, lengths, steps * beams, method="prefill")
         logits, cache = prefilled
-        return logits, cache._replace(visible=jnp.repeat(cache.visible, beams, axis=1))
+        if beams == 1:
+            return logits, cache
+        if cache.window_ring:
+            raise ValueError("beam search from a prompt needs a model without windowed layers")
+        return logits, cache._replace(ring=cache.ring._replace(visible=jnp.repeat(cache.ring.visible, beams, axis=1)))
 
     def encode(self, variables: PyTree, source: Tokens, segment_ids: Tokens, beams: int, steps: int) -> PyTree:
         return self.module.apply(variables, source, segment_ids, beams, steps, method="start")

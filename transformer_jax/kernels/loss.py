@@ -52,19 +52,21 @@ def cross_entropy(
     smoothing: float = 0.0,
     rdrop: float = 0.0,
     row_kernels: bool = False,
+    soft_cap: float | None = None,
 ) -> Loss:
-    """The loss of the logits `features @ table.T + bias`.
+    """The loss of the logits `z = features @ table.T + bias`, or with a soft cap of `cap * tanh(z / cap)`.
 
     With two passes under different dropout, it is their mean plus R-Drop's `rdrop / 4 * (KL(p, q) + KL(q, p))`.
     With `row_kernels`, a Pallas kernel does the softmax while a gradient is taken, where it can.
     """
-    placement = _kernel_placement(features, table, bias, smoothing) if row_kernels else None
-    return _cross_entropy(features, table, bias, labels, weights, _Options(smoothing, rdrop, placement))
+    placement = _kernel_placement(features, table, bias, smoothing) if row_kernels and not soft_cap else None
+    return _cross_entropy(features, table, bias, labels, weights, _Options(smoothing, rdrop, soft_cap, placement))
 
 
 class _Options(NamedTuple):
     smoothing: float
     rdrop: float
+    soft_cap: float | None
     placement: rows.Placement | None  # where the Pallas kernel runs, or None for plain JAX
 
 
@@ -101,6 +103,9 @@ def _chunk_loss(
     padded_vocab = logits.shape[-1]
     vocab = padded_vocab if is_token is None else is_token.sum()
 
+    if options.soft_cap:
+        tanh = jnp.tanh(logits / options.soft_cap)
+        logits = options.soft_cap * tanh
     masked = logits if is_token is None else jnp.where(is_token, logits, -jnp.inf)
     peak = masked.max(-1, keepdims=True)
     exp = jnp.exp(masked - peak)
@@ -119,6 +124,8 @@ def _chunk_loss(
         mean_gap = (p * gap).sum(-1, keepdims=True)  # summed over the two passes, the symmetric KL divergence
         loss += options.rdrop / 2 * mean_gap[..., 0]
         gradient += options.rdrop / 2 * (p * (gap - mean_gap + 1) - p[:, ::-1])
+    if options.soft_cap:
+        gradient *= 1 - tanh**2
     return _Chunk(loss, log_loss, gradient * weights[..., None])
 
 

@@ -2,6 +2,7 @@
 
 Post-LN, the paper's    x = norm(x + dropout(sublayer(x)))
 Pre-LN                  x = x + dropout(sublayer(norm(x)))
+both, as in Gemma 2     x = x + dropout(output_norm(sublayer(norm(x))))
 """
 
 import dataclasses

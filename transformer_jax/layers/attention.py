@@ -18,7 +18,8 @@ from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.layers.dense import dense
 from transformer_jax.layers.dropout import seeds_for_call
 from transformer_jax.layers.kv_cache import KV_COLLECTION, KeyValues, LayerCache
-from transformer_jax.layers.positions import Rotation
+from transformer_jax.layers.norm import Norm
+from transformer_jax.layers.rotary import Rotation
 from transformer_jax.layers.visibility import Visibility, attention_weights
 from transformer_jax.parallel import sharding
 
@@ -43,6 +44,9 @@ class MultiHeadAttention(nn.Module):
         dropout_rate: On the attention weights.
         dtype: Of the matmuls. The parameters are float32.
         implementation: As in `dot_product_attention`.
+        qkv_bias: Gives the query, key and value projections biases even without `use_bias`.
+        qk_norm: Applies RMSNorm, with `norm_epsilon`, to each head's queries and keys.
+        soft_cap: Bounds the scores, as in `dot_product_attention`.
         deterministic: The default for the argument of that name.
     """
 
@@ -56,15 +60,23 @@ class MultiHeadAttention(nn.Module):
     dropout_rate: float = 0.0
     dtype: DTypeLike = jnp.float32
     implementation: str = "auto"
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    norm_epsilon: float = 1e-6
+    soft_cap: float | None = None
     deterministic: bool | None = None
 
     def setup(self) -> None:
         self.head_size = head_size(self.width, self.heads, self.kv_heads, self.head_dim)
         kv_heads = self.kv_heads or self.heads
-        self.query = dense(self.heads * self.head_size, self.use_bias, self.dtype)
-        self.key = dense(kv_heads * self.head_size, self.use_bias, self.dtype)
-        self.value = dense(kv_heads * self.head_size, self.use_bias, self.dtype)
+        has_bias = self.use_bias or self.qkv_bias
+        self.query = dense(self.heads * self.head_size, has_bias, self.dtype)
+        self.key = dense(kv_heads * self.head_size, has_bias, self.dtype)
+        self.value = dense(kv_heads * self.head_size, has_bias, self.dtype)
         self.out = dense(self.width, self.use_bias, self.dtype, self.zero_output)
+        if self.qk_norm:
+            self.query_norm = Norm("rms", self.norm_epsilon)
+            self.key_norm = Norm("rms", self.norm_epsilon)
 
     def __call__(
         self,
@@ -105,6 +117,8 @@ class MultiHeadAttention(nn.Module):
         keys = keys_values.keys.swapaxes(1, 2)
         values = keys_values.values.swapaxes(1, 2)
         seeds = seeds_for_call(self, len(x), dropout_seeds, deterministic) if self.dropout_rate else None
+        if self.soft_cap:
+            visibility.setdefault("soft_cap", self.soft_cap)
         heads = self.attend(queries, keys, values, seeds, **visibility)
 
         concatenated = sharding.constrain(heads, sharding.QUERIES).reshape(*x.shape[:2], -1)
@@ -112,11 +126,13 @@ class MultiHeadAttention(nn.Module):
 
     def project_queries(self, x: Hidden) -> Heads:
         """`[batch, length, heads, head_dim]`, before any rotation."""
-        return self._split_heads(self.query(x))
+        queries = self._split_heads(self.query(x))
+        return self.query_norm(queries) if self.qk_norm else queries
 
     def project_keys(self, x: Hidden) -> Heads:
         """`[batch, length, kv_heads, head_dim]`, before any rotation."""
-        return self._split_heads(self.key(x))
+        keys = self._split_heads(self.key(x))
+        return self.key_norm(keys) if self.qk_norm else keys
 
     def project_values(self, x: Hidden) -> Heads:
         """`[batch, length, kv_heads, head_dim]`."""

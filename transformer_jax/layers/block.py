@@ -1,6 +1,7 @@
 """One layer of the encoder or the decoder: a grey box of the paper's Figure 1."""
 
 import functools
+from collections.abc import Callable
 from typing import Unpack
 
 import jax
@@ -17,7 +18,8 @@ from transformer_jax.layers.kv_cache import KeyValues
 from transformer_jax.layers.layer_config import LayerConfig
 from transformer_jax.layers.layer_inputs import LayerInputs
 from transformer_jax.layers.norm import Norm
-from transformer_jax.layers.positions import Rotation, relative_bias, rotary_positions
+from transformer_jax.layers.positions import relative_bias
+from transformer_jax.layers.rotary import Rotation
 from transformer_jax.layers.sublayers import ModuleClass, build_attention, build_feed_forward, call_sublayer
 from transformer_jax.layers.visibility import Visibility
 
@@ -57,6 +59,9 @@ class Block(nn.Module):
         self.attention_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
         self.cross_attention_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
         self.feed_forward_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
+        self.attention_output_norm = _output_norm(config)
+        self.cross_attention_output_norm = _output_norm(config)
+        self.feed_forward_output_norm = _output_norm(config)
 
     def layer(self, x: Hidden, inputs: LayerInputs) -> Hidden:
         """The sublayers, each inside its Add & Norm."""
@@ -65,14 +70,15 @@ class Block(nn.Module):
 
         def self_attention(x: Hidden) -> Hidden:
             keywords = {"rotation": inputs.rotation, "cache": inputs.cache, **inputs.visibility}
-            return call(self.self_attention, x, seeds=seeds(SELF_WEIGHTS), **keywords)
+            return self.attention_output_norm(call(self.self_attention, x, seeds=seeds(SELF_WEIGHTS), **keywords))
 
         def cross_attention(x: Hidden) -> Hidden:
             keywords = inputs.memory_visibility or {}
-            return call(self.cross_attention, x, inputs.memory, seeds=seeds(CROSS_WEIGHTS), **keywords)
+            y = call(self.cross_attention, x, inputs.memory, seeds=seeds(CROSS_WEIGHTS), **keywords)
+            return self.cross_attention_output_norm(y)
 
         def feed_forward(x: Hidden) -> Hidden:
-            return call(self.feed_forward_network, x, seeds=seeds(FEED_FORWARD_INSIDE))
+            return self.feed_forward_output_norm(call(self.feed_forward_network, x, seeds=seeds(FEED_FORWARD_INSIDE)))
 
         stream = ResidualStream(x, self.config.pre_norm, self.config.dropout)
         stream = stream.add_and_norm(self_attention, self.attention_norm, seeds(SELF_OUTPUT))
@@ -114,12 +120,13 @@ class Block(nn.Module):
 
         # On its own, a block does here what a `Stack` does once for all its layers.
         config = self.config
-        if rotation is None and config.positions == "rope":
-            rotation = rotary_positions(jnp.arange(x.shape[1])[None], config.head_size, config.rope_base)
+        [spec] = config.layer_specs(1)
+        if rotation is None and spec.rope:
+            rotation = spec.rope.at(jnp.arange(x.shape[1])[None])
         if config.positions == "relative":
             visibility = self._with_relative_bias(visibility, x.shape[1])
         own_inputs = LayerInputs(
-            visibility=_with_window(visibility, config.layer_windows(1)[0], x.shape[1]),
+            visibility=_with_window(visibility, spec.window, x.shape[1]),
             is_token=_is_token(x, visibility),
             rotation=rotation,
             memory_visibility=memory_visibility,
@@ -148,6 +155,11 @@ class Block(nn.Module):
         if (given := visibility.get("bias")) is not None:
             bias += given
         return {**visibility, "bias": bias}
+
+
+def _output_norm(config: LayerConfig) -> Callable[[Hidden], Hidden]:
+    """The norm after a sublayer, or the identity."""
+    return Norm(config.norm, config.norm_epsilon) if config.output_norm else lambda x: x
 
 
 def _with_window(visibility: Visibility, window: int | None, length: int) -> Visibility:

@@ -2,13 +2,21 @@
 
 import dataclasses
 import itertools
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
 from transformer_jax.field_types import Count, Positive, Rate, Settings
 from transformer_jax.kernels.devices import prefers_bfloat16
 from transformer_jax.layers.attention import head_size
+from transformer_jax.layers.rotary import Rope
+
+
+class LayerSpec(NamedTuple):
+    """What may differ from one layer of a stack to the next."""
+
+    window: int | None  # None is full attention
+    rope: Rope | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +28,9 @@ class LayerConfig(Settings):
     kv_heads: Count | None = None  # fewer than `heads`: grouped-query attention
     head_dim: Count | None = None  # default: width / heads
     attention_scale: Positive | None = None  # default: head_dim ** -0.5
+    attention_soft_cap: Positive | None = None  # scores become cap * tanh(scores / cap)
+    qk_norm: bool = False  # RMSNorm on each head's queries and keys
+    qkv_bias: bool = False  # biases on the query, key and value projections, even without use_bias
     window: Count | None = None  # self-attention hides keys this far away or more
     window_pattern: str = "w"  # repeats over the layers: w is windowed, f is full
 
@@ -32,9 +43,17 @@ class LayerConfig(Settings):
     norm: Literal["layer", "rms"] = "layer"
     norm_epsilon: Positive = 1e-5
     pre_norm: bool = False
+    output_norm: bool = False  # with pre_norm, a second norm on each sublayer's output
 
     positions: Literal["sinusoidal", "learned", "rope", "relative"] = "sinusoidal"
     rope_base: Positive = 10_000.0
+    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"  # this and the next five: see `Rope`
+    rope_factor: Positive = 1.0
+    rope_original_length: Count | None = None
+    rope_slow_turns: Positive | None = None
+    rope_fast_turns: Positive | None = None
+    rope_gain: Positive | None = None
+    window_rope_base: Positive | None = None  # windowed layers take this base instead, with no scaling
     relative_buckets: Count = 32
     relative_max_distance: Count = 128
 
@@ -50,8 +69,11 @@ class LayerConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.head_size % 2 and self.positions == "rope":
-            raise ValueError(f"rotary positions need an even head size, not {self.head_size}")
+        # Each of these two refuses settings that do not fit together.
+        head_size(self.width, self.heads, self.kv_heads, self.head_dim)
+        self._rope(window=None)
+        if self.output_norm and not self.pre_norm:
+            raise ValueError("output_norm needs pre_norm=true")
         if not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
             raise ValueError("relative_buckets must be from 4 to below twice relative_max_distance")
         if not self.window_pattern or set(self.window_pattern) - set("wf"):
@@ -68,10 +90,27 @@ class LayerConfig(Settings):
             return jnp.dtype("bfloat16" if prefers_bfloat16() else "float32")
         return jnp.dtype(self.dtype)
 
-    def layer_windows(self, layers: int) -> list[int | None]:
-        """The attention window of each layer in a stack of that many. None is full attention."""
-        letters = itertools.islice(itertools.cycle(self.window_pattern), layers)
-        return [self.window if letter == "w" else None for letter in letters]
+    def layer_specs(self, depth: int) -> list[LayerSpec]:
+        """The window and the rotary positions of each layer in a stack of this depth."""
+        letters = itertools.islice(itertools.cycle(self.window_pattern), depth)
+        windows = [self.window if letter == "w" else None for letter in letters]
+        return [LayerSpec(window, self._rope(window)) for window in windows]
+
+    def _rope(self, window: int | None) -> Rope | None:
+        if self.positions != "rope":
+            return None
+        if window and self.window_rope_base:
+            return Rope(self.head_size, self.window_rope_base)
+        return Rope(
+            head_dim=self.head_size,
+            base=self.rope_base,
+            scaling=self.rope_scaling,
+            factor=self.rope_factor,
+            original_length=self.rope_original_length,
+            slow_turns=self.rope_slow_turns,
+            fast_turns=self.rope_fast_turns,
+            gain=self.rope_gain,
+        )
 
 
 EXECUTION_FIELDS = ("dtype", "attention", "row_kernels", "remat", "scan_layers")

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float
 
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.layers.kv_cache import KeyValues, LayerCache
-from transformer_jax.layers.positions import Rotation
+from transformer_jax.layers.rotary import Rotation
 from transformer_jax.layers.visibility import Visibility
 
 

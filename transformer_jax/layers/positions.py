@@ -3,12 +3,11 @@
 PE(pos, 2i) = sin(pos / 10000 ** (2i / width))
 PE(pos, 2i + 1) = cos(pos / 10000 ** (2i / width))
 
-Rotary positions (Su et al., 2021) turn the queries and keys by the same angles instead, and T5's relative positions
-(Raffel et al., 2020) add a learned bias to the attention scores.
+T5's relative positions (Raffel et al., 2020) add a learned bias to the attention scores instead. Rotary positions are
+in rotary.py.
 """
 
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +15,24 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from transformer_jax.kernels import xla_hints
 
-
-def sinusoidal_positions(positions: Int[ArrayLike, "..."], width: int) -> Float[Array, "... width"]:
+def sinusoidal_positions(
+    positions: Int[ArrayLike, "..."], width: int, base: float = 10_000.0
+) -> Float[Array, "... width"]:
     """The paper's positional encoding, to add to embeddings: `[...]` -> `[..., width]`, float32."""
-    angles = _angles(positions, width, 10_000.0)
-    interleaved = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*angles.shape[:-1], -1)
+    turned = angles(positions, frequencies(width, base))
+    interleaved = jnp.stack([jnp.sin(turned), jnp.cos(turned)], axis=-1).reshape(*turned.shape[:-1], -1)
     return interleaved[..., :width]
 
 
-def _angles(positions: Int[ArrayLike, "..."], width: int, base: float) -> Float[Array, "... half"]:
-    frequencies = (base ** (-np.arange(0, width, 2) / width)).astype(np.float32)
-    # An elementwise float32 product: a matmul would round to TF32 or bfloat16, and merge positions.
-    return jnp.asarray(positions, jnp.float32)[..., None] * frequencies
+def frequencies(width: int, base: float) -> Float[np.ndarray, " half"]:
+    """1 / base ** (2i / width), for each pair i of columns."""
+    return base ** (-np.arange(0, width, 2) / width)
+
+
+def angles(positions: Int[ArrayLike, "..."], frequencies: Float[np.ndarray, " half"]) -> Float[Array, "... half"]:
+    """Each position times each frequency. A matmul would round to TF32 or bfloat16, and merge positions."""
+    return jnp.asarray(positions, jnp.float32)[..., None] * frequencies.astype(np.float32)
 
 
 def segment_positions(segment_ids: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
@@ -38,33 +41,6 @@ def segment_positions(segment_ids: Int[Array, "batch length"]) -> Int[Array, "ba
     starts_segment = segment_ids != jnp.pad(segment_ids[:, :-1], ((0, 0), (1, 0)))
     segment_start = lax.cummax(jnp.where(starts_segment, index, 0), axis=1)
     return jnp.where(segment_ids == 0, 0, index - segment_start)
-
-
-class Rotation(NamedTuple):
-    """Rotary positions (RoPE), made by `rotary_positions`. Call it on queries or keys, to turn them.
-
-    `[batch, length, heads, head_dim]` -> the same shape. Column i turns with column i + head_dim / 2.
-    """
-
-    cos: Float[Array, "batch length 1 half"]
-    sin: Float[Array, "batch length 1 half"]
-
-    def __call__(self, x: Float[Array, "batch length heads dim"]) -> Float[Array, "batch length heads dim"]:
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin], axis=-1).astype(x.dtype)
-
-
-def rotary_positions(positions: Int[ArrayLike, "#batch length"], head_dim: int, base: float = 10_000.0) -> Rotation:
-    """Rotary positions (RoPE) for tokens at `positions`, `[batch, length]` or `[length]`.
-
-    Give the result to `MultiHeadAttention` or `Block` as `rotation`, or call it on your own queries and keys,
-    `[batch, length, heads, head_dim]`.
-    """
-    if head_dim % 2:
-        raise ValueError(f"rotary positions need an even head size, not {head_dim}")
-    angles = _angles(positions, head_dim, base)[..., None, :]
-    # Every head of every layer reads these.
-    return xla_hints.computed_once(Rotation(jnp.cos(angles), jnp.sin(angles)))
 
 
 def relative_bias(

@@ -17,11 +17,12 @@ from transformer_jax.layers import stacked
 from transformer_jax.layers.attention import Hidden
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.hashable import hashable
-from transformer_jax.layers.kv_cache import KeyValues, KVCache, LayerCache
+from transformer_jax.layers.kv_cache import KeyValues, KVCache, LayerCache, Ring
 from transformer_jax.layers.layer_config import LayerConfig
 from transformer_jax.layers.layer_inputs import LayerInputs, LayerOutputs
 from transformer_jax.layers.norm import Norm
-from transformer_jax.layers.positions import Rotation, relative_bias, rotary_positions, segment_positions
+from transformer_jax.layers.positions import relative_bias, segment_positions
+from transformer_jax.layers.rotary import Rope, Rotation
 from transformer_jax.layers.sublayers import ModuleClass
 from transformer_jax.layers.visibility import Visibility
 from transformer_jax.parallel.sharding import split_like
@@ -45,6 +46,7 @@ class Stack(nn.Module):
 
     def setup(self) -> None:
         config = self.config
+        self.specs = config.layer_specs(self.depth)
         self.runner = _runner(self.block, config)
         # For a few tokens, which gain nothing from the fused kernels, and for the dense mask of a decoding step.
         self.plain_runner = _runner(self.block, dataclasses.replace(config, attention="xla", scan_layers=False))
@@ -74,19 +76,36 @@ class Stack(nn.Module):
     def prefill(self, x: Hidden, lengths: Int[Array, " batch"], steps: int) -> tuple[Hidden, KVCache]:
         """Runs prompts that are padded at the end. Also returns their KV cache, with room for `steps` more tokens."""
         batch, length, _ = x.shape
-        slots = jnp.broadcast_to(jnp.arange(length + steps), (batch, length + steps))
-        visible = slots < lengths[:, None]
+        positions = jnp.broadcast_to(jnp.arange(length + steps), (batch, length + steps))
+        visible = positions < lengths[:, None]
         layers = self._sequence_inputs(x, visible[:, :length].astype(jnp.int32))
         outputs = self._run(self.runner, x, [inputs._replace(cache=LayerCache()) for inputs in layers])
-        prompts = _keys_values(outputs)
-        cache = KVCache(
-            layers=tuple(self._empty_like(prompt, length + steps).write(prompt, 0) for prompt in prompts),
-            visible=visible[:, None],
-            slot_positions=slots,
-            position=lengths,
-            next_slot=jnp.int32(length),
-        )
-        return self._final(outputs), cache
+
+        ring = Ring(visible[:, None], positions, next_slot=jnp.int32(length))
+        window_ring, places = ring.newest(self._kept_tokens(ring.slots))
+        stored = []
+        for spec, prompt in zip(self.specs, _keys_values(outputs), strict=True):
+            whole = self._empty_like(prompt, ring.slots).write(prompt, 0)
+            stored.append(whole.take(places) if spec.window and window_ring.slots < ring.slots else whole)
+        return self._final(outputs), KVCache(tuple(stored), ring, _if_smaller(window_ring, ring), lengths)
+
+    def extend(self, x: Hidden, lengths: Int[Array, " batch"], cache: KVCache, slots: int) -> tuple[Hidden, KVCache]:
+        """`prefill` for tokens that follow those in a cache of one beam. The new cache has `slots` slots."""
+        index = jnp.arange(x.shape[1])
+        is_token = index < lengths[:, None]
+        positions = cache.position[:, None] + index
+        rings = [cache.ring_of(layer).appended(is_token, positions) for layer in cache.layers]
+        caches = [LayerCache(layer) for layer in cache.layers]
+        outputs = self._run(self.plain_runner, x, self._cached_inputs(positions, is_token, rings, caches))
+
+        ring, _ = cache.ring.appended(is_token, positions).newest(slots)
+        window_ring = None
+        stored = []
+        for spec, attended, layer in zip(self.specs, rings, _keys_values(outputs), strict=True):
+            kept, places = attended.newest(self._kept_tokens(slots) if spec.window else slots)
+            window_ring = window_ring or _if_smaller(kept, ring)
+            stored.append(jax.tree.map(lambda x: x.astype(cache.layers[0].keys.dtype), layer.take(places)))
+        return self._final(outputs), KVCache(tuple(stored), ring, window_ring, cache.position + lengths)
 
     def start(self, memory: Memory, memory_visible: Bool[Array, "batch keys"], beams: int, steps: int) -> KVCache:
         """The KV cache of a decoder that has seen only its memory, with room for `steps` tokens in each beam."""
@@ -95,14 +114,15 @@ class Stack(nn.Module):
             for params in stacked.unstack(self.layer_params)
         )
         batch = len(memory)
-        slots = steps * beams
-        empty = self._empty_like(projected[0], slots)
+        ring = Ring.empty(batch, beams, steps)
+        window_ring = Ring.empty(batch, beams, self._kept_tokens(steps))
+        empty = self._empty_like(projected[0], ring.slots)
+        empty_window = self._empty_like(projected[0], window_ring.slots)
         return KVCache(
-            layers=(empty,) * self.depth,
-            visible=jnp.zeros((batch, beams, slots), bool),
-            slot_positions=jnp.zeros((batch, slots), jnp.int32),
+            layers=tuple(empty_window if spec.window else empty for spec in self.specs),
+            ring=ring,
+            window_ring=_if_smaller(window_ring, ring),
             position=jnp.zeros(batch, jnp.int32),
-            next_slot=jnp.int32(0),
             memory=jax.tree.map(lambda x: x.astype(empty.keys.dtype), projected),
             memory_visible=memory_visible,
         )
@@ -111,32 +131,18 @@ class Stack(nn.Module):
         self, x: Float[Array, "batch beams width"], cache: KVCache
     ) -> tuple[Float[Array, "batch beams width"], KVCache]:
         """Runs one more token in each beam. The beams of a row are simply its queries. A full row gives NaN."""
-        position = cache.position[:, None]
-        is_full = cache.is_full()
-        slot = cache.next_slot
-        cache = cache.claim_slots()
-
-        rotation = self._rotation(position)
-        bias = self._position_bias(position, cache.slot_positions)
-        memory_mask = None if cache.memory_visible is None else cache.memory_visible[:, None, None]
-        layers = []
-        for index, window in enumerate(self.config.layer_windows(self.depth)):
-            mask = cache.visible
-            if window:
-                mask &= (position - cache.slot_positions < window)[:, None]
-            inputs = LayerInputs(
-                visibility={"mask": mask[:, None], **bias},
-                is_token=jnp.ones(x.shape[:2], bool),
-                rotation=rotation,
-                memory=None if cache.memory is None else cache.memory[index],
-                memory_visibility={"mask": memory_mask},
-                cache=LayerCache(cache.layers[index], slot),
-            )
-            layers.append(inputs)
+        claimed = cache.claim_slots()
+        rings = [claimed.ring_of(layer) for layer in cache.layers]
+        caches = [LayerCache(layer, cache.ring_of(layer).next_slot) for layer in cache.layers]
+        layers = self._cached_inputs(cache.position[:, None], jnp.ones(x.shape[:2], bool), rings, caches)
+        if cache.memory is not None and cache.memory_visible is not None:
+            visibility: Visibility = {"mask": cache.memory_visible[:, None, None]}
+            pairs = zip(layers, cache.memory, strict=True)
+            layers = [inputs._replace(memory=memory, memory_visibility=visibility) for inputs, memory in pairs]
 
         outputs = self._run(self.plain_runner, x, layers)
-        x = jnp.where(is_full[:, None, None], jnp.nan, self._final(outputs))
-        return x, cache._replace(layers=_keys_values(outputs))
+        x = jnp.where(cache.ring.is_full()[:, None, None], jnp.nan, self._final(outputs))
+        return x, claimed._replace(layers=_keys_values(outputs))
 
     @nn.nowrap
     def _run(self, runner: stacked.LayerRunner, x: Hidden, layers: Sequence[LayerInputs]) -> list[LayerOutputs]:
@@ -162,24 +168,49 @@ class Stack(nn.Module):
         """Each layer's mask and positions for whole sequences."""
         batch, length, _ = x.shape
         index = jnp.arange(length)[None]
-        rotation = self._rotation(index if segment_ids is None else segment_positions(segment_ids))
+        rotations = self._rotations(index if segment_ids is None else segment_positions(segment_ids))
         bias = self._position_bias(index, index)
         is_token = jnp.ones((batch, length), bool) if segment_ids is None else segment_ids != 0
 
-        windows = self.config.layer_windows(self.depth)
         ranges = {
             window: key_ranges(batch, length, length, causal=self.causal, window=window, segment_ids=segment_ids)
-            for window in dict.fromkeys(windows)
+            for window in dict.fromkeys(spec.window for spec in self.specs)
         }
         if self.config.scan_layers and len(ranges) > 1:  # one traced layer serves every window
             pattern = ranges[None].as_irregular().pattern
             ranges = {window: each._replace(pattern=pattern) for window, each in ranges.items()}
-        return [LayerInputs({"ranges": ranges[window], **bias}, is_token, rotation) for window in windows]
+        return [
+            LayerInputs({"ranges": ranges[spec.window], **bias}, is_token, rotations[spec.rope]) for spec in self.specs
+        ]
 
     @nn.nowrap
-    def _rotation(self, positions: Int[Array, "#batch length"]) -> Rotation | None:
-        config = self.config
-        return rotary_positions(positions, config.head_size, config.rope_base) if config.positions == "rope" else None
+    def _cached_inputs(
+        self, positions: Array, is_token: Array, rings: Sequence[Ring], caches: Sequence[LayerCache]
+    ) -> list[LayerInputs]:
+        """Each layer's mask and positions for queries at `positions`, which attend to the slots of its ring."""
+        rotations = self._rotations(positions)
+        visibility: dict[int | None, Visibility] = {}  # by window
+        layers = []
+        for spec, ring, cache in zip(self.specs, rings, caches, strict=True):
+            if spec.window not in visibility:
+                mask = ring.visible
+                distances = positions[:, :, None] - ring.positions[:, None, :]
+                if positions.shape[1] > 1:  # among several new tokens, the later ones are hidden
+                    mask &= distances >= 0
+                if spec.window:
+                    mask &= distances < spec.window
+                visibility[spec.window] = {"mask": mask[:, None], **self._position_bias(positions, ring.positions)}
+            layers.append(LayerInputs(visibility[spec.window], is_token, rotations[spec.rope], cache=cache))
+        return layers
+
+    @nn.nowrap
+    def _rotations(self, positions: Int[Array, "#batch length"]) -> dict[Rope | None, Rotation | None]:
+        return {rope: rope and rope.at(positions) for rope in dict.fromkeys(spec.rope for spec in self.specs)}
+
+    @nn.nowrap
+    def _kept_tokens(self, tokens: int) -> int:
+        """How many of a beam's tokens the windowed layers keep in their cache."""
+        return min([tokens, *(spec.window for spec in self.specs if spec.window)])
 
     @nn.nowrap
     def _position_bias(self, query_positions: Array, key_positions: Array) -> Visibility:
@@ -206,7 +237,8 @@ class Stack(nn.Module):
         block = self.plain_runner.block
         x = jnp.zeros((1, 1, self.config.width), self.config.compute_dtype)
         visibility: Visibility = {"ranges": key_ranges(1, 1, 1)}
-        inputs = LayerInputs(visibility, jnp.ones((1, 1), bool), self._rotation(jnp.zeros((1, 1), jnp.int32)))
+        rotation = self._rotations(jnp.zeros((1, 1), jnp.int32))[self.specs[0].rope]
+        inputs = LayerInputs(visibility, jnp.ones((1, 1), bool), rotation)
         if self.cross:
             inputs = inputs._replace(memory=x, memory_visibility=visibility)
         keys = jax.random.split(self.make_rng("params"), self.depth)
@@ -230,6 +262,10 @@ def _memory_ranges(
         memory_segment_ids = jnp.ones(memory.shape[:2], jnp.int32)
     batch, length, _ = x.shape
     return key_ranges(batch, length, memory.shape[1], segment_ids=segment_ids, kv_segment_ids=memory_segment_ids)
+
+
+def _if_smaller(window_ring: Ring, ring: Ring) -> Ring | None:
+    return window_ring if window_ring.slots < ring.slots else None
 
 
 def _keys_values(outputs: Sequence[LayerOutputs]) -> tuple[KeyValues, ...]:

@@ -27,6 +27,10 @@ def build_attention(attention: ModuleClass, config: LayerConfig, name: str) -> n
         scale=config.attention_scale,
         dropout_rate=config.attention_dropout,
         implementation=config.attention,
+        qkv_bias=config.qkv_bias,
+        qk_norm=config.qk_norm,
+        norm_epsilon=config.norm_epsilon,
+        soft_cap=config.attention_soft_cap,
     )
 
 

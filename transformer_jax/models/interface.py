@@ -28,11 +28,12 @@ AUXILIARY_LOSSES = "losses"  # the collection into which any submodule may sow t
 
 
 class OutputLayer(NamedTuple):
-    """The logits `features @ table.T + bias`, not yet multiplied out."""
+    """The logits `features @ table.T + bias`, not yet multiplied out. A `soft_cap` makes them cap * tanh(z / cap)."""
 
     features: Float[Array, "batch length width"]
     table: Float[Array, "vocab width"]
     bias: Float[Array, " vocab"] | None = None
+    soft_cap: float | None = None
 
 
 class Outputs(NamedTuple):

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from transformer_jax.field_types import Count, Length, Natural
+from transformer_jax.field_types import Count, Length, Natural, Positive
 from transformer_jax.layers.layer_config import LayerConfig
 
 ZERO_VECTOR = -1  # the token id whose embedding is zero
@@ -25,12 +25,16 @@ class ModelConfig(LayerConfig):
 
     scale_embeddings: bool = True  # by sqrt(width)
     embedding_norm: bool = False
+    separate_positions: bool = False  # an encoder-decoder's decoder has its own learned positions and embedding norm
+    first_position: Natural = 0  # of a text's first token, for sinusoidal and learned positions
+    sinusoid_base: Positive = 10_000.0
     token_types: Natural = 0
     start_token: int = ZERO_VECTOR  # an encoder-decoder's first target input
 
     tie_embeddings: bool = True
     head: Literal["linear", "scaled", "transform"] = "linear"  # before the output table: nothing, T5's or BERT's
     output_bias: bool = False
+    logit_soft_cap: Positive | None = None  # logits become cap * tanh(logits / cap)
 
     def __post_init__(self) -> None:
         super().__post_init__()

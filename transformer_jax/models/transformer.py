@@ -14,7 +14,8 @@ from transformer_jax.layers.kv_cache import KVCache
 from transformer_jax.layers.positions import segment_positions
 from transformer_jax.layers.stack import Stack
 from transformer_jax.layers.sublayers import ModuleClass
-from transformer_jax.models.embedding import Embedding, Head
+from transformer_jax.models.embedding import Embedding
+from transformer_jax.models.head import Head
 from transformer_jax.models.interface import OutputLayer
 from transformer_jax.models.model_config import ModelConfig
 from transformer_jax.weights.matmul import matmul
@@ -52,19 +53,19 @@ class Transformer(nn.Module):
 
     def logits(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         """Float32 logits for hidden states."""
-        features, table, bias = self.output_layer(hidden)
+        features, table, bias, soft_cap = self.output_layer(hidden)
         # A loaded model keeps the table transposed for decoding, with columns of padding after the last token's.
         transposed: Array | None = self.get_variable("decoding", "output_matrix")
         matrix = table.T if transposed is None else transposed
         logits = matmul(features, matrix, jnp.float32)
-        if bias is None:
-            return logits
-        return logits + jnp.pad(bias, (0, matrix.shape[1] - len(bias)))
+        if bias is not None:
+            logits += jnp.pad(bias, (0, matrix.shape[1] - len(bias)))
+        return soft_cap * jnp.tanh(logits / soft_cap) if soft_cap else logits
 
     def output_layer(self, hidden: Float[Array, "... width"]) -> OutputLayer:
         """The logits for hidden states, not yet multiplied out, for the fused loss."""
         table = self.embedding.tokens if self.head.unembedding is None else self.head.unembedding
-        return OutputLayer(self.head(hidden), table, self.head.bias)
+        return OutputLayer(self.head(hidden), table, self.head.bias, self.config.logit_soft_cap)
 
     def step(
         self, tokens: Int[Array, "batch beams"], cache: KVCache
@@ -74,19 +75,21 @@ class Transformer(nn.Module):
         if self.config.positions == "learned":
             # Rows that have finished keep stepping beside the others, and must not run off the table.
             position = jnp.minimum(position, self.config.max_length - 1)
-        x, cache = self.decoder.step(self.embedding(tokens, position), cache)
+        x, cache = self.decoder.step(self._embed_for_decoder(tokens, position), cache)
         return self.logits(x), cache
 
     @nn.nowrap
-    def _embed(
-        self, tokens: Tokens, segment_ids: Tokens | None, seeds: Seeds | None, types: Tokens | None = None
-    ) -> Hidden:
+    def _embed_for_decoder(self, tokens: Tokens, positions: Tokens, seeds: Seeds | None = None) -> Hidden:
+        return self.embedding(tokens, positions, dropout_seeds=seeds)
+
+    @nn.nowrap
+    def _positions(self, tokens: Tokens, segment_ids: Tokens | None) -> Int[Array, "#batch length"]:
         if segment_ids is not None:
-            return self.embedding(tokens, segment_positions(segment_ids), types, seeds)
+            return segment_positions(segment_ids)
         length = tokens.shape[1]
         if self.config.positions == "learned" and length > self.config.max_length:
             raise ValueError(f"{length} tokens are more than the model's {self.config.max_length} positions")
-        return self.embedding(tokens, jnp.arange(length)[None], types, seeds)
+        return jnp.arange(length)[None]
 
 
 class EncoderDecoder(Transformer):
@@ -101,6 +104,8 @@ class EncoderDecoder(Transformer):
         super().setup()
         self.encoder = Stack(self.config, self.config.encoder_layers, block=self.block)
         self.decoder = Stack(self.config, self.config.decoder_layers, causal=True, cross=True, block=self.block)
+        if self.config.separate_positions:
+            self.target_embedding = Embedding(self.config, has_token_table=False)
 
     def hidden(
         self,
@@ -115,17 +120,25 @@ class EncoderDecoder(Transformer):
         """The decoder's output, `[batch, n, width]`."""
         seeds = seeds_for_call(self, len(source), dropout_seeds, deterministic)
         memory = self.encode(source, source_segment_ids, seeds)
-        x = self._embed(target, target_segment_ids, fold_optional(seeds, TARGET_EMBEDDING))
+        x = self._embed_for_decoder(
+            target, self._positions(target, target_segment_ids), fold_optional(seeds, TARGET_EMBEDDING)
+        )
         return self.decoder(x, target_segment_ids, memory, source_segment_ids, fold_optional(seeds, TARGET_STACK))
 
     def encode(self, source: Tokens, segment_ids: Tokens | None = None, dropout_seeds: Seeds | None = None) -> Hidden:
         """The encoder's output, `[batch, m, width]`."""
-        x = self._embed(source, segment_ids, fold_optional(dropout_seeds, EMBEDDING))
+        x = self.embedding(source, self._positions(source, segment_ids), None, fold_optional(dropout_seeds, EMBEDDING))
         return self.encoder(x, segment_ids, dropout_seeds=fold_optional(dropout_seeds, STACK))
 
     def start(self, source: Tokens, segment_ids: Tokens, beams: int, steps: int) -> KVCache:
         """Encodes one sentence per row, and returns a KV cache with room for `steps` calls of `step`."""
         return self.decoder.start(self.encode(source, segment_ids), segment_ids != 0, beams, steps)
+
+    @nn.nowrap
+    def _embed_for_decoder(self, tokens: Tokens, positions: Tokens, seeds: Seeds | None = None) -> Hidden:
+        if not self.config.separate_positions:
+            return super()._embed_for_decoder(tokens, positions, seeds)
+        return self.target_embedding(tokens, positions, dropout_seeds=seeds, table=self.embedding.tokens)
 
 
 class DecoderOnly(Transformer):
@@ -149,7 +162,7 @@ class DecoderOnly(Transformer):
     ) -> Hidden:
         """The decoder's output, `[batch, length, width]`."""
         seeds = seeds_for_call(self, len(tokens), dropout_seeds, deterministic)
-        x = self._embed(tokens, segment_ids, fold_optional(seeds, EMBEDDING))
+        x = self._embed_for_decoder(tokens, self._positions(tokens, segment_ids), fold_optional(seeds, EMBEDDING))
         return self.decoder(x, segment_ids, dropout_seeds=fold_optional(seeds, STACK))
 
     def prefill(
@@ -157,9 +170,17 @@ class DecoderOnly(Transformer):
     ) -> tuple[Float[Array, "batch vocab"], KVCache]:
         """Reads prompts padded at the end. Returns the next logits, and a KV cache with room for `steps` more."""
         segment_ids = (jnp.arange(tokens.shape[1]) < lengths[:, None]).astype(jnp.int32)
-        x, cache = self.decoder.prefill(self._embed(tokens, segment_ids, None), lengths, steps)
-        last_of_each_row = jax.vmap(lambda row, length: row[length - 1])(x, lengths)
-        return self.logits(last_of_each_row), cache
+        x, cache = self.decoder.prefill(self._embed_for_decoder(tokens, segment_positions(segment_ids)), lengths, steps)
+        return self.logits(_last_of_each_row(x, lengths)), cache
+
+    def extend(
+        self, tokens: Tokens, lengths: Int[Array, " batch"], cache: KVCache, slots: int
+    ) -> tuple[Float[Array, "batch vocab"], KVCache]:
+        """`prefill` for tokens that follow those in `cache`. The new cache has room for `slots` tokens in all."""
+        index = jnp.arange(tokens.shape[1])
+        positions = jnp.where(index < lengths[:, None], cache.position[:, None] + index, 0)
+        x, cache = self.decoder.extend(self._embed_for_decoder(tokens, positions), lengths, cache, slots)
+        return self.logits(_last_of_each_row(x, lengths)), cache
 
 
 class EncoderOnly(Transformer):
@@ -184,5 +205,9 @@ class EncoderOnly(Transformer):
     ) -> Hidden:
         """The encoder's output, `[batch, length, width]`."""
         seeds = seeds_for_call(self, len(tokens), dropout_seeds, deterministic)
-        x = self._embed(tokens, segment_ids, fold_optional(seeds, EMBEDDING), token_types)
+        x = self.embedding(tokens, self._positions(tokens, segment_ids), token_types, fold_optional(seeds, EMBEDDING))
         return self.encoder(x, segment_ids, dropout_seeds=fold_optional(seeds, STACK))
+
+
+def _last_of_each_row(x: Hidden, lengths: Int[Array, " batch"]) -> Float[Array, "batch width"]:
+    return jax.vmap(lambda row, length: row[length - 1])(x, lengths)

@@ -44,7 +44,15 @@ def batch_loss(
     if isinstance(logits, OutputLayer):
         features = by_pass(logits.features)
         loss = cross_entropy(
-            features, logits.table, logits.bias, batch.labels, batch.weights, smoothing, rdrop, row_kernels
+            features,
+            logits.table,
+            logits.bias,
+            batch.labels,
+            batch.weights,
+            smoothing,
+            rdrop,
+            row_kernels,
+            logits.soft_cap,
         )
     else:
         loss = plain_loss(by_pass(logits), batch.labels, batch.weights, smoothing, rdrop)

@@ -86,7 +86,7 @@ def _forward_flops(model: ModelConfig, source: SegmentIds, target: SegmentIds) -
         segment_ids = target if is_decoder else source
         positions = np.asarray(segment_positions(segment_ids))[segment_ids != 0]  # type: ignore[arg-type]
         total += depth * len(positions) * (query_and_out + key_and_value + feed_forward)
-        for window in model.layer_windows(depth):
+        for window, _ in model.layer_specs(depth):
             total += attention * _self_attention_pairs(positions, window, causal=is_decoder)
     if len(model.stacks) == 2:
         projections = query_and_out * target_tokens + key_and_value * source_tokens

@@ -1,0 +1,33 @@
+"""Section 3.4: from the last layer's vectors towards the logits."""
+
+from flax import linen as nn
+from jaxtyping import Array, Float
+
+from transformer_jax.kernels.activations import ACTIVATIONS
+from transformer_jax.layers.dense import dense
+from transformer_jax.layers.norm import Norm
+from transformer_jax.models.embedding import table_init
+from transformer_jax.models.model_config import ModelConfig
+
+
+class Head(nn.Module):
+    """What stands between the last layer and the output table, and the table itself unless it is tied."""
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        config = self.config
+        if config.head == "transform":
+            self.transform = dense(config.width, config.use_bias, config.compute_dtype)
+            self.norm = Norm(config.norm, config.norm_epsilon)
+        shape = (config.vocab_size, config.width)
+        self.unembedding = None if config.tie_embeddings else self.param("unembedding", table_init(config), shape)
+        self.bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,)) if config.output_bias else None
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        config = self.config
+        if config.head == "transform":
+            return self.norm(ACTIVATIONS[config.activation](self.transform(x)))
+        if config.head == "scaled":
+            return x * config.width**-0.5
+        return x
