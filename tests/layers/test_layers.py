@@ -6,10 +6,10 @@ from flax import linen as nn
 
 import transformer_jax as tj
 from tests.support import assert_trees_close, random_params, small_config
+from transformer_jax.layers.layer_runner import unstack
 from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import segment_positions
 from transformer_jax.layers.stack import Stack
-from transformer_jax.layers.stacked import unstack
 
 X = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)
 

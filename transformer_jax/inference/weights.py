@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.loss import VOCABULARY_MULTIPLE
-from transformer_jax.layers.stacked import unstack
+from transformer_jax.layers.layer_runner import unstack
 from transformer_jax.parallel import sharding
 from transformer_jax.weights.partitioning import state_shardings
 from transformer_jax.weights.roles import Role, roles

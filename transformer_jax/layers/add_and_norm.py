@@ -3,6 +3,8 @@
 Post-LN, the paper's    x = norm(x + dropout(sublayer(x)))
 Pre-LN                  x = x + dropout(sublayer(norm(x)))
 both, as in Gemma 2     x = x + dropout(output_norm(sublayer(norm(x))))
+
+The arithmetic is `add` and `normalize`, in kernels/norm.py.
 """
 
 import dataclasses
@@ -29,11 +31,13 @@ class ResidualStream:
 
     def add_and_norm(self, sublayer: Callable[[Hidden], Hidden], norm: Norm, seeds: Seeds | None) -> "ResidualStream":
         """The stream after one more sublayer. `seeds` are for the dropout on its output."""
-        if self.pre_norm:
-            x, normalized = norm.add_and_normalize(self.x, self.pending, self.pending_seeds, self.dropout_rate)
-            return dataclasses.replace(self, x=x, pending=sublayer(normalized), pending_seeds=seeds)
-        _, normalized = norm.add_and_normalize(self.x, sublayer(self.x), seeds, self.dropout_rate)
-        return dataclasses.replace(self, x=normalized)
+        if not self.pre_norm:
+            # norm(x + dropout(sublayer(x)))
+            _, normalized = norm.add_and_normalize(self.x, sublayer(self.x), seeds, self.dropout_rate)
+            return dataclasses.replace(self, x=normalized)
+        # x + dropout(sublayer(norm(x))), where the last sublayer's addition is made now, and this one's later
+        x, normalized = norm.add_and_normalize(self.x, self.pending, self.pending_seeds, self.dropout_rate)
+        return dataclasses.replace(self, x=x, pending=sublayer(normalized), pending_seeds=seeds)
 
     def output(self) -> Hidden:
         """`x` with every sublayer's output added."""

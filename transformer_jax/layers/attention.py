@@ -34,20 +34,20 @@ class MultiHeadAttention(nn.Module):
     With `mutable="intermediates"`, `apply` also returns the attention `weights`, `[batch, heads, queries, keys]`.
 
     Attributes:
-        width: Of the output: the paper's d_model.
+        width: The output's size: the paper's d_model.
         heads: The number of query heads.
         kv_heads: The number of key and value heads. Fewer than `heads` gives grouped-query attention.
         head_dim: The size of a head. The default is `width / heads`.
-        scale: Of the scores. The default is `head_dim ** -0.5`.
+        scale: The factor on the scores. The default is 1 / sqrt(head_dim).
         use_bias: Whether the projections have biases.
         zero_output: Starts the output projection at zero.
-        dropout_rate: On the attention weights.
-        dtype: Of the matmuls. The parameters are float32.
+        dropout_rate: The share of the attention weights that dropout zeroes.
+        dtype: The matmuls' precision. The parameters are float32.
         implementation: As in `dot_product_attention`.
         qkv_bias: Gives the query, key and value projections biases even without `use_bias`.
         qk_norm: Applies RMSNorm, with `norm_epsilon`, to each head's queries and keys.
         soft_cap: Bounds the scores, as in `dot_product_attention`.
-        deterministic: The default for the argument of that name.
+        deterministic: True turns dropout off and False on, unless the call says otherwise.
     """
 
     width: int = 512
@@ -102,7 +102,7 @@ class MultiHeadAttention(nn.Module):
                 `dot_product_attention` that say which keys a query sees.
         """
         if memory is None:
-            keys_values = self.keys_values(xla_hints.with_own_gradient(x), rotation)
+            keys_values = self.keys_values(xla_hints.with_own_gradient(x), rotation)  # the same x
         elif isinstance(memory, KeyValues):
             keys_values = memory
         else:
@@ -114,6 +114,7 @@ class MultiHeadAttention(nn.Module):
         queries = self.project_queries(x)
         if rotation is not None:
             queries = rotation(queries)
+        # `KeyValues` has the heads first, for the cache.
         keys = keys_values.keys.swapaxes(1, 2)
         values = keys_values.values.swapaxes(1, 2)
         seeds = seeds_for_call(self, len(x), dropout_seeds, deterministic) if self.dropout_rate else None
@@ -121,6 +122,7 @@ class MultiHeadAttention(nn.Module):
             visibility.setdefault("soft_cap", self.soft_cap)
         heads = self.attend(queries, keys, values, seeds, **visibility)
 
+        # Concat(head_1, ..., head_h) W_O
         concatenated = sharding.constrain(heads, sharding.QUERIES).reshape(*x.shape[:2], -1)
         return self.out(concatenated)
 

@@ -1,6 +1,6 @@
 """One layer of the encoder or the decoder: a grey box of the paper's Figure 1."""
 
-import functools
+import enum
 from collections.abc import Callable
 from typing import Unpack
 
@@ -20,13 +20,24 @@ from transformer_jax.layers.layer_inputs import LayerInputs
 from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import relative_bias
 from transformer_jax.layers.rotary import Rotation
-from transformer_jax.layers.sublayers import ModuleClass, build_attention, build_feed_forward, call_sublayer
+from transformer_jax.layers.sublayers import ModuleClass, build_attention, build_feed_forward, with_training_inputs
 from transformer_jax.layers.visibility import Visibility
 
 REMAT_POLICIES = {"products": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 
-# Each dropout folds its number into the layer's seeds. The numbers stay, so that stored runs resume with their masks.
-SELF_WEIGHTS, SELF_OUTPUT, CROSS_WEIGHTS, CROSS_OUTPUT, FEED_FORWARD_OUTPUT, FEED_FORWARD_INSIDE = range(6)
+
+class DropoutSite(enum.IntEnum):
+    """The places in a block that have dropout. Each one's number is hashed into the layer's seeds.
+
+    Do not renumber them: a resumed run would draw other dropout masks.
+    """
+
+    ATTENTION = 0
+    ATTENTION_OUTPUT = 1
+    CROSS_ATTENTION = 2
+    CROSS_ATTENTION_OUTPUT = 3
+    FEED_FORWARD_OUTPUT = 4
+    FEED_FORWARD = 5
 
 
 class Block(nn.Module):
@@ -36,16 +47,16 @@ class Block(nn.Module):
     ones are for the caller to add to its input. Of a `window_pattern`, a block on its own takes the first letter.
 
     Attributes:
-        config: A `ModelConfig`.
-        attention: A class in place of `MultiHeadAttention`, for both attention sublayers. It is built with those of
-            that class's fields that it has, or with `config` if it has that field, and is called in the same way.
+        config: A `LayerConfig`, such as a `ModelConfig`.
+        attention: A class in place of `MultiHeadAttention`, for both attention sublayers. It is given whichever of
+            that class's fields it declares, and `config` if it declares that. It is called in the same way.
         feed_forward: A class in place of `FeedForward`. It is built likewise, and is called with `x`.
             Either is also called with `is_token`, `dropout_seeds` and `deterministic`, if it has such a parameter.
-        deterministic: The default for the argument of that name.
+        deterministic: True turns dropout off and False on, unless the call says otherwise.
     """
 
     config: LayerConfig
-    # NNX's bridge would take a class that stood here for a method, in place of the parameters of that name.
+    # The defaults are None because NNX's bridge would mistake a class here for a method.
     attention: ModuleClass | None = None
     feed_forward: ModuleClass | None = None
     deterministic: bool | None = None
@@ -65,26 +76,30 @@ class Block(nn.Module):
 
     def layer(self, x: Hidden, inputs: LayerInputs) -> Hidden:
         """The sublayers, each inside its Add & Norm."""
-        seeds = functools.partial(fold_optional, inputs.dropout_seeds)
-        call = functools.partial(call_sublayer, is_token=inputs.is_token)
+
+        def seeds_at(site: DropoutSite) -> Seeds | None:
+            return fold_optional(inputs.dropout_seeds, int(site))
 
         def self_attention(x: Hidden) -> Hidden:
-            keywords = {"rotation": inputs.rotation, "cache": inputs.cache, **inputs.visibility}
-            return self.attention_output_norm(call(self.self_attention, x, seeds=seeds(SELF_WEIGHTS), **keywords))
+            attend = with_training_inputs(self.self_attention, inputs.is_token, seeds_at(DropoutSite.ATTENTION))
+            y = attend(x, rotation=inputs.rotation, cache=inputs.cache, **inputs.visibility)
+            return self.attention_output_norm(y)
 
         def cross_attention(x: Hidden) -> Hidden:
-            keywords = inputs.memory_visibility or {}
-            y = call(self.cross_attention, x, inputs.memory, seeds=seeds(CROSS_WEIGHTS), **keywords)
+            attend = with_training_inputs(self.cross_attention, inputs.is_token, seeds_at(DropoutSite.CROSS_ATTENTION))
+            y = attend(x, inputs.memory, **(inputs.memory_visibility or {}))
             return self.cross_attention_output_norm(y)
 
         def feed_forward(x: Hidden) -> Hidden:
-            return self.feed_forward_output_norm(call(self.feed_forward_network, x, seeds=seeds(FEED_FORWARD_INSIDE)))
+            apply = with_training_inputs(self.feed_forward_network, inputs.is_token, seeds_at(DropoutSite.FEED_FORWARD))
+            return self.feed_forward_output_norm(apply(x))
 
         stream = ResidualStream(x, self.config.pre_norm, self.config.dropout)
-        stream = stream.add_and_norm(self_attention, self.attention_norm, seeds(SELF_OUTPUT))
+        stream = stream.add_and_norm(self_attention, self.attention_norm, seeds_at(DropoutSite.ATTENTION_OUTPUT))
         if inputs.memory is not None:
-            stream = stream.add_and_norm(cross_attention, self.cross_attention_norm, seeds(CROSS_OUTPUT))
-        stream = stream.add_and_norm(feed_forward, self.feed_forward_norm, seeds(FEED_FORWARD_OUTPUT))
+            seeds = seeds_at(DropoutSite.CROSS_ATTENTION_OUTPUT)
+            stream = stream.add_and_norm(cross_attention, self.cross_attention_norm, seeds)
+        stream = stream.add_and_norm(feed_forward, self.feed_forward_norm, seeds_at(DropoutSite.FEED_FORWARD_OUTPUT))
         return stream.output()
 
     @nn.compact

@@ -17,13 +17,13 @@ class FeedForward(nn.Module):
     """The feed-forward network of section 3.3: `[batch, length, width]` -> the same shape.
 
     Attributes:
-        width: Of the input and the output: the paper's d_model.
-        ff_width: Of the inner layer: the paper's d_ff.
+        width: The size of the input and the output: the paper's d_model.
+        ff_width: The inner layer's size: the paper's d_ff.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         gated: Multiplies the activation by a second projection. With "silu", that is SwiGLU.
         use_bias: Whether the projections have biases.
         zero_output: Starts the last projection at zero.
-        dtype: Of the matmuls. The parameters are float32.
+        dtype: The matmuls' precision. The parameters are float32.
     """
 
     width: int = 512

@@ -50,10 +50,15 @@ class LayerCache(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """What is in each slot of a KV cache. Slots are written in turn, and after the last comes the first again.
+    """A ring buffer's record of what is in each slot of a KV cache. After its last slot comes the first again.
 
-    All beams of a row share the ring, and keys never move. Each step appends those of every beam, and `visible` says
-    which slots are a beam's ancestors.
+    All beams of a row share it, and keys never move. Each step writes one slot for each beam, and `visible` says which
+    slots are a beam's ancestors. Here, two beams both descend from the first beam of step 1:
+
+        slot       0  1 | 2  3 | 4  5
+        step       1    | 2    | free
+        beam 0     x  . | x  . | .  .
+        beam 1     x  . | .  x | .  .
     """
 
     visible: Bool[Array, "batch beams slots"]
@@ -139,7 +144,7 @@ class KVCache(NamedTuple):
         return self._map_rings(truncate)._replace(position=lengths)
 
     def replace_rows(self, rows: Int[Array, " n"], new: "KVCache") -> "KVCache":
-        """The cache with the rows of `new` in place of `rows`. Their rings are turned to go on at our next slots."""
+        """The cache with the rows of `new` in place of `rows`. Their slots are rotated to go on at our next ones."""
 
         def replace(old: Any, replacement: Any) -> Any:
             return jax.tree.map(lambda a, b: a.at[rows].set(b), old, replacement)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from transformer_jax.kernels import xla_hints
 from transformer_jax.kernels.attention import Ranges, key_ranges
 from transformer_jax.kernels.dropout import Seeds, fold_optional
-from transformer_jax.layers import stacked
+from transformer_jax.layers import layer_runner
 from transformer_jax.layers.attention import Hidden
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.hashable import hashable
@@ -34,6 +34,7 @@ Memory = Float[Array, "batch keys width"]
 class Stack(nn.Module):
     """An encoder, or with `causal=True` a decoder: `[batch, length, width]` -> the same shape.
 
+    In effect it is `for params in layers: x = block(x, inputs)`, and that loop is `LayerRunner.run_all`.
     The layers' parameters are stacked along a leading axis, under "layers", and so is whatever the layers sow.
     Masks and positions are made once, for all of them.
     """
@@ -48,8 +49,8 @@ class Stack(nn.Module):
         config = self.config
         self.specs = config.layer_specs(self.depth)
         self.runner = _runner(self.block, config)
-        # For a few tokens, which gain nothing from the fused kernels, and for the dense mask of a decoding step.
-        self.plain_runner = _runner(self.block, dataclasses.replace(config, attention="xla", scan_layers=False))
+        # The same layers on XLA's attention: a decoding step has a dense mask, and too few queries for a fused kernel.
+        self.xla_runner = _runner(self.block, dataclasses.replace(config, attention="xla", scan_layers=False))
         self.layer_params = self.variable("params", "layers", self._initial_layers).value
         if config.pre_norm:
             self.final_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
@@ -96,7 +97,7 @@ class Stack(nn.Module):
         positions = cache.position[:, None] + index
         rings = [cache.ring_of(layer).appended(is_token, positions) for layer in cache.layers]
         caches = [LayerCache(layer) for layer in cache.layers]
-        outputs = self._run(self.plain_runner, x, self._cached_inputs(positions, is_token, rings, caches))
+        outputs = self._run(self.xla_runner, x, self._cached_inputs(positions, is_token, rings, caches))
 
         ring, _ = cache.ring.appended(is_token, positions).newest(slots)
         window_ring = None
@@ -111,7 +112,7 @@ class Stack(nn.Module):
         """The KV cache of a decoder that has seen only its memory, with room for `steps` tokens in each beam."""
         projected: Any = tuple(
             self.runner.block.apply({"params": params}, memory, method="memory_keys_values")
-            for params in stacked.unstack(self.layer_params)
+            for params in layer_runner.unstack(self.layer_params)
         )
         batch = len(memory)
         ring = Ring.empty(batch, beams, steps)
@@ -130,7 +131,7 @@ class Stack(nn.Module):
     def step(
         self, x: Float[Array, "batch beams width"], cache: KVCache
     ) -> tuple[Float[Array, "batch beams width"], KVCache]:
-        """Runs one more token in each beam. The beams of a row are simply its queries. A full row gives NaN."""
+        """Runs one more token in each beam. A row's beams lie along the query axis. A full row gives NaN."""
         claimed = cache.claim_slots()
         rings = [claimed.ring_of(layer) for layer in cache.layers]
         caches = [LayerCache(layer, cache.ring_of(layer).next_slot) for layer in cache.layers]
@@ -140,18 +141,18 @@ class Stack(nn.Module):
             pairs = zip(layers, cache.memory, strict=True)
             layers = [inputs._replace(memory=memory, memory_visibility=visibility) for inputs, memory in pairs]
 
-        outputs = self._run(self.plain_runner, x, layers)
+        outputs = self._run(self.xla_runner, x, layers)
         x = jnp.where(cache.ring.is_full()[:, None, None], jnp.nan, self._final(outputs))
         return x, claimed._replace(layers=_keys_values(outputs))
 
     @nn.nowrap
-    def _run(self, runner: stacked.LayerRunner, x: Hidden, layers: Sequence[LayerInputs]) -> list[LayerOutputs]:
+    def _run(self, runner: layer_runner.LayerRunner, x: Hidden, layers: Sequence[LayerInputs]) -> list[LayerOutputs]:
         runner = dataclasses.replace(runner, records_intermediates=self.is_mutable_collection("intermediates"))
         outputs = runner.run_all(self.layer_params, x, layers, [self._layer_rngs() for _ in layers], self.path)
         if runner.records_intermediates:
             self.sow("intermediates", "hidden_states", jnp.stack([layer.x for layer in outputs]))
         for collection in filter(self.is_mutable_collection, outputs[0].sown):
-            sown = stacked.stack([layer.sown[collection] for layer in outputs])
+            sown = layer_runner.stack([layer.sown[collection] for layer in outputs])
             self.sow(collection, "layers", sown, reduce_fn=_appended, init_fn=dict)
         return outputs
 
@@ -176,7 +177,8 @@ class Stack(nn.Module):
             window: key_ranges(batch, length, length, causal=self.causal, window=window, segment_ids=segment_ids)
             for window in dict.fromkeys(spec.window for spec in self.specs)
         }
-        if self.config.scan_layers and len(ranges) > 1:  # one traced layer serves every window
+        if self.config.scan_layers and len(ranges) > 1:
+            # `lax.scan` needs the same static pattern in every layer, so all are marked irregular.
             pattern = ranges[None].as_irregular().pattern
             ranges = {window: each._replace(pattern=pattern) for window, each in ranges.items()}
         return [
@@ -205,7 +207,8 @@ class Stack(nn.Module):
 
     @nn.nowrap
     def _rotations(self, positions: Int[Array, "#batch length"]) -> dict[Rope | None, Rotation | None]:
-        return {rope: rope and rope.at(positions) for rope in dict.fromkeys(spec.rope for spec in self.specs)}
+        ropes = dict.fromkeys(spec.rope for spec in self.specs)
+        return {rope: None if rope is None else rope.at(positions) for rope in ropes}
 
     @nn.nowrap
     def _kept_tokens(self, tokens: int) -> int:
@@ -234,24 +237,27 @@ class Stack(nn.Module):
 
     @nn.nowrap
     def _initial_layers(self) -> PyTree:
-        block = self.plain_runner.block
+        block = self.xla_runner.block
         x = jnp.zeros((1, 1, self.config.width), self.config.compute_dtype)
         visibility: Visibility = {"ranges": key_ranges(1, 1, 1)}
         rotation = self._rotations(jnp.zeros((1, 1), jnp.int32))[self.specs[0].rope]
         inputs = LayerInputs(visibility, jnp.ones((1, 1), bool), rotation)
         if self.cross:
             inputs = inputs._replace(memory=x, memory_visibility=visibility)
-        keys = jax.random.split(self.make_rng("params"), self.depth)
-        return jax.vmap(lambda key: nn.meta.unbox(block.init(key, x, inputs=inputs, mutable="params")["params"]))(keys)
+
+        def one_layer(key: Array) -> PyTree:
+            return nn.meta.unbox(block.init(key, x, inputs=inputs, mutable="params")["params"])
+
+        return jax.vmap(one_layer)(jax.random.split(self.make_rng("params"), self.depth))
 
 
-def _runner(block: ModuleClass, config: LayerConfig) -> stacked.LayerRunner:
+def _runner(block: ModuleClass, config: LayerConfig) -> layer_runner.LayerRunner:
     if isinstance(block, nn.Module):
         raise TypeError(
             f"a model takes the class {type(block).__name__} as its block, not an instance of it. "
             "To set a block's fields, give functools.partial(Block, attention=...)"
         )
-    return stacked.LayerRunner(hashable(block(config)), config.remat, config.scan_layers)
+    return layer_runner.LayerRunner(hashable(block(config)), config.remat, config.scan_layers)
 
 
 def _memory_ranges(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flax import linen as nn
+from jaxtyping import Array
 
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.layers.layer_config import LayerConfig
@@ -57,14 +58,21 @@ def _build(module_class: ModuleClass, config: LayerConfig, name: str, **fields: 
     return module.copy(name=name)
 
 
-def call_sublayer(sublayer: nn.Module, *arguments: Any, is_token: Any, seeds: Seeds | None, **keywords: Any) -> Any:
-    """Calls a sublayer with those `keywords` that are not None, and with what else its call has a parameter for."""
-    wanted = inspect.signature(sublayer.__call__).parameters
-    keywords = {key: value for key, value in keywords.items() if value is not None}
-    if "is_token" in wanted:
-        keywords["is_token"] = is_token
-    if "deterministic" in wanted:
-        keywords["deterministic"] = seeds is None
-    if "dropout_seeds" in wanted or any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
-        keywords["dropout_seeds"] = seeds
-    return sublayer(*arguments, **keywords)
+def with_training_inputs(sublayer: nn.Module, is_token: Array, seeds: Seeds | None) -> Callable[..., Array]:
+    """The sublayer's call, with `is_token`, `dropout_seeds` and `deterministic` filled in where it takes them."""
+    parameters = inspect.signature(sublayer.__call__).parameters
+    filled: dict[str, Any] = {}
+    if "is_token" in parameters:
+        filled["is_token"] = is_token
+    if "deterministic" in parameters:
+        filled["deterministic"] = seeds is None
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if "dropout_seeds" in parameters or takes_any_keyword:
+        filled["dropout_seeds"] = seeds
+
+    def call(*arguments: Any, **keywords: Any) -> Array:
+        # A sublayer need not know the keywords that its model never uses, such as `rotation`.
+        in_use = {name: value for name, value in keywords.items() if value is not None}
+        return sublayer(*arguments, **filled, **in_use)
+
+    return call

@@ -10,8 +10,11 @@ from transformer_jax.models.embedding import table_init
 from transformer_jax.models.model_config import ModelConfig
 
 
-class Head(nn.Module):
-    """What stands between the last layer and the output table, and the table itself unless it is tied."""
+class OutputHead(nn.Module):
+    """The output head: an optional transform before the logits, and the output table unless it is tied.
+
+    The paper's model has neither. `Transformer.logits` makes the logits.
+    """
 
     config: ModelConfig
 

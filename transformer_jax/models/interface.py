@@ -7,9 +7,13 @@ A module is any Linen module whose call gives logits `[batch, length, vocab]`. I
 
 That is enough to train and to decode. Further methods make either faster:
 
-    hidden(the same inputs) and output_layer(hidden)       the fused loss, which never holds all the logits
-    prefill(tokens, lengths, steps) and step(...)          a language model's cache
-    start(source, segment_ids, beams, steps) and step(...)   a translator's cache
+    the fused loss      hidden(the same inputs) -> [batch, length, width]
+                        output_layer(hidden) -> OutputLayer
+    a cache             prefill(tokens, lengths, steps) -> logits [batch, vocab], cache     for a language model
+                        start(source, segment_ids, beams, steps) -> cache                   for a translator
+                        step(tokens [batch, beams], cache) -> logits [batch, beams, vocab], cache
+
+`steps` is the number of new tokens for which the cache needs room.
 """
 
 from collections.abc import Mapping
@@ -37,7 +41,7 @@ class OutputLayer(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Of one pass over a batch."""
+    """The logits and the auxiliary loss of one forward pass."""
 
     logits: Float[Array, "batch length vocab"] | OutputLayer
     auxiliary_loss: Float[Array, ""] | None  # the sum of all that was sown into "losses", if anything was

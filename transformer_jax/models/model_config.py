@@ -1,4 +1,4 @@
-"""What a model is."""
+"""`ModelConfig`: a model's hyperparameters."""
 
 import dataclasses
 from typing import Literal

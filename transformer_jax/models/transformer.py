@@ -15,7 +15,7 @@ from transformer_jax.layers.positions import segment_positions
 from transformer_jax.layers.stack import Stack
 from transformer_jax.layers.sublayers import ModuleClass
 from transformer_jax.models.embedding import Embedding
-from transformer_jax.models.head import Head
+from transformer_jax.models.head import OutputHead
 from transformer_jax.models.interface import OutputLayer
 from transformer_jax.models.model_config import ModelConfig
 from transformer_jax.weights.matmul import matmul
@@ -23,7 +23,7 @@ from transformer_jax.weights.matmul import matmul
 Tokens = Int[Array, "batch length"]
 Hidden = Float[Array, "batch length width"]
 
-# Each part folds its number into a row's dropout seed. The numbers stay, so that stored runs resume with their masks.
+# Each part's number is hashed into the dropout seeds. Do not renumber them: a resumed run would draw other masks.
 EMBEDDING, STACK, TARGET_EMBEDDING, TARGET_STACK = range(4)
 
 
@@ -33,7 +33,7 @@ class Transformer(nn.Module):
     Attributes:
         config: The model's shape.
         block: The class of every layer, which is built as `block(config)` and called as `block(x, inputs=...)`.
-        deterministic: The default for the argument of that name.
+        deterministic: True turns dropout off and False on, unless the call says otherwise.
     """
 
     config: ModelConfig = ModelConfig()
@@ -42,7 +42,7 @@ class Transformer(nn.Module):
 
     def setup(self) -> None:
         self.embedding = Embedding(self.config)
-        self.head = Head(self.config)
+        self.head = OutputHead(self.config)
 
     def __call__(self, *inputs: Any, **named_inputs: Any) -> Float[Array, "batch length vocab"]:
         return self.logits(self.hidden(*inputs, **named_inputs))

@@ -1,4 +1,9 @@
-"""Learning-rate schedules."""
+"""Learning-rate schedules. The paper's, equation 3, is
+
+    rate = width ** -0.5 * min(step ** -0.5, step * warmup ** -1.5) = peak * min(step / warmup, sqrt(warmup / step))
+
+The second form is the one that runs, as the other schedules share its warm-up and its peak.
+"""
 
 from collections.abc import Callable
 
@@ -24,7 +29,7 @@ def schedule(config: OptimizerConfig, width: int, steps: int) -> Callable[[Array
     """
     warmup = config.warmup * steps if config.warmup < 1 else config.warmup
     warmup = max(1.0, warmup)
-    peak = config.learning_rate or paper_learning_rate(warmup, width, warmup)
+    peak = config.learning_rate or paper_learning_rate(step=warmup, width=width, warmup=warmup)
 
     def decay(step: Array) -> Array:
         match config.schedule:

@@ -29,10 +29,11 @@ def partition_specs(params: PyTree, mesh_axes: MeshAxes) -> PyTree[PartitionSpec
         raise ValueError(f"there is no logical axis {unknown[0]!r}: they are {', '.join(PARAMETER_AXES)}")
 
     def spec(array: jax.Array, role: Role) -> PartitionSpec:
-        leading = array.ndim - len(role.axes)
-        if leading < 0:  # an optimizer's summary of a matrix, such as Adafactor's
+        if array.ndim < len(role.axes):  # an optimizer's summary of a matrix, such as Adafactor's
             return PartitionSpec()
-        return PartitionSpec(*[None] * leading, *(axis and mesh_axes.get(axis) for axis in role.axes))
+        leading_axes = [None] * (array.ndim - len(role.axes))
+        last_axes = [None if axis is None else mesh_axes.get(axis) for axis in role.axes]
+        return PartitionSpec(*leading_axes, *last_axes)
 
     return jax.tree.map(spec, params, roles(params))
 

@@ -1,4 +1,4 @@
-"""What each parameter is for. This table is the only place that reads a parameter's name.
+"""What each parameter is for: the table from its name to its role.
 
 Sharding, weight decay, Muon and the casts for inference all ask for a parameter's role.
 """
@@ -56,7 +56,7 @@ ROLES = {
     "tokens|unembedding|embedding": Role(Use.TOKEN_TABLE, ("vocab", "embed")),
     "output_matrix": Role(Use.TOKEN_TABLE, ("embed", "vocab")),
     "positions": Role(Use.OTHER, (None, "embed")),
-    "kernel": Role(Use.MATRIX, (None, "embed")),
+    "kernel": Role(Use.MATRIX, (None, "embed")),  # any other Dense layer's matrix
     "scale|bias|relative_bias": Role(Use.GAIN_OR_BIAS),
 }
 

@@ -65,12 +65,15 @@ class LayerRunner:
     def _scan(self, params: PyTree, x: Hidden, arguments: Sequence[tuple[LayerInputs, PyTree]]) -> list[LayerOutputs]:
         """Only the arrays that differ from layer to layer are stacked. The loop closes over the others."""
         first, structure = jax.tree.flatten(arguments[0])
-        by_leaf = zip(*map(jax.tree.leaves, arguments), strict=True)
-        varying = {n: jnp.stack(leaves) for n, leaves in enumerate(by_leaf) if any(a is not first[n] for a in leaves)}
+        varying = {}  # by the leaf's number
+        for number, in_each_layer in enumerate(zip(*map(jax.tree.leaves, arguments), strict=True)):
+            if any(leaf is not first[number] for leaf in in_each_layer):
+                varying[number] = jnp.stack(in_each_layer)
 
         def layer(x: Hidden, sliced: tuple[PyTree, dict[int, Any]]) -> tuple[Hidden, LayerOutputs]:
-            layer_params, own = sliced
-            inputs, rngs = jax.tree.unflatten(structure, [own.get(n, leaf) for n, leaf in enumerate(first)])
+            layer_params, of_this_layer = sliced
+            leaves = [of_this_layer.get(number, shared) for number, shared in enumerate(first)]
+            inputs, rngs = jax.tree.unflatten(structure, leaves)
             outputs = self._run_jitted(layer_params, x, inputs, rngs)
             return outputs.x, outputs
 
