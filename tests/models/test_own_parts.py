@@ -175,3 +175,49 @@ def test_the_fused_loss_caps_the_logits_as_the_model_does():
 
     found, expected = (jax.jit(jax.value_and_grad(loss))(random_params(config)) for loss in (fused, plain))
     assert_trees_close(found, expected, atol=1e-4)
+
+
+def test_alibi_from_the_given_positions_is_the_same_with_the_kv_cache():
+    class Alibi(tj.MultiHeadAttention):
+        def __call__(self, x, *, positions, key_positions, layer, **keywords):
+            distances = positions[:, None, :, None] - key_positions[:, None, None, :]
+            self.sow("intermediates", "layer", layer)
+            return super().__call__(x, bias=-distances / (layer + 1.0), **keywords)
+
+    config = small_config(kind="decoder", window=3)
+    apply = functools.partial(with_parts(config, attention=Alibi).apply, {"params": random_params(config)})
+
+    @jax.jit
+    def both():
+        _, cache = apply(TOKENS[:, :5], jnp.full(2, 5), 1, method="prefill")
+        return apply(TOKENS[:, 5:], cache, method="step")[0], apply(TOKENS, mutable="intermediates")
+
+    found, (expected, sown) = both()
+    np.testing.assert_allclose(found, expected[:, 5:], atol=1e-5)
+    assert sown["intermediates"]["decoder"]["layers"]["attention"]["layer"][0].tolist() == [0, 1]
+
+
+def test_a_parts_own_defaults_stand_and_the_config_fills_in_the_rest():
+    class MultiQuery(tj.MultiHeadAttention):
+        kv_heads: int = 1
+        use_bias = False
+
+    class Mlp(nn.Module):
+        ff_width: int
+        width: int = 512
+        activation: object = nn.gelu
+
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(self.width)(self.activation(nn.Dense(self.ff_width)(x)))
+
+    def shapes(**parts):
+        block = tj.Block(small_config(), **parts)
+        return jax.tree.map(jnp.shape, jax.eval_shape(block.init, jax.random.key(0), np.ones((1, 2, 16)))["params"])
+
+    found = shapes(attention=MultiQuery, feed_forward=Mlp)
+    assert found["attention"]["key"] == {"kernel": (16, 4)}
+    assert [layer["kernel"] for layer in found["feed_forward"].values()] == [(24, 16), (16, 24)]
+    assert shapes(feed_forward=lambda **fields: tj.FeedForward(**fields)) == shapes()
+    with pytest.raises(TypeError, match=r"Dense must return one array of its input's shape, \(1, 2, 16\)"):
+        shapes(feed_forward=lambda: nn.Dense(3))

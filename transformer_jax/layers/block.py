@@ -20,7 +20,7 @@ from transformer_jax.layers.layer_inputs import LayerInputs
 from transformer_jax.layers.norm import Norm
 from transformer_jax.layers.positions import relative_bias
 from transformer_jax.layers.rotary import Rotation
-from transformer_jax.layers.sublayers import ModuleClass, build_attention, build_feed_forward, with_training_inputs
+from transformer_jax.layers.sublayers import ModuleClass, build_attention, build_feed_forward, with_layer_inputs
 from transformer_jax.layers.visibility import Visibility
 
 REMAT_POLICIES = {"products": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
@@ -45,13 +45,15 @@ class Block(nn.Module):
 
     `[batch, length, width]` -> the same shape. Rotary and relative positions act in the block. Sinusoidal and learned
     ones are for the caller to add to its input. Of a `window_pattern`, a block on its own takes the first letter.
+    It is causal only if it is called with `causal=True`. To recompute it in the backward pass, set `config.remat`.
 
     Attributes:
         config: A `LayerConfig`, such as a `ModelConfig`.
         attention: A class in place of `MultiHeadAttention`, for both attention sublayers. It is given whichever of
             that class's fields it declares, and `config` if it declares that. It is called in the same way.
         feed_forward: A class in place of `FeedForward`. It is built likewise, and is called with `x`.
-            Either is also called with `is_token`, `dropout_seeds` and `deterministic`, if it has such a parameter.
+            Either also gets `is_token`, `positions`, `key_positions`, `layer`, `dropout_seeds` and `deterministic`,
+            if its call has such a parameter.
         deterministic: True turns dropout off and False on, unless the call says otherwise.
     """
 
@@ -81,17 +83,17 @@ class Block(nn.Module):
             return fold_optional(inputs.dropout_seeds, int(site))
 
         def self_attention(x: Hidden) -> Hidden:
-            attend = with_training_inputs(self.self_attention, inputs.is_token, seeds_at(DropoutSite.ATTENTION))
+            attend = with_layer_inputs(self.self_attention, inputs, seeds_at(DropoutSite.ATTENTION))
             y = attend(x, rotation=inputs.rotation, cache=inputs.cache, **inputs.visibility)
             return self.attention_output_norm(y)
 
         def cross_attention(x: Hidden) -> Hidden:
-            attend = with_training_inputs(self.cross_attention, inputs.is_token, seeds_at(DropoutSite.CROSS_ATTENTION))
+            attend = with_layer_inputs(self.cross_attention, inputs, seeds_at(DropoutSite.CROSS_ATTENTION))
             y = attend(x, inputs.memory, **(inputs.memory_visibility or {}))
             return self.cross_attention_output_norm(y)
 
         def feed_forward(x: Hidden) -> Hidden:
-            apply = with_training_inputs(self.feed_forward_network, inputs.is_token, seeds_at(DropoutSite.FEED_FORWARD))
+            apply = with_layer_inputs(self.feed_forward_network, inputs, seeds_at(DropoutSite.FEED_FORWARD))
             return self.feed_forward_output_norm(apply(x))
 
         stream = ResidualStream(x, self.config.pre_norm, self.config.dropout)
@@ -134,15 +136,20 @@ class Block(nn.Module):
             return self.layer(x, inputs)
 
         # On its own, a block does here what a `Stack` does once for all its layers.
+        if jnp.ndim(x) != 3:
+            raise ValueError(f"a block takes x of the shape [batch, length, width], not {jnp.shape(x)}")
         config = self.config
+        index = jnp.arange(x.shape[1])[None]
         [spec] = config.layer_specs(1)
         if rotation is None and spec.rope:
-            rotation = spec.rope.at(jnp.arange(x.shape[1])[None])
+            rotation = spec.rope.at(index)
         if config.positions == "relative":
             visibility = self._with_relative_bias(visibility, x.shape[1])
         own_inputs = LayerInputs(
             visibility=_with_window(visibility, spec.window, x.shape[1]),
-            is_token=_is_token(x, visibility),
+            segment_ids=_segment_ids(x, visibility),
+            positions=index,
+            key_positions=index,
             rotation=rotation,
             memory_visibility=memory_visibility,
             dropout_seeds=seeds_for_call(self, len(x), dropout_seeds, deterministic),
@@ -190,7 +197,7 @@ def _with_window(visibility: Visibility, window: int | None, length: int) -> Vis
     return visibility
 
 
-def _is_token(x: Hidden, visibility: Visibility) -> Array:
+def _segment_ids(x: Hidden, visibility: Visibility) -> Array:
     ranges = visibility.get("ranges")
     segment_ids = visibility.get("segment_ids") if ranges is None else ranges.segment_ids
-    return jnp.ones(x.shape[:2], bool) if segment_ids is None else jnp.asarray(segment_ids) != 0
+    return jnp.ones(x.shape[:2], jnp.int32) if segment_ids is None else jnp.asarray(segment_ids)

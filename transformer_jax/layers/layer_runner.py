@@ -20,6 +20,7 @@ from transformer_jax.layers.attention import Hidden
 from transformer_jax.layers.block import REMAT_POLICIES
 from transformer_jax.layers.kv_cache import KV_COLLECTION, KeyValues
 from transformer_jax.layers.layer_inputs import LayerInputs, LayerOutputs
+from transformer_jax.layers.sublayers import checked_output
 
 
 def unstack(layers: PyTree) -> tuple[PyTree, ...]:
@@ -90,7 +91,7 @@ class LayerRunner:
         def layer(params: PyTree, x: Hidden, inputs: LayerInputs, rngs: PyTree) -> LayerOutputs:
             scope = core.Scope({"params": params}, rngs, mutable=core.DenyList(read_only), path=path)
             block: Any = self.block.copy(parent=scope)
-            x = block(x, inputs=inputs)
+            x = checked_output(block, x, block(x, inputs=inputs))
             sown = dict(scope.mutable_variables())
             cached = sown.pop(KV_COLLECTION, {})
             return LayerOutputs(x, None if inputs.cache is None else _only_keys_values(cached), sown)

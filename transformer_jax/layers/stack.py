@@ -169,9 +169,9 @@ class Stack(nn.Module):
         """Each layer's mask and positions for whole sequences."""
         batch, length, _ = x.shape
         index = jnp.arange(length)[None]
-        rotations = self._rotations(index if segment_ids is None else segment_positions(segment_ids))
+        positions = index if segment_ids is None else segment_positions(segment_ids)
+        rotations = self._rotations(positions)
         bias = self._position_bias(index, index)
-        is_token = jnp.ones((batch, length), bool) if segment_ids is None else segment_ids != 0
 
         ranges = {
             window: key_ranges(batch, length, length, causal=self.causal, window=window, segment_ids=segment_ids)
@@ -181,8 +181,18 @@ class Stack(nn.Module):
             # `lax.scan` needs the same static pattern in every layer, so all are marked irregular.
             pattern = ranges[None].as_irregular().pattern
             ranges = {window: each._replace(pattern=pattern) for window, each in ranges.items()}
+        if segment_ids is None:
+            segment_ids = jnp.ones((batch, length), jnp.int32)
         return [
-            LayerInputs({"ranges": ranges[spec.window], **bias}, is_token, rotations[spec.rope]) for spec in self.specs
+            LayerInputs(
+                visibility={"ranges": ranges[spec.window], **bias},
+                segment_ids=segment_ids,
+                positions=positions,
+                key_positions=positions,
+                layer=layer,
+                rotation=rotations[spec.rope],
+            )
+            for layer, spec in enumerate(self.specs)
         ]
 
     @nn.nowrap
@@ -191,6 +201,7 @@ class Stack(nn.Module):
     ) -> list[LayerInputs]:
         """Each layer's mask and positions for queries at `positions`, which attend to the slots of its ring."""
         rotations = self._rotations(positions)
+        segment_ids = is_token.astype(jnp.int32)
         visibility: dict[int | None, Visibility] = {}  # by window
         layers = []
         for spec, ring, cache in zip(self.specs, rings, caches, strict=True):
@@ -202,7 +213,16 @@ class Stack(nn.Module):
                 if spec.window:
                     mask &= distances < spec.window
                 visibility[spec.window] = {"mask": mask[:, None], **self._position_bias(positions, ring.positions)}
-            layers.append(LayerInputs(visibility[spec.window], is_token, rotations[spec.rope], cache=cache))
+            inputs = LayerInputs(
+                visibility=visibility[spec.window],
+                segment_ids=segment_ids,
+                positions=positions,
+                key_positions=ring.positions,
+                layer=len(layers),
+                rotation=rotations[spec.rope],
+                cache=cache,
+            )
+            layers.append(inputs)
         return layers
 
     @nn.nowrap
@@ -239,9 +259,10 @@ class Stack(nn.Module):
     def _initial_layers(self) -> PyTree:
         block = self.xla_runner.block
         x = jnp.zeros((1, 1, self.config.width), self.config.compute_dtype)
+        one = jnp.ones((1, 1), jnp.int32)
         visibility: Visibility = {"ranges": key_ranges(1, 1, 1)}
-        rotation = self._rotations(jnp.zeros((1, 1), jnp.int32))[self.specs[0].rope]
-        inputs = LayerInputs(visibility, jnp.ones((1, 1), bool), rotation)
+        rotation = self._rotations(one)[self.specs[0].rope]
+        inputs = LayerInputs(visibility, segment_ids=one, positions=one, key_positions=one, rotation=rotation)
         if self.cross:
             inputs = inputs._replace(memory=x, memory_visibility=visibility)
 
