@@ -4,6 +4,8 @@ base.py         the interface
 trained.py      the SentencePiece tokenizer that a run trains on its corpus
 pretrained.py   what the two tokenizers of Hugging Face models share: tokenizer_json.py and marian.py
 pipelines.py    reading and amending the content of a tokenizer.json
+markers.py      encoding with chosen markers, such as <|im_end|>, read as tokens
+chat/           from a conversation to token ids
 loading.py      which of these a folder holds
 conventions.py  how text is handled beyond the vocabulary, such as cleaning
 unknown.py      counting the characters that a pretrained tokenizer lacks

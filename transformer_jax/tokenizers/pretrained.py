@@ -74,6 +74,7 @@ class PretrainedTokenizer(Tokenizer):
         for setting in _USUAL_TOKENS:
             if (token_id := self._special_id(setting)) is not None:
                 named[setting] = token_id
+        self._named = named
         self.mask_id = named.get("mask_token")
         self.special_ids = frozenset({*named.values(), *special_ids})
         if self.conventions:
@@ -137,6 +138,27 @@ class PretrainedTokenizer(Tokenizer):
     @property
     def end_ids(self) -> tuple[int, ...]:
         return self._end_ids
+
+    @property
+    def special_token_names(self) -> dict[str, str]:
+        """How the special tokens are spelt, such as `{"eos_token": "</s>"}`."""
+        names = {key: self._pieces[token_id] for key, token_id in self._named.items()}
+        extra = self._settings.get("extra_special_tokens")
+        for key, token in (self._settings | (extra if isinstance(extra, dict) else {})).items():
+            if key.endswith("_token") and isinstance(token, str | dict):
+                names[key] = token.get("content", "") if isinstance(token, dict) else token
+        return names
+
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja text of the model's default chat template, if it has one."""
+        if CHAT_TEMPLATE in self._files:
+            return self._files[CHAT_TEMPLATE].decode(errors="replace")
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):  # several, each with a name
+            by_name = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+            template = by_name.get("default")
+        return template if isinstance(template, str) else None
 
     def lacks(self, character: str, targets: bool = False) -> bool:
         if (character, targets) not in self._lacks_cache:

@@ -1,6 +1,6 @@
 """The tokenizer of most Hugging Face models: a `tokenizer.json`, run by the tokenizers library."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from etils import epath
 
@@ -8,6 +8,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.tokenizers import pipelines
 from transformer_jax.tokenizers.base import SPACE_MARK
 from transformer_jax.tokenizers.conventions import Conventions
+from transformer_jax.tokenizers.markers import MarkerEncoder
 from transformer_jax.tokenizers.pretrained import PIPELINE, PretrainedTokenizer
 
 
@@ -19,6 +20,7 @@ class PipelineTokenizer(PretrainedTokenizer):
         spec = self._json(PIPELINE)
         try:
             self._amend(spec)
+            self.added_tokens = {token["content"]: token["id"] for token in spec["added_tokens"]}
             self._special = {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}
             original_names = pipelines.hide_special_pieces(spec, self._special)
             lost_its_template = original_names and not conventions  # as a unigram model did in format 2
@@ -46,6 +48,12 @@ class PipelineTokenizer(PretrainedTokenizer):
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encodings = self._pipeline.encode_batch(list(texts), add_special_tokens=False, **self._encode_options)
         return [list(encoding.ids) for encoding in encodings]
+
+    def marker_encoder(self, names: Iterable[str]) -> MarkerEncoder:
+        """An encoder that reads those of the added tokens where it is told to, and nowhere else."""
+        spec = self._json(PIPELINE)
+        self._amend(spec)
+        return MarkerEncoder(spec, {name: self._ids[name] for name in names})
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         texts = [self._pipeline.decode(self._text_ids(ids)) for ids in sequences]
