@@ -55,6 +55,7 @@ YARN = {
     "model.rope_factor": 4,
     "model.rope_original_length": 32,
 }
+CLASSIFIER = {"model.head": "classifier", "model.labels": "no,yes"}
 ON_A_GPU = {"model.width": 128, "model.dtype": "bfloat16", "model.attention": "xla", "kernels.tune": False}
 
 CASES = {
@@ -105,6 +106,9 @@ CASES = {
     "model.token_types": Case(2),
     "model.head": Case("transform"),
     "model.output_bias": Case(True),
+    "model.labels": Case("no,yes,maybe", CLASSIFIER, kinds=(ENCODER,)),
+    "model.problem_type": Case("multi_label", CLASSIFIER, kinds=(ENCODER,)),
+    "model.classifier_activation": Case("relu", CLASSIFIER, kinds=(ENCODER,)),
     "model.start_token": Case(1, seen_in="run", kinds=(TRANSLATOR,)),
     "model.dtype": Case("bfloat16", {"model.dtype": "float32"}),
     "model.attention": Case("pallas", {"interpreter": "tpu", "kernels.tune": False, "model.attention": "xla"}),

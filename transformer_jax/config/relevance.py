@@ -65,6 +65,18 @@ RULES = (
         reason="it is for model.kind=encoder",
     ),
     Rule(
+        keys=("model.labels", "model.problem_type", "model.classifier_activation"),
+        condition=lambda config: config.model.head == "classifier",
+        depends_on=("model.head", "train.init_from"),
+        reason="it needs model.head=classifier",
+    ),
+    Rule(
+        keys=("model.tie_embeddings", "model.output_bias", "train.mask_rate"),
+        condition=lambda config: config.model.predicts_tokens,
+        depends_on=("model.head", "train.init_from"),
+        reason="this model's head predicts no tokens",
+    ),
+    Rule(
         keys=("model.rope_base", "model.rope_scaling", "model.window_rope_base"),
         condition=lambda config: config.model.positions == "rope",
         depends_on=("model.positions",),

@@ -1,8 +1,10 @@
 """Section 3.4: from the last layer's vectors towards the logits."""
 
+import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
+from transformer_jax.errors import InputError
 from transformer_jax.kernels.activations import ACTIVATIONS
 from transformer_jax.layers.dense import dense
 from transformer_jax.layers.norm import Norm
@@ -34,3 +36,24 @@ class OutputHead(nn.Module):
         if config.head == "scaled":
             return x * config.width**-0.5
         return x
+
+
+class ClassifierHead(nn.Module):
+    """The head of a text classifier, as in BERT: logits = tanh(x W + b) classes^T + bias, at a text's first token.
+
+    Calling it gives the part in tanh, which BERT calls the pooler. `Transformer.logits` makes the logits.
+    """
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        config = self.config
+        if not config.labels:
+            raise InputError("model.head=classifier needs model.labels, the names of its classes")
+        self.pooler = dense(config.width, use_bias=True, dtype=config.compute_dtype)
+        self.classes = self.param("classes", nn.initializers.normal(0.02), (len(config.labels), config.width))
+        self.bias = self.param("bias", nn.initializers.zeros, (len(config.labels),))
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        activation = {"tanh": jnp.tanh, "relu": nn.relu}[self.config.classifier_activation]
+        return activation(self.pooler(x))

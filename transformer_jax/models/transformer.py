@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
-from transformer_jax.kernels.dropout import Seeds, fold_optional
+from transformer_jax.errors import InputError
+from transformer_jax.kernels.dropout import Seeds, dropout, fold_optional
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.dropout import seeds_for_call
 from transformer_jax.layers.kv_cache import KVCache
@@ -15,7 +16,7 @@ from transformer_jax.layers.positions import segment_positions
 from transformer_jax.layers.stack import Stack
 from transformer_jax.layers.sublayers import ModuleClass
 from transformer_jax.models.embedding import Embedding
-from transformer_jax.models.head import OutputHead
+from transformer_jax.models.head import ClassifierHead, OutputHead
 from transformer_jax.models.interface import OutputLayer
 from transformer_jax.models.model_config import ModelConfig
 from transformer_jax.weights.matmul import matmul
@@ -24,7 +25,7 @@ Tokens = Int[Array, "batch length"]
 Hidden = Float[Array, "batch length width"]
 
 # Each part's number is hashed into the dropout seeds. Do not renumber them: a resumed run would draw other masks.
-EMBEDDING, STACK, TARGET_EMBEDDING, TARGET_STACK = range(4)
+EMBEDDING, STACK, TARGET_EMBEDDING, TARGET_STACK, CLASSIFIER = range(5)
 
 
 class Transformer(nn.Module):
@@ -188,11 +189,28 @@ class EncoderOnly(Transformer):
 
     `hidden` gives the states `[batch, length, width]` instead. Optional `segment_ids` mark padding (0) and packed
     texts, and `token_types` index `config.token_types`. `dropout_seeds` or `deterministic=False` switches dropout on.
+
+    With `head="classifier"` the logits are `[batch, length, labels]`, and a text's are those at its first token.
+    With `head="none"` calling the model gives the hidden states.
     """
 
     def setup(self) -> None:
-        super().setup()
+        self.embedding = Embedding(self.config)
         self.encoder = Stack(self.config, self.config.encoder_layers, block=self.block)
+        if self.config.head == "classifier":
+            self.head = ClassifierHead(self.config)
+        elif self.config.head != "none":
+            self.head = OutputHead(self.config)
+
+    def logits(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
+        return hidden if self.config.head == "none" else super().logits(hidden)
+
+    def output_layer(self, hidden: Float[Array, "... width"]) -> OutputLayer:
+        if self.config.head == "none":
+            raise InputError("this encoder has no head, so it gives hidden states and embeddings but no logits")
+        if self.config.head == "classifier":
+            return OutputLayer(self.head(hidden), self.head.classes, self.head.bias, self.config.logit_soft_cap)
+        return super().output_layer(hidden)
 
     def hidden(
         self,
@@ -206,7 +224,10 @@ class EncoderOnly(Transformer):
         """The encoder's output, `[batch, length, width]`."""
         seeds = seeds_for_call(self, len(tokens), dropout_seeds, deterministic)
         x = self.embedding(tokens, self._positions(tokens, segment_ids), token_types, fold_optional(seeds, EMBEDDING))
-        return self.encoder(x, segment_ids, dropout_seeds=fold_optional(seeds, STACK))
+        x = self.encoder(x, segment_ids, dropout_seeds=fold_optional(seeds, STACK))
+        if self.config.head == "classifier":
+            x = dropout(x, fold_optional(seeds, CLASSIFIER), self.config.dropout)
+        return x
 
 
 def _last_of_each_row(x: Hidden, lengths: Int[Array, " batch"]) -> Float[Array, "batch width"]:

@@ -29,6 +29,8 @@ class Tokenizer(abc.ABC):
     documents_need_start: bool = True
     sources_need_start: bool = False  # and so do a translator's targets
     sources_need_end: bool = True
+    pair_separator: tuple[int, ...] | None = None  # between the two texts of an encoder's pair; if None, `end_id`
+    second_text_type: int = 0  # the token type of such a pair's second text
 
     # Text and ids.
 

@@ -61,6 +61,21 @@ def _read_template(stage: Spec) -> Template:
     return Template(before, after)
 
 
+def pair_template(spec: Spec) -> tuple[tuple[int, ...] | None, int]:
+    """The tokens that the post-processor puts between the texts of a pair, and the second text's token type."""
+    for stage in stages(spec.get("post_processor")):
+        if stage.get("type") == "BertProcessing":
+            return (stage["sep"][1],), 1
+        if stage.get("type") == "RobertaProcessing":
+            return (stage["sep"][1],) * 2, 0
+        if parts := stage.get("pair"):
+            first, second = (index for index, part in enumerate(parts) if "Sequence" in part)
+            names = [part["SpecialToken"]["id"] for part in parts[first + 1 : second]]
+            separator = tuple(token for name in names for token in stage["special_tokens"][name]["ids"])
+            return separator, parts[second]["Sequence"]["type_id"]
+    return None, 0
+
+
 def apply_settings(spec: Spec, settings: dict[str, Any]) -> None:
     """Lets tokenizer_config.json overrule the parts of `spec` that it does in a family's class in transformers."""
     class_name = (settings.get("tokenizer_class") or "").removesuffix("Fast")

@@ -25,6 +25,7 @@ class PipelineTokenizer(PretrainedTokenizer):
             original_names = pipelines.hide_special_pieces(spec, self._special)
             lost_its_template = original_names and not conventions  # as a unigram model did in format 2
             template = None if lost_its_template else pipelines.template(spec)
+            self.pair_separator, self.second_text_type = pipelines.pair_template(spec)
             self._pipeline, self._encode_options = pipelines.compiled(spec)
             ids = {original_names.get(piece, piece): i for piece, i in self._pipeline.get_vocab().items()}
         except Exception as error:  # the library raises nothing narrower
