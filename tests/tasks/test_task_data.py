@@ -119,7 +119,7 @@ def test_dropping_a_pair_shifts_no_other(tmp_path):
 
 
 def test_a_tokenizer_larger_than_the_model_is_refused():
-    with pytest.raises(InputError, match="101 pieces but the model only 100 rows"):
+    with pytest.raises(InputError, match=r"101 tokens, but model.vocab_size is only 100"):
         evaluation_dataset(corpus_of(([2], [3])), small_config(vocab_size=100), NumberTokenizer(101))
 
 

@@ -19,14 +19,14 @@ from transformer_jax.parallel import sharding
 
 
 class Program(NamedTuple):
-    """All that is compiled in, besides the shapes."""
+    """How the module is run and how tokens are chosen. It is a static argument of `jit`, so each compiles anew."""
 
     runner: Runner
     strategy: Strategy
 
 
 class DeviceBatch:
-    """The state of every row, on the mesh in force. It does not know which request is in which."""
+    """The state of every row, on the mesh in force. It does not know which request is in which row."""
 
     def __init__(self, program: Program, variables: PyTree, shape: BatchShape) -> None:
         self.shape = shape
@@ -35,7 +35,10 @@ class DeviceBatch:
         self._state: State = None
 
     def start(self, rows: Sequence[int], requests: Sequence[Request], limits: Sequence[int], clear: bool) -> None:
-        """Starts the requests in the first of `shape.refill_rows` free rows. `clear` first zeroes their cache."""
+        """Starts the requests in `rows`, which are `shape.refill_rows` free rows. Any that are left over stay free.
+
+        With `clear`, the cache of those rows is zeroed first.
+        """
         program = self._program
         steps = self.shape.steps
         inputs = _row_inputs(requests, limits, self.shape)
@@ -50,7 +53,7 @@ class DeviceBatch:
         self._state = _refill(program, steps, self._variables, self._state, row_indices, inputs)
 
     def advance(self, rows_in_use: Sequence[int], until_done: int, max_steps: int) -> RowResults:
-        """Steps on the device until that many rows are done or free. Returns NumPy arrays."""
+        """Takes at most `max_steps` steps, until `until_done` rows are done or free. Returns NumPy arrays."""
         is_free = np.ones(self.shape.rows, bool)
         is_free[rows_in_use] = False
         self._state, results = _advance(

@@ -1,4 +1,8 @@
-"""The shapes of the batches. Each shape costs a compilation, and each step reads all the cache that its shape has."""
+"""The planner, which chooses the shape of each batch. It decides how fast the texts come, and never what they are.
+
+Each shape costs a compilation, and each step reads all the cache that its shape has. So few shapes are quick to start,
+and tight shapes are quick to run.
+"""
 
 import dataclasses
 import itertools
@@ -15,9 +19,18 @@ from transformer_jax.engine.runners import Runner
 from transformer_jax.engine.strategies import Strategy
 
 SMALLEST_BUCKET = 32
-SHORTER_LENGTHS = sorted(base << doublings for base in (16, 24) for doublings in range(12))  # that sources may move to
-FEW_BEAMS = 64  # up to here, a step's time is mostly that of reading the weights
-LOGITS_COST = 4  # of a logit against a cached number, in memory: it is float32 and has temporary copies
+# The lengths to which a batch of sources may shrink: 16, 24, 32, 48, 64, 96 and so on.
+SHORTER_LENGTHS = sorted(base << doublings for base in (16, 24) for doublings in range(12))
+# With up to this many beams in a batch, a step's time goes into reading the weights, so more rows are nearly free.
+MEMORY_BOUND_BEAMS = 64
+# A logit takes this many times the memory of a number in the KV cache, as it is float32 and has temporary copies.
+LOGITS_COST = 4
+
+# Nearly every translation is at most 1.25 times as long as its source, plus 4 tokens.
+USUAL_LENGTH_RATIO = 1.25
+USUAL_EXTRA_TOKENS = 4
+# Nearly every search takes at most twice the typical number of steps after its translation has ended.
+USUAL_TRAILING_FACTOR = 2
 
 
 class ModelSizes(NamedTuple):
@@ -31,14 +44,25 @@ class ModelSizes(NamedTuple):
 
 
 class DeviceBudget(NamedTuple):
-    """How much work a batch gives to one device."""
+    """How much work a batch gives to one device.
 
-    beams: int  # in all rows: enough to keep the matmuls efficient
-    cache_size: int  # numbers in all rows' caches. A large model may have about half as many as it has weights.
-    input_tokens: int  # of the sources or prompts that are read at once
-    requests_per_row: int  # one after another. A CPU pays for each idle row, an accelerator for each step.
-    refill_groups: int  # a batch takes new requests once one of this many equal parts is free
-    compilation_cost: float  # a compilation takes as long as attending to this many numbers
+    Attributes:
+        beams: The most beams in all rows together. That many keep the matmuls efficient.
+        cache_size: The most numbers in all rows' caches. A large model may have about half as many as it has weights.
+        input_tokens: The most tokens of sources or prompts that are read at once.
+        requests_per_row: How many requests a row should serve, one after another. A CPU pays for each idle row, so it
+            does best with few rows. An accelerator pays for each step, so it does best with many.
+        refill_groups: A batch takes new requests as soon as 1 / `refill_groups` of its rows are free.
+        compilation_cost: The time that one compilation takes, counted in the numbers of a KV cache that attention
+            could read in that time.
+    """
+
+    beams: int
+    cache_size: int
+    input_tokens: int
+    requests_per_row: int
+    refill_groups: int
+    compilation_cost: float
 
 
 BUDGETS = {
@@ -55,9 +79,9 @@ class BatchShape(NamedTuple):
     """The sizes that decide what gets compiled."""
 
     rows: int
-    refill_rows: int  # that are started at once
-    input_length: int  # of a source or a prompt, with its padding
-    steps: int  # that the cache has room for
+    refill_rows: int  # how many rows are given new requests at once
+    input_length: int  # the length to which each source or prompt is padded
+    steps: int  # how many new tokens the cache has room for
 
 
 class Plan(NamedTuple):
@@ -79,7 +103,7 @@ class Planner:
     runner: Runner
     strategy: Strategy
     sizes: ModelSizes
-    row_shards: int  # the devices that share out the rows
+    row_shards: int  # how many devices share out the rows
 
     @property
     def budget(self) -> DeviceBudget:
@@ -101,10 +125,9 @@ class Planner:
 
     def shape_for_arrivals(self, shape: BatchShape, requests: int) -> BatchShape:
         """The shape for a running batch that new requests join: a row for each, and free rows refilled soon."""
-        rows = min(
-            _power_of_two(math.ceil(requests / self.row_shards)), self._most_rows(shape.input_length, shape.steps)
-        )
-        rows = max(rows, shape.rows // self.row_shards)
+        per_device = math.ceil(requests / self.row_shards)
+        rows = min(_power_of_two(per_device), self._most_rows(shape.input_length, shape.steps))
+        rows = max(rows, shape.rows // self.row_shards)  # running rows keep their places
         return self._on_all_devices(rows, rows // self.budget.refill_groups, shape.input_length, shape.steps)
 
     def _one_bucket_plan(self, requests: Mapping[int, Request]) -> Plan:
@@ -122,41 +145,49 @@ class Planner:
         """
         lengths = np.array([len(request.tokens) for request in requests.values()])
         extra_length = max(0, *(request.max_tokens - len(request.tokens) for request in requests.values()))
-        overrun = self.strategy.overrun(extra_length)
+        trailing_steps = self.strategy.trailing_steps(extra_length)
         shapes: list[BatchShape] = []
-        for input_length, next_length in itertools.pairwise([*self._input_lengths(lengths, overrun), 0]):
+        for input_length, next_length in itertools.pairwise([*self._input_lengths(lengths, trailing_steps), 0]):
             steps = min(input_length + extra_length, self.runner.max_length)
-            if shapes and not fit_every_output:
-                steps = min(steps, usual_steps(input_length, overrun))
+            if shapes and not fit_every_output:  # the first shape always fits every output
+                steps = min(steps, usual_steps(input_length, trailing_steps))
             sources_so_far = int((lengths > next_length).sum())
             shapes.append(self._shape(sources_so_far, input_length, steps))
         return Plan(sorted(requests, key=lambda id_: -len(requests[id_].tokens)), shapes)
 
-    def _input_lengths(self, lengths: Int[np.ndarray, " sources"], overrun: int) -> list[int]:
-        """The lengths to pad to, longest first. Each after the first saves more time than it takes to compile."""
-        beams = self.strategy.beams
-        compilation = self.budget.compilation_cost * self.row_shards / (beams * self.sizes.layers * self.sizes.width)
+    def _input_lengths(self, lengths: Int[np.ndarray, " sources"], trailing_steps: int) -> list[int]:
+        """The lengths to pad to, longest first. Each after the first saves more time than it takes to compile.
 
-        def cost(input_lengths: list[int]) -> int:
-            """Each step of a row costs its shape's length, whether or not the row is idle."""
+        Time is counted in reads: one read is one row attending to one cached position, for one step.
+        """
+        beams = self.strategy.beams
+        numbers_per_read = beams * self.sizes.layers * self.sizes.width
+        reads_per_compilation = self.budget.compilation_cost * self.row_shards / numbers_per_read
+
+        def reads(input_lengths: list[int]) -> int:
+            """What all the sources take, if each goes into the shortest of these lengths that fits it."""
             total = 0
             for shorter, input_length in itertools.pairwise([0, *sorted(input_lengths)]):
-                steps = lengths[(shorter < lengths) & (lengths <= input_length)] + overrun
-                fewest_rows = min(len(steps), max(1, FEW_BEAMS // beams))
-                total += input_length * max(steps.sum(), fewest_rows * steps.max(initial=0))
+                # A translation is about as long as its source.
+                steps = lengths[(shorter < lengths) & (lengths <= input_length)] + trailing_steps
+                # A few sources run side by side, and all their rows keep stepping until the longest is done.
+                fewest_rows = min(len(steps), max(1, MEMORY_BOUND_BEAMS // beams))
+                row_steps = max(steps.sum(), fewest_rows * steps.max(initial=0))
+                total += input_length * row_steps
             return total
 
         chosen = [bucket(int(lengths.max()), self.runner.max_length)]
-        while cost(chosen) > compilation:
-            best = min(SHORTER_LENGTHS, key=lambda length: cost([*chosen, length]))
-            if cost(chosen) - cost([*chosen, best]) <= compilation:
+        while reads(chosen) > reads_per_compilation:
+            best = min(SHORTER_LENGTHS, key=lambda length: reads([*chosen, length]))
+            if reads(chosen) - reads([*chosen, best]) <= reads_per_compilation:
                 break
             chosen.append(best)
         return sorted(chosen, reverse=True)
 
     def _shape(self, requests: int, input_length: int, steps: int) -> BatchShape:
+        """The shape for a batch that has this many requests to get through."""
         per_device = math.ceil(requests / self.row_shards)
-        nearly_free_rows = min(per_device, FEW_BEAMS // self.strategy.beams)
+        nearly_free_rows = min(per_device, MEMORY_BOUND_BEAMS // self.strategy.beams)
         wanted_rows = max(1, nearly_free_rows, math.ceil(per_device / self.budget.requests_per_row))
         rows = min(_power_of_two(wanted_rows), self._most_rows(input_length, steps))
         refill_rows = rows if per_device <= rows else rows // self.budget.refill_groups
@@ -168,19 +199,22 @@ class Planner:
         return BatchShape(rows * self.row_shards, refill_rows * self.row_shards, input_length, steps)
 
     def _most_rows(self, input_length: int, steps: int) -> int:
-        """The most that one device should hold."""
+        """The most rows that one device should hold, within its budget of beams and of memory."""
         sizes = self.sizes
         beams = self.strategy.beams
-        row_size = (beams * steps + input_length) * 2 * sizes.layers * sizes.kv_width
+        token_size = 2 * sizes.layers * sizes.kv_width  # a key and a value in each layer
+        row_size = (beams * steps + input_length) * token_size
         if self.runner.keeps_all_logits:
             row_size += beams * (input_length + steps) * sizes.vocab_size * LOGITS_COST
-        cache_size = max(self.budget.cache_size, 2 * sizes.layers * sizes.width * sizes.ff_width)
+        feed_forward_weights = 2 * sizes.layers * sizes.width * sizes.ff_width
+        cache_size = max(self.budget.cache_size, feed_forward_weights)
         return max(1, min(self.budget.beams // beams, cache_size // row_size))
 
 
-def usual_steps(input_length: int, overrun: int) -> int:
-    """The steps that are enough for nearly all sources of up to that length."""
-    return input_length * 5 // 4 + 2 * overrun + 4
+def usual_steps(input_length: int, trailing_steps: int) -> int:
+    """The steps that are enough for nearly all sources of up to that length. Any other starts again, with more."""
+    translation_length = int(USUAL_LENGTH_RATIO * input_length) + USUAL_EXTRA_TOKENS
+    return translation_length + USUAL_TRAILING_FACTOR * trailing_steps
 
 
 def _power_of_two(at_least: int) -> int:

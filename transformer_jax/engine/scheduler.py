@@ -31,8 +31,8 @@ class _Job:
     request: Request
     limit: int  # of new tokens
     reported_tokens: int = 0  # a job that starts again draws the same tokens, and does not report them twice
-    has_outgrown: bool = False  # a batch with fewer steps than it needed
-    has_failed: bool = False
+    has_outgrown: bool = False  # whether it has been in a batch with fewer steps than it needed
+    has_failed: bool = False  # whether it has had NaN or infinite logits once
 
     def fits(self, shape: BatchShape) -> bool:
         return len(self.request.tokens) <= shape.input_length and self.limit <= shape.steps
@@ -59,18 +59,18 @@ class Engine:
         self._planner = Planner(runner, strategy, sizes, sharding.row_shards(mesh))
         self._vocab_size = sizes.vocab_size
         self._ids = itertools.count()
-        self._cancelled: list[int] = []  # and not yet reported
+        self._cancelled: list[int] = []  # ids whose cancellation the next step reports
 
-        # Each job is in one of these.
-        self._arrived: dict[int, _Job] = {}  # since the last step
-        self._for_later_batch: dict[int, _Job] = {}
-        self._waiting = collections.OrderedDict[int, _Job]()  # for a row of this batch
-        self._running: dict[int, _Job] = {}  # by row
+        # Each job is in exactly one of these four.
+        self._arrived: dict[int, _Job] = {}  # submitted since the last step
+        self._for_later_batch: dict[int, _Job] = {}  # cannot join this batch
+        self._waiting = collections.OrderedDict[int, _Job]()  # wait for a row of this batch
+        self._running: dict[int, _Job] = {}  # by row, where the others are by id
 
         self._batch: DeviceBatch | None = None
-        self._shorter_shapes: list[BatchShape] = []  # that the batch will move to
-        self._started_count = 0  # in this batch
-        self._outgrown_count = 0
+        self._shorter_shapes: list[BatchShape] = []  # the shapes that this batch will move to
+        self._started_count = 0  # jobs that this batch has started
+        self._outgrown_count = 0  # those of them that needed more steps than it has
 
     @property
     def is_idle(self) -> bool:

@@ -50,8 +50,11 @@ class Strategy(Protocol):
     def can_stream(self) -> bool:
         """Whether a token is final once it is chosen."""
 
-    def overrun(self, extra_length: int) -> int:
-        """About how many steps a row takes after its text ends, if a text may be that much longer than its source."""
+    def trailing_steps(self, extra_length: int) -> int:
+        """About how many steps a row takes after its text has ended, while other beams could still beat that text.
+
+        A text may be `extra_length` tokens longer than its source.
+        """
 
     def start(self, runner: Runner, variables: PyTree, inputs: RowInputs, steps: int) -> State:
         """A state with room for `steps` tokens in each row."""
@@ -80,8 +83,8 @@ class BeamStrategy:
     def end_ids(self) -> list[int]:
         return self.search.end_ids
 
-    def overrun(self, extra_length: int) -> int:
-        # The more that length is rewarded, the later the last beams give up.
+    def trailing_steps(self, extra_length: int) -> int:
+        # The more that length is rewarded, the later the last beams give up. The formula is a rule of thumb.
         lookahead = self.search.lookahead
         horizon = extra_length if lookahead is None else min(extra_length, lookahead)
         return round(horizon * min(self.search.alpha**2 / 4, 1))
@@ -128,7 +131,7 @@ class SamplingStrategy:
     def end_ids(self) -> list[int]:
         return self.sampler.end_ids
 
-    def overrun(self, extra_length: int) -> int:
+    def trailing_steps(self, extra_length: int) -> int:
         return 0
 
     def start(self, runner: Runner, variables: PyTree, inputs: RowInputs, steps: int) -> SamplerState:

@@ -57,7 +57,7 @@ class Task(abc.ABC):
 
     tokenizer: Tokenizer
     max_length: int  # of a sequence, in tokens
-    vocab_size: int  # the model's, which may have rows that no token uses
+    vocab_size: int  # the model's, which may be larger than the tokenizer's
     label_smoothing: float = 0.0
     rdrop: float = 0.0
     row_kernels: bool = False  # whether the loss may use a Pallas kernel
@@ -191,7 +191,7 @@ class Task(abc.ABC):
         """Refuses a tokenizer with which the model cannot be trained or scored."""
         if self.tokenizer.vocab_size > self.vocab_size:
             raise InputError(
-                f"the tokenizer has {self.tokenizer.vocab_size} pieces but the model only {self.vocab_size} rows"
+                f"the tokenizer has {self.tokenizer.vocab_size} tokens, but model.vocab_size is only {self.vocab_size}"
             )
 
     def _write_tokens(self, corpus: Corpus, out: BinaryIO, keep_all: bool) -> StoreIndex:
