@@ -59,6 +59,30 @@ class ReadsPadding(CachedRecurrent):
         return super().prefill(tokens, jnp.full_like(lengths, tokens.shape[1]), steps)
 
 
+class BansATokenAndReadsPadding(ReadsPadding):
+    def setup(self):
+        self.embed = nn.Embed(self.config.vocab_size, WIDTH)
+        self.dense = nn.Dense(self.config.vocab_size)
+
+    def head(self, x):
+        return self.dense(x).at[..., 1].set(-1e9)
+
+
+class HoldsTwentyTokens(Recurrent):
+    """Its cache is a buffer of a fixed size, and JAX drops a write past its end without a word."""
+
+    def read(self, tokens, lengths):
+        return self.head(self.hidden_states(tokens)[jnp.arange(len(tokens)), lengths - 1])
+
+    def prefill(self, tokens, lengths, steps):
+        return self.read(tokens, lengths), (jnp.pad(tokens, ((0, 0), (0, 20)))[:, :20], lengths)
+
+    def step(self, tokens, cache):
+        text, lengths = cache
+        text = text.at[jnp.arange(len(text)), lengths].set(tokens[:, 0])
+        return self.read(text, lengths + 1)[:, None], (text, lengths + 1)
+
+
 class SharesACounter(CachedRecurrent):
     def prefill(self, tokens, lengths, steps):
         logits, cache = super().prefill(tokens, lengths, steps)
@@ -127,6 +151,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
         (Recurrent, None),
         (CachedRecurrent, None),
         (ReadsPadding, "its logits under the cache differ"),
+        slow(BansATokenAndReadsPadding, "its logits under the cache differ"),
         slow(SharesACounter, "an array of the shape ()"),
         slow(CannotStep, "raises NotImplementedError: not yet"),
         slow(Unchanged, None),
@@ -139,6 +164,24 @@ def test_a_module_generates_what_its_plain_call_gives(module, warning, caplog, m
     assert model.generate(TEXTS, 8, temperature=0) == list(greedy(model, TEXTS, 8))
     messages = {record.getMessage() for record in caplog.records if "without a cache" in record.getMessage()}
     assert [module.__name__ in text and warning in text for text in messages] == [True] * bool(warning)
+
+
+def test_a_cache_that_goes_wrong_only_in_a_long_text_is_not_used():
+    model = own_model(HoldsTwentyTokens)
+    assert model.generate(TEXTS[:1], 26, temperature=0) == list(greedy(model, TEXTS[:1], 26))
+
+
+@pytest.mark.slow
+def test_a_translators_cache_that_goes_wrong_only_in_a_long_output_is_not_used():
+    class Forgets(CachedTranslator):
+        def start(self, source, segment_ids, beams, steps):
+            return super().start(source, segment_ids, beams, steps) | {"steps": jnp.zeros((len(source), 1))}
+
+        def step(self, tokens, cache):
+            return super().step(tokens, {"state": cache["state"] * (cache["steps"] < 10), "steps": cache["steps"] + 1})
+
+    found, expected = (own_model(module, "encoder-decoder") for module in (Forgets, Translator))
+    assert found.translate(TEXTS[1:2], warn=False) == expected.translate(TEXTS[1:2], warn=False)
 
 
 def test_a_sound_cache_is_used(monkeypatch):

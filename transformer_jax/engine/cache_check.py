@@ -1,12 +1,13 @@
 """Whether a module's cache can be trusted.
 
 A part that a user put into our model may be wrong under the cache, as a convolution over tokens is. It would give
-fluent but wrong text, so the cached path is first compared with the plain call, on a few tokens.
+fluent but wrong text, so the cached path is first compared with the plain call: at every step of a short text, and at
+the end of one as long as those to be decoded, where a buffer of a fixed size or a forgotten window shows.
 """
 
 import functools
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,28 +21,40 @@ from transformer_jax.parallel import sharding
 
 log = logging.getLogger(__name__)
 
-INPUT_LENGTH = 8
-STEPS = 8
+SHORT_LENGTH = 8  # tokens
 # Differences between log-probabilities, as a share of their range, that rounding can explain.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
+# Below this, a token is impossible. A module may ban one with a logit of -1e9, which must not count towards the range.
+LOWEST_LOG_PROB = -80
+
+
+class _Trial(NamedTuple):
+    """The size of some random texts on which two runners are compared."""
+
+    input_length: int
+    steps: int
+    compared_steps: int  # the last ones. Without a cache, each costs a call on the whole text.
 
 
 class _UnusableCacheError(Exception):
     """Its message says why a module's cache cannot be used."""
 
 
-def checked_runner(uncached: UncachedRunner, variables: PyTree, vocab_size: int, dtype: Any) -> Runner:
+def checked_runner(uncached: UncachedRunner, variables: PyTree, vocab_size: int, dtype: Any, length: int) -> Runner:
     """The fastest runner that gives the logits of the module's plain call with these weights, on the mesh in force.
 
-    `dtype` is that of the module's matmuls.
+    `dtype` is that of the module's matmuls. `length` is the most tokens that its decoder will hold.
     """
     module = uncached.module
     if not (hasattr(module, "start" if uncached.reads_source else "prefill") and hasattr(module, "step")):
         return uncached
-    expected = _trial(uncached, variables, vocab_size)  # an error in the plain call is for the user to see
+    trials = _trials(uncached, length)
+    # An error in the plain call is for the user to see.
+    expected = {trial: _run(uncached, trial, variables, vocab_size) for trial in trials}
     try:
         runner = _runner_for_cache(uncached, variables)
-        _compare(_trial(runner, variables, vocab_size), expected, TOLERANCE[jnp.dtype(dtype).name])
+        for trial in trials:
+            _compare(_run(runner, trial, variables, vocab_size), expected[trial], TOLERANCE[jnp.dtype(dtype).name])
     except _UnusableCacheError as error:
         reason = str(error)
     except Exception as error:  # a user's code may raise anything
@@ -78,30 +91,42 @@ def _runner_for_cache(uncached: UncachedRunner, variables: PyTree) -> Runner:
     return PytreeCacheRunner(module, uncached.max_length, uncached.start_token)
 
 
+def _trials(runner: Runner, length: int) -> list[_Trial]:
+    short = max(1, min(SHORT_LENGTH, runner.max_length // 2))
+    trials = [_Trial(input_length=short, steps=short, compared_steps=short)]
+    if runner.reads_source:
+        trials.append(_Trial(input_length=length, steps=length, compared_steps=1))
+    elif length > 2 * short:  # a prompt fills the cache much faster than steps do
+        trials.append(_Trial(input_length=length - short, steps=short, compared_steps=1))
+    return trials
+
+
 def _compare(found: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
-    value_range = np.ptp(expected[np.isfinite(expected)]) if np.isfinite(expected).any() else 0
+    possible = expected[expected > LOWEST_LOG_PROB]
+    value_range = np.ptp(possible) if possible.size else 0
     rounding = tolerance * value_range + 1e-5
+    found = np.maximum(found, LOWEST_LOG_PROB)
+    expected = np.maximum(expected, LOWEST_LOG_PROB)
     if not np.allclose(found, expected, rtol=0, atol=rounding, equal_nan=True):
         raise _UnusableCacheError("its logits under the cache differ from those of its plain call")
 
 
-def _trial(runner: Runner, variables: PyTree, vocab_size: int) -> np.ndarray:
+def _run(runner: Runner, trial: _Trial, variables: PyTree, vocab_size: int) -> np.ndarray:
     """The log-probabilities along some random texts, which are the same for every runner."""
     rng = np.random.default_rng(0)
     rows = 2 * sharding.row_shards()
     beams = 2 if runner.reads_source else 1
-    length = max(1, min(INPUT_LENGTH, runner.max_length // 2))
-    steps = max(1, min(STEPS, runner.max_length // 2))
+    length = trial.input_length
     tokens = rng.integers(vocab_size, size=(rows, length), dtype=np.int32)
-    lengths = np.resize(np.array([length, (length + 1) // 2], np.int32), rows)
-    new_tokens = rng.integers(vocab_size, size=(steps, rows, beams), dtype=np.int32)
+    lengths = np.resize(np.array([(length + 1) // 2, length], np.int32), rows)  # every other row has padding
+    new_tokens = rng.integers(vocab_size, size=(trial.steps, rows, beams), dtype=np.int32)
     with jax.default_matmul_precision("highest"):
-        return np.asarray(_log_probs(runner, vocab_size, variables, tokens, lengths, new_tokens))
+        return np.asarray(_log_probs(runner, trial, vocab_size, variables, tokens, lengths, new_tokens))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _log_probs(
-    runner: Runner, vocab_size: int, variables: PyTree, tokens: Array, lengths: Array, new_tokens: Array
+    runner: Runner, trial: _Trial, vocab_size: int, variables: PyTree, tokens: Array, lengths: Array, new_tokens: Array
 ) -> Float[Array, "texts vocab"]:
     """Does to a cache what the engine does: beams change places, and a row starts afresh while the others go on."""
     steps, rows, beams = new_tokens.shape
@@ -115,7 +140,10 @@ def _log_probs(
         logits, cache = runner.step(variables, new_tokens[index], cache)
         return runner.follow(cache, swapped), logits[..., :vocab_size]
 
-    _, logits = lax.scan(step, started.cache, jnp.arange(steps))
+    cache = started.cache
+    if skipped_steps := steps - trial.compared_steps:
+        cache = lax.fori_loop(0, skipped_steps, lambda index, cache: step(cache, index)[0], cache)
+    _, logits = lax.scan(step, cache, jnp.arange(skipped_steps, steps))
     logits = logits.reshape(-1, vocab_size)
     if started.logits is not None:
         logits = jnp.concatenate([started.logits[:, :vocab_size], logits])

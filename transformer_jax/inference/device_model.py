@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 
 from transformer_jax.engine import Engine, ModelSizes
 from transformer_jax.engine.cache_check import checked_runner
+from transformer_jax.engine.planning import bucket
 from transformer_jax.engine.runners import KVCacheRunner, Runner, UncachedRunner
 from transformer_jax.engine.strategies import Strategy
 from transformer_jax.inference import weights
@@ -27,7 +28,7 @@ class DeviceModel:
         self.module = module
         self.mesh = mesh
         self._config = config
-        self._runners: dict[int | None, Runner] = {}  # by start token
+        self._runners: dict[tuple[int | None, int], Runner] = {}  # by start token and length
         self._arrays, self._structure = jax.tree.flatten(params)
 
         # The module's config is the one that counts, since a factory may have changed the one that it was given.
@@ -51,8 +52,11 @@ class DeviceModel:
             return self.variables
         return weights.with_output_matrix(self.variables, self._builtin_config.tie_embeddings, self.mesh)
 
-    def new_engine(self, strategy: Strategy, start_token: int | None) -> Engine:
-        """An engine with no requests. They are sources if there is a `start_token`, and prompts otherwise."""
+    def new_engine(self, strategy: Strategy, start_token: int | None, length: int) -> Engine:
+        """An engine with no requests. They are sources if there is a `start_token`, and prompts otherwise.
+
+        `length` is the most tokens that the decoder will hold. The cache of a user's module is checked up to there.
+        """
         config = self._config
         sizes = ModelSizes(
             layers=max(config.decoder_layers, 1),
@@ -61,14 +65,15 @@ class DeviceModel:
             kv_width=(config.kv_heads or config.heads) * config.head_size,
             vocab_size=config.vocab_size,
         )
+        key = start_token, bucket(length, config.max_length)
         with jax.set_mesh(self.mesh):
-            if start_token not in self._runners:
-                self._runners[start_token] = self._fastest_runner(start_token)
-            return Engine(self._runners[start_token], self.decoding_variables, strategy, sizes, self.mesh)
+            if key not in self._runners:
+                self._runners[key] = self._fastest_runner(*key)
+            return Engine(self._runners[key], self.decoding_variables, strategy, sizes, self.mesh)
 
-    def _fastest_runner(self, start_token: int | None) -> Runner:
+    def _fastest_runner(self, start_token: int | None, length: int) -> Runner:
         config = self._config
         if self._builtin_config:
             return KVCacheRunner(self.module, config.max_length, start_token)
         uncached = UncachedRunner(self.module, config.max_length, start_token)
-        return checked_runner(uncached, self.variables, config.vocab_size, config.compute_dtype)
+        return checked_runner(uncached, self.variables, config.vocab_size, config.compute_dtype, length)

@@ -57,7 +57,9 @@ def requests_for(
 
 def generate(model: DeviceModel, tokenizer: Tokenizer, requests: Sequence[Request]) -> list[Output]:
     """The continuation of each request, in order."""
-    engine = _new_engine(model, tokenizer)
+    if not requests:
+        return []
+    engine = _new_engine(model, tokenizer, requests)
     for request in requests:
         engine.submit(request)
     updates = sorted(engine.run(), key=lambda update: update.request_id)
@@ -69,7 +71,7 @@ def generate(model: DeviceModel, tokenizer: Tokenizer, requests: Sequence[Reques
 
 def stream(model: DeviceModel, tokenizer: Tokenizer, request: Request) -> Iterator[Output]:
     """The continuation of one request, in parts as they come. The last has the finish reason, and may have no text."""
-    engine = _new_engine(model, tokenizer)
+    engine = _new_engine(model, tokenizer, [request])
     engine.submit(request._replace(stream=True))
     tokens: list[int] = []
     shown = 0  # characters
@@ -83,7 +85,8 @@ def stream(model: DeviceModel, tokenizer: Tokenizer, request: Request) -> Iterat
             shown = len(text)
 
 
-def _new_engine(model: DeviceModel, tokenizer: Tokenizer) -> Engine:
+def _new_engine(model: DeviceModel, tokenizer: Tokenizer, requests: Sequence[Request]) -> Engine:
+    """An engine that suits these requests, which are not yet submitted."""
     sampler = Sampler(
         end_id=tokenizer.end_id,
         other_end_ids=frozenset(tokenizer.end_ids) - {tokenizer.end_id},
@@ -91,7 +94,8 @@ def _new_engine(model: DeviceModel, tokenizer: Tokenizer) -> Engine:
         vocab_size=tokenizer.vocab_size,
         constraints=_constraints(tokenizer.generation),
     )
-    return model.new_engine(SamplingStrategy(sampler), start_token=None)
+    length = max(len(request.tokens) + request.max_tokens for request in requests)
+    return model.new_engine(SamplingStrategy(sampler), start_token=None, length=length)
 
 
 def _continuation(tokenizer: Tokenizer, prompt: Sequence[int], new_tokens: Sequence[int]) -> str:

@@ -63,9 +63,11 @@ def search(model: DeviceModel, tokenizer: Tokenizer, decode: DecodeConfig, promp
         other_end_ids=frozenset(prompts[0].end_ids) - {tokenizer.end_id},
         forced_first_id=tokenizer.generation.get("forced_bos_token_id"),
     )
-    engine = model.new_engine(BeamStrategy(beam_search), prompts[0].start_token)
-    for prompt in prompts:
-        engine.submit(Request(prompt.tokens, max_tokens=len(prompt.tokens) + decode.extra_length))
+    requests = [Request(prompt.tokens, max_tokens=len(prompt.tokens) + decode.extra_length) for prompt in prompts]
+    length = max(request.max_tokens for request in requests)
+    engine = model.new_engine(BeamStrategy(beam_search), prompts[0].start_token, length)
+    for request in requests:
+        engine.submit(request)
     return sorted(engine.run(), key=lambda update: update.request_id)
 
 
