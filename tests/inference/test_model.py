@@ -60,6 +60,24 @@ def test_weights_that_are_not_finite_or_that_overflow_are_an_error(call):
         run(model, [LINE])
 
 
+def test_a_loaded_weight_that_is_set_to_nan_in_place_gives_no_text():
+    model = model_of("decoder")
+    model.params["embedding"]["tokens"][:] = np.nan
+    with pytest.raises(tj.InputError, match="not finite"):
+        model.generate([LINE], 4)
+
+
+@pytest.mark.slow
+def test_weights_are_held_to_the_config_as_it_is_now():
+    model = random_model(kind="decoder")
+    deeper = random_model(kind="decoder", decoder_layers=model.config.decoder_layers + 1)
+    model.config = deeper.config
+    with pytest.raises(tj.InputError, match="params needs an array of the shape"):
+        model.generate([LINE], 2)
+    model.params = deeper.params
+    assert model.generate([LINE], 2) == deeper.generate([LINE], 2)
+
+
 def test_a_model_that_overflows_prints_no_result(command, tmp_path):
     saved = load_model(EXPORT)
     export_model(dataclasses.replace(saved, params=overflowing(saved.params)), tmp_path / "model")

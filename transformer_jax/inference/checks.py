@@ -9,7 +9,7 @@ import numpy as np
 from transformer_jax.errors import InputError
 from transformer_jax.tasks.texts import Where
 
-OVERFLOW = "the model overflows: its weights are finite, but so large that its results are NaN or infinite"
+OVERFLOW = "the model overflows: its results are NaN or infinite, so some of its weights are too large or not finite"
 
 
 def checked_texts(texts: Iterable[str], where: Where) -> list[str]:

@@ -24,6 +24,7 @@ from transformer_jax.inference.outputs import text_of
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import ModuleFactory, build_with
 from transformer_jax.parallel.mesh import make_mesh
+from transformer_jax.storage import modules
 from transformer_jax.storage.model_io import check_finite
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import LanguageModel, MaskedLanguageModel, Task, Translation, task_for
@@ -60,7 +61,9 @@ class Model:
         self._factory = module
         self._module: nn.Module | None = None
         self._module_config = saved.config
-        self._shapes = weights.shapes_of(saved.params)
+        self._loaded_config = saved.config
+        self._loaded_shapes = weights.shapes_of(saved.params)
+        self._loaded_arrays = weights.weak_references(saved.params)
         self._tuner = Tuner(gradients=False, tune=tune, all_hosts=self.mesh.is_multi_process)
         self._on_device: DeviceModel | None = None
 
@@ -243,10 +246,17 @@ class Model:
         with jax.set_mesh(self.mesh), self._tuner.in_force():
             if not (self._on_device and self._on_device.is_copy_of(self.module, self.params, self.mesh)):
                 self._on_device = None  # so that the device never holds two
-                weights.check_shapes(self.params, self._shapes)
-                check_finite(self.params, "the model")
+                self._check_edits()
                 self._on_device = DeviceModel(self.module, self.params, self.config, self.mesh)
             yield self._on_device
+
+    def _check_edits(self) -> None:
+        """Refuses `params` that do not fit `config`, or are not finite. What was loaded has been checked already."""
+        shapes = self._loaded_shapes
+        if self.config != self._loaded_config:
+            shapes = weights.shapes_of(modules.param_shapes(modules.checked_factory(self._factory), self.config))
+        weights.check_shapes(self.params, shapes)
+        check_finite(weights.replaced(self.params, self._loaded_arrays), "the model")
 
     def _decode_with(self, **settings: Any) -> DecodeConfig:
         """`self.decode`, with the settings that are not None."""

@@ -1,5 +1,7 @@
 """Parameters in the form that decodes fastest."""
 
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -34,6 +36,17 @@ def check_shapes(params: PyTree, needed: Shapes) -> None:
         if shape != needed[path]:
             problem = "there is none" if shape is None else f"it has {shape}"
             raise InputError(f"params needs an array of the shape {needed[path]} at {path}, but {problem}")
+
+
+def weak_references(params: PyTree) -> Mapping[str, np.ndarray]:
+    """The NumPy arrays by path. One that a user replaces is not kept in memory by this."""
+    by_path = traverse_util.flatten_dict(params, sep="/")
+    return weakref.WeakValueDictionary({path: x for path, x in by_path.items() if isinstance(x, np.ndarray)})
+
+
+def replaced(params: PyTree, originals: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """By path, the arrays that are not among the `originals`."""
+    return {path: x for path, x in traverse_util.flatten_dict(params, sep="/").items() if x is not originals.get(path)}
 
 
 def cast_and_unstack(params: PyTree, matmul_dtype: Any) -> PyTree:
