@@ -180,6 +180,28 @@ def test_either_strategy_goes_on_from_either_start_as_it_does_without_a_cache(st
             assert (cached.tokens[-1] == END) == (cached.finish_reason == "end_token")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [3, 8])  # shorter than the steps that the batch shrinks to, and longer
+def test_windowed_layers_keep_their_keys_through_refills_and_a_shorter_shape(window, monkeypatch):
+    shape = {"encoder_layers": 1, "vocab_size": VOCAB, "max_length": MAX_LENGTH}
+    config = small_config(positions="rope", window=window, window_pattern="wf", **shape)
+    shapes = [BatchShape(2, 1, input_length=8, steps=12), BatchShape(3, 1, input_length=4, steps=7)]
+    requests = [Request([1 + n] * length, max_tokens=length + 3) for n, length in enumerate([8, 7, 5, 4, 4, 3, 2, 1])]
+    search = BeamStrategy(BeamSearch(END, beams=3, alpha=0.6, min_length=12))
+
+    def decode(runner_type, shapes):
+        monkeypatch.setattr(Planner, "plan", lambda _, requests, fit_every_output: Plan(list(requests), list(shapes)))
+        runner = runner_type(build(config), MAX_LENGTH, config.start_token)
+        engine = Engine(runner, {"params": random_params(config)}, search, SIZES, make_mesh(devices=jax.devices()[:1]))
+        for request in requests:
+            engine.submit(request)
+        return sorted(engine.run(), key=lambda update: update.request_id)
+
+    for cached, uncached in zip(decode(KVCacheRunner, shapes), decode(UncachedRunner, shapes[:1]), strict=True):
+        assert cached.tokens == uncached.tokens
+        assert cached.score == pytest.approx(uncached.score, abs=1e-4)
+
+
 def long_request():
     """One that runs to its limit."""
     requests = (Request([5], 12, Sampling(temperature=3), seed, stream=True) for seed in range(100))
