@@ -10,8 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
+from transformer_jax.decoding import explicit_mesh
 from transformer_jax.decoding.candidates import TOP_K_BLOCK, best_candidates
 from transformer_jax.decoding.loop import Step, advance
+from transformer_jax.parallel.sharding import mesh_of
 
 Follow = Callable[[Any, Int[Array, "batch beams"]], Any]  # gives each beam the cache of its parent
 MAX_BEAMS = TOP_K_BLOCK // 2
@@ -46,7 +48,13 @@ class BeamState(NamedTuple):
 def gather_beams(tree: PyTree, indices: Int[Array, "batch n"]) -> PyTree:
     """Picks along axis 1 of every `[batch, beams, ...]` array."""
     rows = jnp.arange(len(indices))[:, None]
-    return jax.tree.map(lambda x: x[rows, indices], tree)
+
+    def gather(x: Array) -> Array:
+        if mesh_of(x).explicit_axes:
+            return x.at[rows, indices].get(out_sharding=jax.typeof(x).sharding)
+        return x[rows, indices]
+
+    return jax.tree.map(gather, tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,7 +199,8 @@ def beam_search(
     """
     if not (1 <= n_best <= beams <= MAX_BEAMS and alpha >= 0 and max_length >= 1):
         raise ValueError(f"beam search needs 1 <= n_best <= beams <= {MAX_BEAMS}, alpha >= 0 and max_length >= 1")
+    step = explicit_mesh.with_whole_logits(step)
     search = BeamSearch(end_id, beams, alpha, min_length, n_best)
-    state = search.start(first, cache, steps=max_length, limits=max_length)
+    state = search.start(explicit_mesh.whole(first), cache, steps=max_length, limits=max_length)
     state = advance(lambda state: search.extend(step, state, follow), state, len(first), max_length)
     return search.best(state)

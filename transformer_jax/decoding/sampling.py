@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
+from transformer_jax.decoding import explicit_mesh
 from transformer_jax.decoding.constraints import Constraints
 from transformer_jax.decoding.loop import Step, advance
 from transformer_jax.errors import InputError
@@ -233,6 +234,8 @@ def sample(
     its logits are NaN, which is how our models report a full cache.
     """
     settings = Sampling(temperature, top_k, top_p).checked()
+    step = explicit_mesh.with_whole_logits(step)
+    logits = explicit_mesh.whole(logits)
     keys = jax.random.split(key, len(logits))
     sampler = Sampler(end_id, key_impl=jax.random.key_impl(keys))
     state = sampler.start(logits, cache, max_length, max_length, settings, jax.random.key_data(keys))
