@@ -23,6 +23,12 @@ ANSWERS = ("output", "response", "answer", "completion", "solution", *ASSISTANTS
 SOURCES = ("source", "src", "original")
 TARGETS = ("target", "tgt", "trg", "translation", "reference", "summary")
 DOCUMENTS = ("text", "content", "document", "body")
+CONVERSATIONS = ("messages", "conversations", "conversation")
+LABELS = ("label", "class", "category", "sentiment", "topic")
+PAIRS_TO_CLASSIFY = (  # beside one name that is numbered, as in sentence1,sentence2
+    ("premise", "hypothesis"), ("text", "text_pair"), ("text_a", "text_b"), ("question", "sentence"),
+    ("question", "passage"), ("question", "answer"), ("query", "passage"), ("query", "document"),
+)
 METADATA = (  # about an example, and no part of it
     "id", "idx", "index", "key", "uid", "uuid", "url", "link", "path", "file", "filename", "repo", "name", "author",
     "speaker", "date", "license", "score", "rating", "label", "class", "category", "sentiment", "topic", "domain",
@@ -98,9 +104,14 @@ def mentions_a_side(name: str) -> bool:
     return any(word in SOURCES + TARGETS for word in _words(name))
 
 
+def differ_only_in_number(first: str, second: str) -> bool:
+    """Whether two columns have no names, or names such as `text1,text2`."""
+    return _words(first) == _words(second)
+
+
 def give_direction(first: str, second: str) -> bool:
     """Whether two names say that a pair goes from the first to the second."""
-    if _words(first) == _words(second):  # no names, or `text1,text2`
+    if differ_only_in_number(first, second):
         return True
     sides = side(first), side(second)
     if sides == (Side.INPUT, Side.OUTPUT):

@@ -3,6 +3,7 @@
 To bind is to remember which columns a model learns from, so that its other shards, its validation corpus and
 `evaluate` are read in the same direction. A binding is a string that runs store: the names, such as `de,en`, and then
 the user's numbers if there were any, as in `de,en|2,1`. The numbers serve for files that lack those names.
+A classifier's binding ends with its label's name or number, as in `premise,hypothesis||verdict`.
 """
 
 import dataclasses
@@ -15,6 +16,8 @@ from transformer_jax.data.layout import TableLayout
 from transformer_jax.data.tables import Picked
 
 ANY_PROMPT = "any prompt,its answer"  # binds no names, as each file may have other parts of a prompt
+ANY_CONVERSATION = "any conversation"  # likewise, as files name their messages in several ways
+BEFORE_LABEL = "||"
 UNUSABLE_NAME = re.compile(r"^#?\d*$|[,|]")  # empty, a number, `#1` as in a JSON list, or with one of our separators
 
 
@@ -28,16 +31,29 @@ class ReadOptions:
     encoding: str = "utf-8"
     legacy: bool = False  # by the rules of formats 1 and 2
     bound: str = ""
+    label: str = ""  # the name or the number of the column of labels
 
     @property
     def bound_names(self) -> str:
         return names_of_binding(self.bound)
 
+    @property
+    def bound_label(self) -> str:
+        return self.bound.partition(BEFORE_LABEL)[2]
+
     def bind(self, layout: TableLayout) -> str:
         """The binding of a table. It is empty if the table has no names and the user gave no numbers."""
+        if layout.label is not None:
+            label = spell_columns(((layout.label,),), layout.names) or str(layout.label + 1)
+            return self._bind_texts(layout) + BEFORE_LABEL + label
+        if not self.columns and layout.holds_conversations:
+            return ANY_CONVERSATION
         first_name = layout.names[layout.picked[0][0]]
         if not self.columns and len(layout.picked) == 2 and role(first_name) in PROMPT_PARTS:
             return ANY_PROMPT
+        return self._bind_texts(layout)
+
+    def _bind_texts(self, layout: TableLayout) -> str:
         names = spell_columns(layout.picked, layout.names)
         numbers = self.columns if is_by_number(self.columns) else ""
         return "|".join(part for part in (names, numbers) if part)
@@ -54,8 +70,17 @@ class ReadOptions:
 
     def find(self, names: Sequence[str]) -> Picked | None:
         """The columns that are bound or asked for: by name if they can be, and else by number."""
-        bound_numbers = self.bound.rpartition("|")[2]
+        bound_numbers = texts_of_binding(self.bound).rpartition("|")[2]
         return self.find_by_name(names) or find_columns(self.columns or bound_numbers, names)
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        """Whether a row has the names that are bound or asked for, or else that of a column of conversations."""
+        label = self.label or self.bound_label
+        if not is_by_number(label) and find_column(label, cells) is not None:
+            return True
+        if self.example_format.takes_conversations and find_column("messages", cells) is not None:
+            return True
+        return bool(self.find_by_name(cells))
 
     def contradicts(self, columns: str) -> bool:
         """Whether a pair of columns is in other languages than the bound pair, or has its names the other way round."""
@@ -74,6 +99,16 @@ class ReadOptions:
 
 def names_of_binding(binding: str) -> str:
     return binding.partition("|")[0]
+
+
+def texts_of_binding(binding: str) -> str:
+    """A binding without its label."""
+    return binding.partition(BEFORE_LABEL)[0]
+
+
+def label_of_binding(binding: str) -> str:
+    """A binding without its texts."""
+    return binding.removeprefix(texts_of_binding(binding))
 
 
 def split_columns(columns: str) -> tuple[str, ...]:
@@ -102,6 +137,14 @@ def find_columns(columns: str, names: Sequence[str]) -> Picked | None:
                 return None
         picked.append(tuple(indices))
     return tuple(picked) or None
+
+
+def find_column(column: str, names: Sequence[str]) -> int | None:
+    """The one column of that name or number, if there is one."""
+    match find_columns(column, names):
+        case ((index,),):
+            return index
+    return None
 
 
 def spell_columns(picked: Picked, names: Sequence[str]) -> str:

@@ -7,14 +7,23 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from transformer_jax.data import readers
-from transformer_jax.data.columns import ReadOptions, is_by_number, names_of_binding, split_columns
+from transformer_jax.data.columns import (
+    ReadOptions,
+    is_by_number,
+    label_of_binding,
+    names_of_binding,
+    split_columns,
+    texts_of_binding,
+)
+from transformer_jax.data.conversations import Conversation
 from transformer_jax.data.describe import log_layout
 from transformer_jax.data.example_format import ExampleFormat
 from transformer_jax.data.guess.corpus import guess_corpus_layout
-from transformer_jax.data.layout import CorpusLayout, Form, Json
+from transformer_jax.data.labels import spelt_plainly
+from transformer_jax.data.layout import CorpusLayout, Form, Json, TableLayout
 from transformer_jax.data.lines import check_encoding
 from transformer_jax.data.locations import DATASET_PREFIXES, Location, locate
-from transformer_jax.data.tables import Rows
+from transformer_jax.data.tables import LABEL_SETTING, Rows, Table
 from transformer_jax.errors import InputError
 
 
@@ -24,6 +33,8 @@ class Example(NamedTuple):
     texts: Sequence[str]  # a pair, or one document
     origin: str
     line: int
+    label: str = ""  # a classifier's
+    conversation: Conversation | None = None  # if there is one, `texts` are its `as_pair`
 
     @property
     def where(self) -> str:
@@ -54,6 +65,10 @@ class Corpus:
     @property
     def is_running_text(self) -> bool:
         return any(file.form == Form.TEXT for file in self.layout.files)
+
+    @property
+    def holds_conversations(self) -> bool:
+        return any(file.table and file.table.holds_conversations for file in self.layout.files)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -95,6 +110,7 @@ def open_corpus(
     trained_on: str = "",
     legacy: bool = False,
     stored: Json | None = None,
+    label: str = "",
 ) -> Corpus:
     """Opens a corpus. A missing file or an unclear layout is refused here, and the log says what was assumed.
 
@@ -107,9 +123,10 @@ def open_corpus(
         trained_on: The `columns` of the corpus that a model learned from. They apply unless `columns` is given.
         legacy: Whether to give the examples and the fingerprint that a run stored in format 1 or 2 had.
         stored: An earlier `Corpus.stored_layout()`. Nothing is guessed if the text and the settings are the same.
+        label: `data.label`.
     """
-    bound = "" if columns else trained_on
-    options = ReadOptions(example_format, columns, header, check_encoding(encoding), legacy, bound)
+    bound = label_of_binding(trained_on) if columns else trained_on
+    options = ReadOptions(example_format, columns, header, check_encoding(encoding), legacy, bound, label)
     _check_settings(name, options)
     return _open(name, options, stored)
 
@@ -119,8 +136,9 @@ def open_validation(name: str, train: Corpus, stored: Json | None = None) -> Cor
     options = train.options
     assert options
     if not options.legacy:
-        header = options.header if is_by_number(train.columns) else None  # bound names show whether there is one
-        options = dataclasses.replace(options, columns="", header=header, bound=train.columns)
+        has_names = not is_by_number(texts_of_binding(train.columns))
+        header = None if has_names else options.header  # bound names show whether there is one
+        options = dataclasses.replace(options, columns="", label="", header=header, bound=train.columns)
     return _open(name, options, stored, train.layout)
 
 
@@ -133,6 +151,8 @@ def _check_settings(name: str, options: ReadOptions) -> None:
             f"data.columns={options.columns} names {count} column(s), "
             f"but this model takes {example_format.describe_text_counts()}{advice}"
         )
+    if options.label and not example_format.needs_label:
+        raise InputError(f"{LABEL_SETTING} is for a classifier, and this model is none")
     if options.legacy and options.header is not None:
         raise InputError("data.header cannot be set on a run that began without it: choose another --workdir")
     if options.encoding != "utf-8" and name.startswith(DATASET_PREFIXES):
@@ -150,7 +170,7 @@ def _open(name: str, options: ReadOptions, stored: Json | None, train: CorpusLay
 
 def _decided_for(location: Location, options: ReadOptions) -> Json:
     """All that a layout is guessed from. The files count by their content, so they may move."""
-    return {
+    decided_for = {
         "text": location.name if location.dataset else hashlib.sha256(location.file_digests).hexdigest(),
         "is_aligned": location.is_aligned,
         "as_text": location.as_text,
@@ -159,6 +179,7 @@ def _decided_for(location: Location, options: ReadOptions) -> Json:
         "encoding": options.encoding,
         "bound": options.bound,
     }
+    return decided_for | {"label": options.label} if options.label else decided_for
 
 
 def _restore_layout(location: Location, options: ReadOptions, stored: Json | None) -> CorpusLayout | None:
@@ -189,26 +210,39 @@ def _fingerprint_values(location: Location, layout: CorpusLayout, options: ReadO
 
 
 def _read_examples(location: Location, layout: CorpusLayout, options: ReadOptions) -> Iterator[Example]:
-    strips = options.example_format.strips
-    for origin, rows in _read_files(location, layout, options.encoding):
-        for line, texts in rows:
-            if strips:
-                texts = [text.strip() for text in texts]
-            yield Example(texts, origin, line)
-
-
-def _read_files(location: Location, layout: CorpusLayout, encoding: str) -> Iterator[tuple[str, Rows]]:
-    """The name and the rows of each file, pair of aligned files, or dataset."""
+    """The examples of each file, pair of aligned files, or dataset."""
+    encoding = options.encoding
     if location.is_aligned:
         for source, target in location.aligned_pairs:
-            yield f"{source},{target}", readers.read_aligned(source, target, encoding)
+            yield from _texts(f"{source},{target}", readers.read_aligned(source, target, encoding), options)
     elif location.dataset:
         if table_layout := layout.files[0].table:
-            yield location.name, readers.read_table(location.dataset, table_layout)
+            yield from _table_examples(location.name, location.dataset, table_layout, options)
     else:
         for path, file in zip(location.files, layout.files, strict=True):
             table = readers.open_table(path, file.form, encoding)
             if table is None:
-                yield str(path), readers.read_running_text(path, encoding)
+                yield from _texts(str(path), readers.read_running_text(path, encoding), options)
             elif file.table:
-                yield str(path), readers.read_table(table, file.table)
+                yield from _table_examples(str(path), table, file.table, options)
+
+
+def _texts(origin: str, rows: Rows, options: ReadOptions) -> Iterator[Example]:
+    strips = options.example_format.strips
+    for line, texts in rows:
+        if strips:
+            texts = [text.strip() for text in texts]
+        yield Example(texts, origin, line)
+
+
+def _table_examples(origin: str, table: Table, layout: TableLayout, options: ReadOptions) -> Iterator[Example]:
+    if layout.holds_conversations:
+        for line, conversation in readers.read_conversations(table, layout):
+            yield Example(conversation.as_pair(), origin, line, conversation=conversation)
+    elif layout.label is not None:
+        for line, (*texts, label) in readers.read_table(table, layout):
+            if not label.strip():
+                raise InputError(f"{origin}, line {line}: this row has no label")
+            yield Example(texts, origin, line, label=spelt_plainly(label))
+    else:
+        yield from _texts(origin, readers.read_table(table, layout), options)

@@ -53,10 +53,14 @@ def _describe_columns(layout: TableLayout, options: ReadOptions) -> str:
 
     pair_roles = options.example_format.pair_roles
     roles = pair_roles if pair_roles and len(layout.picked) == 2 else ("text",)
+    if layout.holds_conversations:
+        roles = ("conversation",)
     uses = [f"{' + '.join(labels(parts))} as the {role}" for parts, role in zip(layout.picked, roles, strict=True)]
+    if layout.label is not None:
+        uses.append(f"{labels([layout.label])[0]} as the label")
     description = f"reading {' and '.join(uses)}"
 
-    used = {column for parts in layout.picked for column in parts}
+    used = {column for parts in layout.picked_and_label for column in parts}
     if unused := [column for column in range(len(layout.names)) if column not in used]:
         description += f", and leaving out {', '.join(labels(unused[:LISTED_COLUMNS]))}"
         if len(unused) > LISTED_COLUMNS:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from transformer_jax.data.conversations import is_conversation
 from transformer_jax.data.lines import MAX_LINE_CHARACTERS, read_lines, read_text
 from transformer_jax.data.tables import Records
 from transformer_jax.errors import InputError
@@ -93,6 +94,8 @@ def _invalid(path: Path, line: int, error: Exception) -> InputError:
 def _fields(value: object) -> dict[str, Any]:
     """The fields of a row by lower-case name. Those of an inner object, as in {"translation": {...}}, count too."""
     if isinstance(value, list):
+        if is_conversation(value):
+            return {"messages": value}
         return {f"#{i}": item for i, item in enumerate(value, 1)}
     if not isinstance(value, dict):
         return {"text": value}

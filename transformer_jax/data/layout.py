@@ -32,6 +32,8 @@ class TableLayout:
     skips_stray_rows: bool = True  # headers that `cat` left further down, and rows with nothing in the picked columns
     # The first row, unless it has prose. It is compared with that of other files, and changes no example.
     possible_header: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    holds_conversations: bool = False  # whether the picked columns hold lists of messages, which are joined
+    label: int | None = None  # the column of a classifier's labels
 
     @property
     def has_names(self) -> bool:
@@ -40,9 +42,15 @@ class TableLayout:
     @property
     def fingerprint_values(self) -> tuple[object, ...]:
         """What decides the examples. Stored runs hold a hash of these values' `repr`, so they must not change."""
+        columns = self.picked_and_label
         if not self.dialect:
-            return tuple(tuple(self.names[column] for column in parts) for parts in self.picked)
-        return self.picked, *self.dialect, self.first_line
+            return tuple(tuple(self.names[column] for column in parts) for parts in columns)
+        return columns, *self.dialect, self.first_line
+
+    @property
+    def picked_and_label(self) -> Picked:
+        """All the columns that are read: the texts', and then the label's if there is one."""
+        return self.picked if self.label is None else (*self.picked, (self.label,))
 
     def to_json(self) -> Json:
         return {
@@ -52,17 +60,25 @@ class TableLayout:
             "first_line": self.first_line,
             "skips_stray_rows": self.skips_stray_rows,
             "possible_header": list(self.possible_header),
+            "holds_conversations": self.holds_conversations,
+            "label": self.label,
         }
 
     @classmethod
     def from_json(cls, stored: Json) -> "TableLayout":
-        names = tuple(stored["names"])
-        picked = tuple(tuple(parts) for parts in stored["picked"])
-        if not all(0 <= column < len(names) for parts in picked for column in parts):
+        layout = cls(
+            names=tuple(stored["names"]),
+            picked=tuple(tuple(parts) for parts in stored["picked"]),
+            dialect=Dialect(**stored["dialect"]) if stored["dialect"] else None,
+            first_line=stored["first_line"],
+            skips_stray_rows=stored["skips_stray_rows"],
+            possible_header=tuple(stored["possible_header"]),
+            holds_conversations=stored.get("holds_conversations", False),
+            label=stored.get("label"),
+        )
+        if not all(0 <= column < len(layout.names) for parts in layout.picked_and_label for column in parts):
             raise ValueError("it picks a column that is not there")
-        dialect = Dialect(**stored["dialect"]) if stored["dialect"] else None
-        possible_header = tuple(stored["possible_header"])
-        return cls(names, picked, dialect, stored["first_line"], stored["skips_stray_rows"], possible_header)
+        return layout
 
 
 @dataclasses.dataclass(frozen=True)

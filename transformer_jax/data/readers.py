@@ -3,23 +3,24 @@
 Each reader yields the number of the line where an example starts, and its texts.
 """
 
+import dataclasses
 import functools
 import itertools
+import json
 import operator
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from transformer_jax.data.conversations import Conversation, read_conversation
 from transformer_jax.data.json_records import read_json_lines, read_json_values
 from transformer_jax.data.layout import Form, TableLayout
 from transformer_jax.data.lines import read_lines
-from transformer_jax.data.tables import COLUMNS_SETTING, DelimitedTable, RecordTable, Rows, Table
+from transformer_jax.data.tables import COLUMNS_SETTING, SURROGATE, DelimitedTable, RecordTable, Rows, Table
 from transformer_jax.errors import InputError
 
 DOCUMENT_CHARACTERS = 2**21  # a longer file is read as several documents, which bounds memory
 PART_SEPARATOR = "\n\n"  # between the columns that are joined into one text
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_running_text(path: Path, encoding: str) -> Rows:
@@ -72,18 +73,33 @@ def open_table(path: Path, form: Form, encoding: str) -> Table | None:
 
 
 def read_table(table: Table, layout: TableLayout) -> Rows:
-    """The picked columns of each row."""
+    """The texts of each row, and then its label if the layout has one."""
     if isinstance(table, RecordTable):
         return _read_records(table, layout)
     return _read_delimited(table, layout)
 
 
+def read_conversations(table: Table, layout: TableLayout) -> Iterator[tuple[int, Conversation]]:
+    """The conversation in each row."""
+    [columns] = layout.picked
+    names = [layout.names[column] or f"column {column + 1}" for column in columns]
+    if isinstance(table, RecordTable):
+        for number, fields in table.records():
+            cells = {name: fields.get(name) for name in names}
+            yield number, read_conversation(cells, fields.get("tools"), f"{table.name}, line {number}")
+    else:
+        unjoined = dataclasses.replace(layout, picked=tuple((column,) for column in columns))
+        for number, texts in _read_delimited(table, unjoined):
+            yield number, read_conversation(dict(zip(names, texts, strict=True)), None, f"{table.name}, line {number}")
+
+
 def _read_delimited(table: DelimitedTable, layout: TableLayout) -> Rows:
     assert layout.dialect
     column_count = len(layout.names)
-    columns = [column for parts in layout.picked for column in parts]
+    picked = layout.picked_and_label
+    columns = [column for parts in picked for column in parts]
     last_column = max(columns)
-    joins_columns = len(columns) > len(layout.picked)
+    joins_columns = len(columns) > len(picked)
     pick: Callable[[Sequence[str]], Sequence[str]] = operator.itemgetter(*columns)
     if len(columns) == 1:  # itemgetter would return the bare cell, and not a sequence
         pick = operator.itemgetter(slice(last_column, last_column + 1))
@@ -108,7 +124,7 @@ def _read_delimited(table: DelimitedTable, layout: TableLayout) -> Rows:
             if sorted(cells) == sorted(layout.names):
                 raise InputError(f"{table.name}, line {number}: a second header, with the columns in another order")
         if joins_columns:
-            yield number, [_join([cells[column] for column in parts]) for parts in layout.picked]
+            yield number, [_join([cells[column] for column in parts]) for parts in picked]
         else:
             yield number, pick(cells)
 
@@ -129,7 +145,19 @@ def _read_records(table: RecordTable, layout: TableLayout) -> Rows:
             else:  # a row may leave out some parts of its prompt, but not all
                 present = [key for key in keys if fields.get(key) is not None]
                 texts.append(_join([text_of(fields, key, number) for key in present or keys]))
+        if layout.label is not None:
+            texts.append(_label_of(fields, layout.names[layout.label], f"{table.name}, line {number}"))
         yield number, texts
+
+
+def _label_of(fields: dict[str, Any], key: str, where: str) -> str:
+    """A label is a string, or a number or a truth value as JSON writes it. A missing one is empty."""
+    value = fields.get(key)
+    if isinstance(value, list):
+        raise InputError(f"{where}: the field {key!r} is {value!r:.30}, but a text must have exactly one label")
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _why_not_text(fields: dict[str, Any], key: str) -> str:

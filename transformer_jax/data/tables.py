@@ -17,10 +17,12 @@ Records = Iterator[tuple[int, dict[str, Any]]]  # a line number and its fields b
 Picked = tuple[tuple[int, ...], ...]  # for each text of an example, the columns that are joined to make it
 
 COLUMNS_SETTING = "data.columns (--columns in evaluate)"
+LABEL_SETTING = "data.label (--label in evaluate)"
 HEADER_SETTING = "data.header=true or false (--header or --no-header in evaluate)"
 SAMPLE_ROWS = 200  # a layout is guessed from so many rows
 SAMPLE_CHARACTERS = 2**22  # or from fewer, if they are long
 TOP_ROWS = 20  # titles and the header are looked for in so many
+SURROGATE = re.compile("[\ud800-\udfff]")
 SPREADSHEET_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')  # a quoted cell that doubles its inner quotes
 
 # Decoded text holds no NUL and no surrogate, so they can stand in for what the csv module cannot be given.

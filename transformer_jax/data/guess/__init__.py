@@ -8,6 +8,7 @@ table.py    What is one table's layout? It asks the next three in turn.
 dialect.py  How does a line divide into cells?
 header.py   Where do the rows start, and is the first a header?
 columns.py  Which columns make an example?
+labels.py   For a classifier, in its place: which column has the labels, and which the texts?
 
 cells.py says what a cell or a column looks like: a sentence, an id, a label. docs/data.md has the rules for users.
 """

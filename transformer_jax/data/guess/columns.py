@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from transformer_jax.data import column_names
 from transformer_jax.data.column_names import language, role, side
-from transformer_jax.data.columns import ReadOptions, find_columns, spell_columns, split_columns
+from transformer_jax.data.columns import ReadOptions, find_column, find_columns, spell_columns, split_columns
+from transformer_jax.data.conversations import is_conversation
 from transformer_jax.data.guess.cells import Cells, text_columns
 from transformer_jax.data.tables import COLUMNS_SETTING, Picked
 from transformer_jax.errors import InputError
@@ -34,17 +35,20 @@ class Columns:
         """The first cell of a column that is not empty, or else an empty string."""
         return next((row[column] for row in self.rows if row[column] not in (None, "")), "")
 
-    def advice(self) -> str:
+    def holds_conversations(self, column: int) -> bool:
+        return any(is_conversation(row[column]) for row in self.rows)
+
+    def advice(self, setting: str = COLUMNS_SETTING) -> str:
         """The end of a refusal: how to pick columns, with a sample of each."""
         listed = []
         for column, name in enumerate(self.names[:LISTED_COLUMNS]):
             label = f"{column + 1} {name!r}" if name else f"{column + 1}"
             listed.append(f"{label}: {self.first_value(column)!r:.40}")
-        return f"Pick by name or number with {COLUMNS_SETTING}: {'; '.join(listed)}"
+        return f"Pick by name or number with {setting}: {'; '.join(listed)}"
 
 
-def pick_columns(where: str, columns: Columns, options: ReadOptions) -> Picked:
-    """The columns that are asked for or bound, or else those that their names and cells point to."""
+def asked_for_columns(where: str, columns: Columns, options: ReadOptions) -> Picked | None:
+    """The columns that are asked for or bound, if any. It is an error if one that is asked for is not there."""
     names = columns.names
     if picked := options.find(names):
         return picked
@@ -53,7 +57,17 @@ def pick_columns(where: str, columns: Columns, options: ReadOptions) -> Picked:
         first_row = names if any(names) else columns.rows[0]
         shown = ", ".join(repr(cell[:30]) for cell in first_row[:LISTED_COLUMNS])
         raise InputError(f"{where}: data.columns={missing[0]} is no single name or number (from 1) among {shown}")
+    return None
 
+
+def pick_columns(where: str, columns: Columns, options: ReadOptions) -> Picked:
+    """The columns that are asked for or bound, or else those that their names and cells point to."""
+    if picked := asked_for_columns(where, columns, options):
+        return picked
+    if options.example_format.takes_conversations and (picked := _conversation_columns(where, columns)):
+        return picked
+
+    names = columns.names
     texts = text_columns(names, columns.rows)
     picked = _guess(columns, texts, options)
     if not picked:
@@ -62,6 +76,20 @@ def pick_columns(where: str, columns: Columns, options: ReadOptions) -> Picked:
         problem = f"these are not the columns that the model is trained on, {options.bound_names}"
         raise InputError(f"{where}: {problem}. {columns.advice()}")
     return picked
+
+
+def _conversation_columns(where: str, columns: Columns) -> Picked | None:
+    """A column of messages, after the system prompt's if there is one. Other texts beside it only repeat its parts."""
+    for name in column_names.CONVERSATIONS:
+        column = find_column(name, columns.names)
+        if column is not None and columns.holds_conversations(column):
+            return ((*columns.with_role("system"), column),)
+    if sorted(columns.names) == ["content", "role"]:
+        raise InputError(
+            f'{where}: each row is one message, but a row must be a whole conversation: {{"messages": [...]}}. '
+            f"To read the messages as documents, pick their column with {COLUMNS_SETTING}"
+        )
+    return None
 
 
 def _guess(columns: Columns, texts: list[int], options: ReadOptions) -> Picked | None:

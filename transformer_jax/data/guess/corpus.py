@@ -18,6 +18,8 @@ from transformer_jax.data.readers import open_table
 from transformer_jax.data.tables import COLUMNS_SETTING, HEADER_SETTING, Table
 from transformer_jax.errors import InputError
 
+NEEDS_LABELS = "a classifier needs a table of texts and their labels: a tab-separated, CSV or JSON file"
+
 
 def guess_corpus_layout(location: Location, options: ReadOptions, train: CorpusLayout | None = None) -> CorpusLayout:
     """The layout of a corpus. An unclear one is refused.
@@ -64,6 +66,8 @@ def _form(path: Path, options: ReadOptions, as_text: bool) -> Form:
     if form != Form.TEXT:
         return form
 
+    if options.example_format.needs_label:
+        raise InputError(f"{path}: {NEEDS_LABELS}")
     if not options.example_format.takes_documents:
         raise InputError(
             f"{path}: translation needs pairs: two aligned files as A,B, or a tab-separated, CSV or JSON file"
@@ -119,10 +123,12 @@ def _refuse_reordered_first_row(name: str, layout: TableLayout, first: TableLayo
 
 def _refuse_other_columns(name: str, layout: TableLayout, first: TableLayout, options: ReadOptions) -> None:
     """Refuses a shard that is not read as the first is: by the same names or, with no header, from the same places."""
+    if layout.holds_conversations != first.holds_conversations:
+        raise InputError(f"{name}: a corpus cannot mix conversations with other examples")
     if layout.has_names:
         agrees = options.bind(first) in ("", options.bind(layout)) or bool(options.find(layout.names))
     else:
-        agrees = layout.picked == first.picked or len(layout.names) != len(first.names)
+        agrees = layout.picked_and_label == first.picked_and_label or len(layout.names) != len(first.names)
     if not agrees:
         columns = spell_columns(first.picked, first.names) or "which have no names"
         raise InputError(
@@ -135,6 +141,8 @@ def _refuse_other_columns(name: str, layout: TableLayout, first: TableLayout, op
 
 def _aligned_layout(location: Location, options: ReadOptions, is_validation: bool) -> CorpusLayout:
     """Aligned files have no layout but their direction, which their names bind as a header would."""
+    if options.example_format.needs_label:
+        raise InputError(f"{location.name}: {NEEDS_LABELS}. For several files use a * pattern")
     may_be_tables = not (location.as_text or options.legacy)
     has_tables = may_be_tables and any(forms.suffix(path) in forms.TABLE_SUFFIXES for path in location.files)
     if has_tables or not options.example_format.takes_pairs:

@@ -25,7 +25,7 @@ def _csv_dialect(table: DelimitedTable, options: ReadOptions) -> Dialect:
     best, *tied = [delimiter for delimiter in delimiters if scores[delimiter] == max(scores.values())]
     rows = [cells for _, cells in samples[best]]
 
-    if options.example_format.takes_documents and not _has_several_columns(rows, options):
+    if not options.example_format.needs_table and not _has_several_columns(rows, options):
         return ONE_COLUMN
     if tied and scores[best]:
         raise InputError(f"{table.name}, line 1: both {best!r} and {tied[0]!r} could divide the rows; add a header row")
@@ -48,7 +48,7 @@ def _delimiter_of_header(table: DelimitedTable, options: ReadOptions) -> str | N
     if not rows:
         return None
     header = rows[0]
-    has_names = sum(map(suggests_header, header)) > 1 or options.find_by_name(header)
+    has_names = sum(map(suggests_header, header)) > 1 or options.is_header(header)
     if has_names and len(header) > 1 and all(len(cells) == len(header) for cells in rows):
         return delimiters[0]
     return None
@@ -62,7 +62,7 @@ def agreeing_rows(rows: list[Row]) -> int:
 
 def _has_several_columns(rows: list[Cells], options: ReadOptions) -> bool:
     """Whether the delimiter divides the header, or if there is none, most rows. Otherwise it is punctuation."""
-    headers = [cells for cells in rows[:TOP_ROWS] if options.find_by_name(cells) or any(map(suggests_header, cells))]
+    headers = [cells for cells in rows[:TOP_ROWS] if options.is_header(cells) or any(map(suggests_header, cells))]
     if not headers and options.header:
         headers = rows[:1]
     if headers:

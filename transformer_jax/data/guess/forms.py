@@ -44,7 +44,7 @@ def guess_form(path: Path, options: ReadOptions) -> Form:
         # A list holds the rows, unless it is a row itself: one of several lines, or strings in a JSON Lines file.
         is_one_row = extension in JSON_LINES_SUFFIXES and JSON_STRINGS_START.match(start)
         return Form.JSON_LINES if is_one_row or JSON_LINES_START.match(start) else Form.JSON_VALUES
-    expects_columns = options.columns or options.header or options.bound or not options.example_format.takes_documents
+    expects_columns = options.columns or options.header or options.bound or options.example_format.needs_table
     if expects_columns and _share_of_lines_with_tabs(start) > 0.5:
         return Form.TSV
     return Form.TEXT

@@ -84,7 +84,7 @@ def _top_rows_without_language_codes(sample: _Sample) -> list[Cells]:
 def _find_row_of_names(sample: _Sample, top_rows: list[Cells], options: ReadOptions) -> int | None:
     """The first row that has the names that are asked for, or has well-known names and only titles above it."""
     for index, cells in enumerate(top_rows):
-        if options.find_by_name(cells):
+        if options.is_header(cells):
             return index
         if not _has_known_names(sample, cells, options):
             continue

@@ -1,5 +1,6 @@
 """Guessing the layout of one table from its first rows."""
 
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from transformer_jax.data.guess.cells import Cells, is_prose, padded
 from transformer_jax.data.guess.columns import Columns, pick_columns
 from transformer_jax.data.guess.dialect import guess_dialect
 from transformer_jax.data.guess.header import find_start
+from transformer_jax.data.guess.labels import pick_label, pick_labelled_texts
 from transformer_jax.data.layout import TableLayout
 from transformer_jax.data.tables import DelimitedTable, RecordTable, Row, Table, sample
 from transformer_jax.errors import InputError
@@ -48,9 +50,22 @@ def _layout_of_delimited(table: DelimitedTable, options: ReadOptions) -> TableLa
 
     # 3. The columns.
     columns = Columns(names, examples, all_rows=below_header(table.rows(dialect)))
-    picked = pick_columns(f"{table.name}, line {start_line}", columns, options)
+    layout = _layout_of_columns(f"{table.name}, line {start_line}", columns, options)
     possible_header = () if any(map(is_prose, start_cells)) else tuple(start_cells)
-    return TableLayout(names, picked, dialect, first_line, possible_header=possible_header)
+    return dataclasses.replace(layout, dialect=dialect, first_line=first_line, possible_header=possible_header)
+
+
+def _layout_of_columns(where: str, columns: Columns, options: ReadOptions) -> TableLayout:
+    """The part of a layout that says which columns are read, and what they hold."""
+    names = tuple(columns.names)
+    if options.example_format.needs_label:
+        label = pick_label(where, columns, options)
+        return TableLayout(names, pick_labelled_texts(where, columns, label, options), label=label)
+    picked = pick_columns(where, columns, options)
+    if options.example_format.takes_conversations and columns.holds_conversations(picked[-1][-1]):
+        joined = tuple(column for parts in picked for column in parts)
+        return TableLayout(names, (joined,), holds_conversations=True)
+    return TableLayout(names, picked)
 
 
 def _is_excel_separator(cells: Cells) -> bool:
@@ -80,7 +95,7 @@ def _layout_of_records(table: RecordTable, options: ReadOptions) -> TableLayout 
 
     columns = Columns(names, list(as_rows(records)), all_rows=as_rows(table.records()))
     first_line, _ = records[0]
-    return TableLayout(names, pick_columns(f"{table.name}, line {first_line}", columns, options))
+    return _layout_of_columns(f"{table.name}, line {first_line}", columns, options)
 
 
 def _field_names(records: Iterable[tuple[int, dict[str, Any]]]) -> tuple[str, ...]:

@@ -1,0 +1,34 @@
+"""A classifier's labels: how a table spells them, and which of a model's each one is."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(?:\.0+)?", re.ASCII)
+UNNAMED_PREFIX = "label_"  # transformers calls the classes that were given no names LABEL_0, LABEL_1, ...
+
+
+def spelt_plainly(label: str) -> str:
+    """A label without the spaces around it, and without the `.0` that pandas may put after a whole number."""
+    label = label.strip()
+    number = WHOLE_NUMBER.fullmatch(label)
+    return number[1] if number else label
+
+
+def in_order(labels: Iterable[str]) -> tuple[str, ...]:
+    """Labels in the order of their logits: by value if all are whole numbers, and otherwise alphabetically."""
+    alphabetical = sorted(labels)
+    if all(map(WHOLE_NUMBER.fullmatch, alphabetical)):
+        return tuple(sorted(alphabetical, key=int))
+    return tuple(alphabetical)
+
+
+def find_label(label: str, names: Sequence[str]) -> int | None:
+    """Which of a model's labels this is: the one spelt so, or else the only one that differs just in case."""
+    if label in names:
+        return names.index(label)
+    alike = [index for index, name in enumerate(names) if _folded(name) == _folded(label)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _folded(label: str) -> str:
+    return label.casefold().removeprefix(UNNAMED_PREFIX)
