@@ -50,7 +50,7 @@ def _translates_the_demo(workdir: str) -> bool:
     description = RunFolder(workdir).description()
     assert description and description.run
     settings = description.run.settings
-    is_translator = task_class(description.model.kind).translates
+    is_translator = task_class(description.model).translates
     return is_translator and settings.get("data.train") == "demo:train" and not settings.get("data.columns")
 
 

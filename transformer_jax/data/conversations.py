@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from transformer_jax.data import column_names
 from transformer_jax.data.tables import SURROGATE
@@ -12,26 +12,14 @@ from transformer_jax.errors import InputError
 Message = dict[str, Any]  # a `role`, its `content` as text, and whatever else the row gave, such as `tool_calls`
 
 KEYS = {"role": "content", "from": "value"}  # the key of a message's role, and that of its content
-ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
+    "developer": "system",
     "human": "user",
     "gpt": "assistant",
     "bot": "assistant",
     "model": "assistant",
 }
 WRITTEN_OUT = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:""", re.DOTALL)  # in a string, as in a CSV's cell
-
-
-class Conversation(NamedTuple):
-    """A conversation is a list of messages, and the descriptions of any tools that the assistant may call."""
-
-    messages: list[Message]
-    tools: list[Any] | None = None
-
-    def as_pair(self) -> tuple[str, str]:
-        """All that the assistant is given, and all that it writes."""
-        given = [message["content"] for message in self.messages if message["role"] != "assistant"]
-        written = [message["content"] for message in self.messages if message["role"] == "assistant"]
-        return "\n".join(given), "\n".join(written)
 
 
 def is_conversation(cell: object) -> bool:
@@ -43,7 +31,7 @@ def is_conversation(cell: object) -> bool:
     return any(key.casefold() in KEYS for key in cell[0])
 
 
-def read_conversation(cells: Mapping[str, object], tools: object, where: str) -> Conversation:
+def read_messages(cells: Mapping[str, object], where: str) -> list[Message]:
     """The messages in a row's cells, which come by name, with the keys and the roles that chat templates expect."""
     messages = []
     for name, cell in cells.items():
@@ -55,7 +43,7 @@ def read_conversation(cells: Mapping[str, object], tools: object, where: str) ->
             messages.append({"role": "system", "content": _text(cell, place)})
     if len(messages) > 1 and messages[0] == messages[1] and messages[0]["role"] == "system":
         del messages[0]  # the column only repeats the first message
-    return Conversation(messages, _list(tools, f"{where}: 'tools'") if tools else None)
+    return messages
 
 
 def _list(cell: object, where: str) -> list[Any]:
@@ -101,3 +89,10 @@ def _text(content: object, where: str) -> str:
     if SURROGATE.search(text):
         raise InputError(f"{where} has half of a surrogate pair, which is not text")
     return text
+
+
+def as_pair(messages: Sequence[Message]) -> tuple[str, str]:
+    """A conversation as two texts: all that the assistant is given, and all that it writes."""
+    given = [message["content"] for message in messages if message["role"] != "assistant"]
+    written = [message["content"] for message in messages if message["role"] == "assistant"]
+    return "\n".join(given), "\n".join(written)

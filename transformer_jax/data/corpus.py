@@ -15,7 +15,7 @@ from transformer_jax.data.columns import (
     split_columns,
     texts_of_binding,
 )
-from transformer_jax.data.conversations import Conversation
+from transformer_jax.data.conversations import Message, as_pair
 from transformer_jax.data.describe import log_layout
 from transformer_jax.data.example_format import ExampleFormat
 from transformer_jax.data.guess.corpus import guess_corpus_layout
@@ -34,7 +34,7 @@ class Example(NamedTuple):
     origin: str
     line: int
     label: str = ""  # a classifier's
-    conversation: Conversation | None = None  # if there is one, `texts` are its `as_pair`
+    messages: Sequence[Message] = ()  # a conversation's, whose `texts` are these `as_pair`
 
     @property
     def where(self) -> str:
@@ -237,8 +237,8 @@ def _texts(origin: str, rows: Rows, options: ReadOptions) -> Iterator[Example]:
 
 def _table_examples(origin: str, table: Table, layout: TableLayout, options: ReadOptions) -> Iterator[Example]:
     if layout.holds_conversations:
-        for line, conversation in readers.read_conversations(table, layout):
-            yield Example(conversation.as_pair(), origin, line, conversation=conversation)
+        for line, messages in readers.read_conversations(table, layout):
+            yield Example(as_pair(messages), origin, line, messages=messages)
     elif layout.label is not None:
         for line, (*texts, label) in readers.read_table(table, layout):
             if not label.strip():

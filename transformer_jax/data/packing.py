@@ -1,8 +1,9 @@
 """Packing: which examples share a row, so that little of a batch is padding.
 
-It works on lengths alone, and once for a corpus. There are three ways to do it:
+It works on lengths alone, and once for a corpus. There are four ways to do it:
 
     pack_whole      pairs, which are never cut
+    pack_tight      conversations and labelled texts, likewise, in rows as short as they can fill
     pack_running    documents for training, end to end across rows
     pack_windows    documents for evaluation, each cut in the same places whatever its neighbours
 """
@@ -18,6 +19,7 @@ Sizes = Int[np.ndarray, " examples"]  # the positions that each example takes in
 GROUP_EXAMPLES = 2**17  # are packed at a time, which bounds memory
 TRIAL_EXAMPLES = 2**14  # are packed on trial, to choose the length of a row of sources
 CANDIDATES = 8  # examples of one size that are tried for the end of a row
+FULL = 0.97  # a row that is this full gains less from being longer than its attention then costs
 
 
 class Packing(NamedTuple):
@@ -67,6 +69,19 @@ def pack_whole(sizes: Sizes, source_sizes: Sizes, row_length: int, source_length
     example = np.concatenate(examples)
     row_starts = np.concatenate([[0], *counts]).cumsum()
     return Packing(example, np.zeros_like(example), sizes[example], row_starts, row_length, source_length)
+
+
+def pack_tight(sizes: Sizes) -> Packing:
+    """`pack_whole` into the shortest rows that the examples fill. They are at most twice the longest example."""
+    trial_sizes = sizes[:: -(-len(sizes) // TRIAL_EXAMPLES)].tolist()
+    no_sources = [0] * len(trial_sizes)
+    fills = {}
+    for length in sorted({_round_length(sizes.max() * factor) for factor in (1, 1.125, 1.25, 1.5, 1.75, 2)}):
+        rows = _fill_rows(trial_sizes, no_sources, length, 0)
+        fills[length] = sum(trial_sizes) / (len(rows) * length)
+        if fills[length] >= FULL:
+            break
+    return pack_whole(sizes, np.zeros_like(sizes), max(fills, key=fills.__getitem__), 0)
 
 
 def _fill_rows(sizes: list[int], source_sizes: list[int], row_length: int, source_length: int) -> list[list[int]]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformer_jax.data.conversations import Conversation, read_conversation
+from transformer_jax.data.conversations import Message, read_messages
 from transformer_jax.data.json_records import read_json_lines, read_json_values
 from transformer_jax.data.layout import Form, TableLayout
 from transformer_jax.data.lines import read_lines
@@ -79,18 +79,20 @@ def read_table(table: Table, layout: TableLayout) -> Rows:
     return _read_delimited(table, layout)
 
 
-def read_conversations(table: Table, layout: TableLayout) -> Iterator[tuple[int, Conversation]]:
-    """The conversation in each row."""
+def read_conversations(table: Table, layout: TableLayout) -> Iterator[tuple[int, list[Message]]]:
+    """The messages in each row."""
     [columns] = layout.picked
     names = [layout.names[column] or f"column {column + 1}" for column in columns]
     if isinstance(table, RecordTable):
         for number, fields in table.records():
-            cells = {name: fields.get(name) for name in names}
-            yield number, read_conversation(cells, fields.get("tools"), f"{table.name}, line {number}")
+            where = f"{table.name}, line {number}"
+            if fields.get("tools") not in (None, "", [], "[]"):
+                raise InputError(f"{where}: a list of 'tools' is not supported; describe them in the system message")
+            yield number, read_messages({name: fields.get(name) for name in names}, where)
     else:
         unjoined = dataclasses.replace(layout, picked=tuple((column,) for column in columns))
-        for number, texts in _read_delimited(table, unjoined):
-            yield number, read_conversation(dict(zip(names, texts, strict=True)), None, f"{table.name}, line {number}")
+        for number, cells in _read_delimited(table, unjoined):
+            yield number, read_messages(dict(zip(names, cells, strict=True)), f"{table.name}, line {number}")
 
 
 def _read_delimited(table: DelimitedTable, layout: TableLayout) -> Rows:

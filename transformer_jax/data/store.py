@@ -39,6 +39,11 @@ class TokenStore:
         sizes = self.lengths.sum(axis=1, dtype=np.int64)
         return sizes.cumsum() - sizes
 
+    @property
+    def scored_tokens(self) -> int:
+        """How many tokens lie in a target, and in no gap."""
+        return int(self.lengths[:, 1].sum(dtype=np.int64) - np.diff(self.gaps).sum())
+
     def is_in_gap(self, indices: Int[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
         """A token is in a gap if an odd number of the gaps' edges lie at or before it."""
         return np.searchsorted(self.gaps.ravel(), indices, side="right") % 2 == 1

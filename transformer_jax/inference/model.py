@@ -232,7 +232,7 @@ class Model:
         opened = open_corpus(corpus, task.example_format, columns, header, encoding, trained_on=self.columns)
         with self._computing() as model:
             if not isinstance(task, Translation):
-                return evaluate.likelihood_scores(model, task, opened)
+                return evaluate.likelihood_scores(model, task_for(self.config, self.tokenizer, corpus=opened), opened)
             reader = task.reader(prefix, self.decode.split_sentences, split_sentences)
             return evaluate.translation_scores(model, task, opened, reader, decode, bleu_tokenizer)
 

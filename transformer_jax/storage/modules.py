@@ -42,7 +42,7 @@ def _fields(module: nn.Module) -> dict[str, Any]:
 def initial_params(module: ModuleFactory, config: ModelConfig, key: PRNGKeyArray) -> PyTree:
     """New parameters for a module."""
     without_kernels = module(dataclasses.replace(config, attention="xla"))
-    inputs = jax.tree.map(jnp.asarray, task_class(config.kind).example_inputs())
+    inputs = jax.tree.map(jnp.asarray, task_class(config).example_inputs())
     return interface.initial_params(without_kernels, key, inputs)
 
 

@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Any
 
+from transformer_jax.data.corpus import Corpus
 from transformer_jax.models import ModelConfig
+from transformer_jax.tasks.conversations import Conversations
 from transformer_jax.tasks.language_model import LanguageModel
 from transformer_jax.tasks.loss import Loss
 from transformer_jax.tasks.masked_language_model import MASK_RATE, MaskedLanguageModel
@@ -16,9 +18,11 @@ __all__ = ["LanguageModel", "Loss", "MaskedLanguageModel", "Prompt", "Task", "Tr
 _TASKS: dict[str, type[Task]] = {task.kind: task for task in (Translation, LanguageModel, MaskedLanguageModel)}
 
 
-def task_class(kind: str) -> type[Task]:
-    """The class of the task for a `model.kind`. It has what is needed before a tokenizer exists."""
-    return _TASKS[kind]
+def task_class(model: ModelConfig, corpus: Corpus | None = None) -> type[Task]:
+    """The class of a model's task, on this corpus if one is given. It has what is needed before a tokenizer exists."""
+    if corpus and corpus.holds_conversations:
+        return Conversations
+    return _TASKS[model.kind]
 
 
 def task_for(
@@ -27,9 +31,10 @@ def task_for(
     label_smoothing: float = 0.0,
     rdrop: float = 0.0,
     mask_rate: float = MASK_RATE,
+    corpus: Corpus | None = None,
 ) -> Task:
-    """The task of a model with this tokenizer. The other arguments are the `train` settings of the same names."""
-    task = task_class(model.kind)
+    """The task of a model with this tokenizer, on this `corpus`. The others are the `train` settings of those names."""
+    task = task_class(model, corpus)
     offered = {
         "tokenizer": tokenizer,
         "max_length": model.max_length,

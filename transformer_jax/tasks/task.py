@@ -18,7 +18,7 @@ from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.example_format import ExampleFormat
 from transformer_jax.data.packed import PackedCorpus, PackedRows, Tokens
 from transformer_jax.data.packing import Packing
-from transformer_jax.data.store import StoreIndex, TokenStore, token_dtype
+from transformer_jax.data.store import StoreIndex, Summary, TokenStore, token_dtype
 from transformer_jax.data.token_cache import cached_tokens
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds
@@ -54,6 +54,7 @@ class Task(abc.ABC):
     kind: ClassVar[str]  # the `model.kind` that has this task
     example_format: ClassVar[ExampleFormat]  # how a corpus's columns are read
     translates: ClassVar[bool] = False  # whether it searches for an output, which is compared with a reference
+    empty_is: ClassVar[str] = "empty"  # what the log calls an example that has nothing to learn from
 
     tokenizer: Tokenizer
     max_length: int  # of a sequence, in tokens
@@ -172,12 +173,30 @@ class Task(abc.ABC):
         shortened = dataclasses.replace(self, max_length=max_length)
         store, packing = cached_tokens(
             cache,
-            settings=(corpus.fingerprint, self.kind, max_length, sorted(self.tokenizer.files().items())),
+            settings=(corpus.fingerprint, self.cache_key, max_length, sorted(self.tokenizer.files().items())),
             dtype=token_dtype(self.tokenizer),
             write_tokens=functools.partial(shortened._write_tokens, corpus, keep_all=False),
             pack=functools.partial(self.pack, window=max_length, training=True),
         )
         return self._packed(store, packing)
+
+    @property
+    def cache_key(self) -> object:
+        """What tells this task's tokens from another's in the token cache, for one corpus and tokenizer."""
+        return self.kind
+
+    def describe(self, store: TokenStore) -> str:
+        """What the log says that a corpus holds."""
+        unit = "pairs" if store.summary.paired else "document(s)"
+        return f"{len(store.lengths):,} {unit}, {store.scored_tokens:,} target tokens"
+
+    def describe_losses(self, summary: Summary, max_length: int) -> str:
+        """What the log says of the examples that could not be used whole. It is empty if there are none."""
+        if not (summary.empty or summary.too_long):
+            return ""
+        return (
+            f"Dropped {summary.empty:,} {self.empty_is} and {summary.too_long:,} too long (over {max_length} tokens)."
+        )
 
     def evaluation_data(self, corpus: Corpus, window: int | None = None) -> PackedCorpus:
         """Every example exactly once, in memory. Documents are scored in windows of `window` tokens."""
@@ -185,6 +204,8 @@ class Task(abc.ABC):
         out = io.BytesIO()
         index = self._write_tokens(corpus, out, keep_all=True)
         store = TokenStore(np.frombuffer(out.getbuffer(), token_dtype(self.tokenizer)), *index)
+        if losses := self.describe_losses(store.summary, self.max_length):
+            log.warning(f"{corpus.name}: {losses}")
         return self._packed(store, self.pack(store, window or self.max_length, training=False))
 
     def check_tokenizer(self) -> None:

@@ -46,7 +46,8 @@ def write_tokens(
 ) -> StoreIndex:
     """Writes each example's context and target. It works a block at a time, on all cores.
 
-    Examples that are empty or too long are counted and left out. `keep_all` keeps the empty and refuses the long.
+    Examples that are empty or too long are counted and left out. `keep_all` refuses the long, and keeps the empty
+    that still have a token to score.
     """
     tallies = [unknown.Tally(tokenizer), unknown.Tally(tokenizer, targets=True)]
     lengths = []
@@ -58,7 +59,7 @@ def write_tokens(
             paired = len(block[0].texts) > 1
             parts: list[list[int]] = []
             for example, encoded in zip(block, encode(block, tallies), strict=True):
-                if encoded.is_empty and not keep_all:
+                if encoded.is_empty and not (keep_all and encoded.target):
                     empty += 1
                 elif not encoded.is_too_long:
                     parts += encoded.context, encoded.target
@@ -83,8 +84,9 @@ def write_tokens(
     if keep_all and text_bytes <= 0:
         raise InputError(f"{corpus.name} holds no text to score")
     if 2 * (empty + too_long) > examples:
+        lack = "have no assistant turn" if corpus.holds_conversations else "are empty or have an empty side"
         raise InputError(
-            f"{corpus.name} loses most of its {examples:,} examples: {empty:,} are empty or have an empty side, "
+            f"{corpus.name} loses most of its {examples:,} examples: {empty:,} {lack}, "
             f"and {too_long:,} are longer than data.max_length={max_length} tokens"
         )
     summary = Summary(paired, text_bytes, empty, too_long, report)

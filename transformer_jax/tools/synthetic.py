@@ -62,4 +62,4 @@ def training_batch(config: Config, sentence_tokens: int = SENTENCE_TOKENS) -> Ba
     """Returns full rows of the greatest length that the config allows: packed sentence pairs, or a document each."""
     rows = batch_rows(config.train.batch_tokens, config.max_length)
     sentence_ids = workloads.segment_ids(rows, config.max_length, sentence_tokens)
-    return task_class(config.model.kind).synthetic_batch(config.model.vocab_size, sentence_ids)
+    return task_class(config.model).synthetic_batch(config.model.vocab_size, sentence_ids)

@@ -38,7 +38,7 @@ def open_corpora(config: Config, resumed: RunRecord | None = None, chosen: Colle
         return corpus
 
     def open_training(name: str) -> Corpus:
-        example_format = task_class(config.model.kind).example_format
+        example_format = task_class(config.model).example_format
         legacy = bool(resumed and resumed.legacy)
         stored = stored_layouts.get("data.train")
         return open_corpus(name, example_format, data.columns, data.header, data.encoding, legacy=legacy, stored=stored)
@@ -67,5 +67,5 @@ def with_sentence_splitting(config: Config, corpus: Corpus) -> Config:
     """The config with `decode.split_sentences` decided from the training text, unless it is already set."""
     if config.decode.split_sentences is not None:
         return config
-    splits = task_class(config.model.kind).splits_sentences(corpus)
+    splits = task_class(config.model).splits_sentences(corpus)
     return dataclasses.replace(config, decode=dataclasses.replace(config.decode, split_sentences=splits))

@@ -46,7 +46,7 @@ def parameter_count(model: ModelConfig) -> int:
 
 def step_flops(config: Config, batch: Batch) -> float:
     """The FLOPs of one training step on this batch."""
-    source, target = map(np.asarray, task_class(config.model.kind).segment_ids(batch))
+    source, target = map(np.asarray, task_class(config.model).segment_ids(batch))
     copies = 2 if config.train.rdrop else 1
     return PASSES_PER_STEP * copies * _forward_flops(config.model, source, target)
 

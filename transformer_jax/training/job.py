@@ -78,14 +78,16 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool = 
         changed = list(draft.chosen)
 
     config = opened.config
-    task = training_task(config, opened.tokenizer)
-    validator = Validator(opened.corpora.val, config, task, parts.module) if opened.corpora.val else None
+    task = training_task(config, opened.tokenizer, opened.corpora.train)
+    validator = None
+    if val := opened.corpora.val:
+        validator = Validator(val, config, training_task(config, opened.tokenizer, val), parts.module)
     data = task.training_data(opened.corpora.train, config.max_length, run.tokens)
     rows = batch_rows(config.train.batch_tokens, data.row_length)
     steps = config.train.steps or math.ceil(config.train.epochs * len(data) / rows)
     if steps > MAX_INT:
         raise InputError(f"train.epochs={config.train.epochs:g} makes more than the limit of {MAX_INT:,} steps")
-    _describe(data, opened.tokenizer.vocab_size, config.max_length)
+    _describe(task, data, config.max_length)
     return Job(
         config=config,
         chosen=draft.chosen,
@@ -102,13 +104,10 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool = 
     )
 
 
-def _describe(data: PackedCorpus, vocab_size: int, max_length: int) -> None:
-    summary = data.store.summary
-    lengths = data.store.lengths
-    unit = "pairs" if summary.paired else "document(s)"
+def _describe(task: Task, data: PackedCorpus, max_length: int) -> None:
     log.info(
-        f"Data: {len(lengths):,} {unit}, {lengths[:, 1].sum():,} target tokens, "
-        f"{vocab_size:,} pieces; rows of {data.row_length} are {data.fill:.1%} full."
+        f"Data: {task.describe(data.store)}, {task.tokenizer.vocab_size:,} pieces; "
+        f"rows of {data.row_length} are {data.fill:.1%} full."
     )
-    if summary.empty or summary.too_long:
-        log.warning(f"Dropped {summary.empty:,} empty and {summary.too_long:,} too long (over {max_length} tokens).")
+    if losses := task.describe_losses(data.store.summary, max_length):
+        log.warning(losses)

@@ -143,7 +143,7 @@ def _train_tokenizer(config: Config, corpora: Corpora) -> Tokenizer:
     if corpora.val:
         for _ in corpora.val.read():  # so that a broken one is refused before the long work
             pass
-    return task_class(config.model.kind).train_tokenizer(corpora.train, config.model.vocab_size)
+    return task_class(config.model, corpora.train).train_tokenizer(corpora.train, config.model.vocab_size)
 
 
 def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:

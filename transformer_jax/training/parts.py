@@ -15,6 +15,7 @@ from jaxtyping import Array, PyTree
 
 from transformer_jax.config.schema import Config, section_keys
 from transformer_jax.data.batches import Batch
+from transformer_jax.data.corpus import Corpus
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.models import ModuleFactory, build
@@ -75,11 +76,16 @@ class Parts:
         return optax.with_extra_args_support(optimizer)
 
 
-def training_task(config: Config, tokenizer: Tokenizer) -> Task:
-    """The config's task, with its settings for the loss and for masking."""
+def training_task(config: Config, tokenizer: Tokenizer, corpus: Corpus | None = None) -> Task:
+    """The config's task on a corpus, with its settings for the loss and for masking."""
     train = config.train
     return task_for(
-        config.model, tokenizer, label_smoothing=train.label_smoothing, rdrop=train.rdrop, mask_rate=train.mask_rate
+        config.model,
+        tokenizer,
+        label_smoothing=train.label_smoothing,
+        rdrop=train.rdrop,
+        mask_rate=train.mask_rate,
+        corpus=corpus,
     )
 
 

@@ -21,7 +21,7 @@ CRASHES = ".kernel-crashes"
 
 def tuner_for(config: Config, batch: Batch, most_segments: int | None = None, **options: Any) -> Tuner:
     """The tuner of a step on batches like this one. `options` go to `Tuner`."""
-    source_ids, target_ids = map(np.asarray, task_class(config.model.kind).segment_ids(batch))
+    source_ids, target_ids = map(np.asarray, task_class(config.model).segment_ids(batch))
     return Tuner(
         gradients=True,
         tune=config.kernels.tune,

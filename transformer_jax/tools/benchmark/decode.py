@@ -36,7 +36,7 @@ def workload_for(config: Config) -> Workload:
     if "decoder" not in config.model.stacks:
         raise InputError("an encoder-only model does not decode")
     longest = config.model.max_length // 2
-    if task_class(config.model.kind).translates:
+    if task_class(config.model).translates:
         return Workload(translates=True, length=min(32, longest), beams=config.decode.beams, batches=(1, 128))
     return Workload(translates=False, length=min(128, longest), beams=1, batches=(1, 64))
 
