@@ -58,7 +58,7 @@ def time_ours(task, recipe, settings, *options):
 
 def time_torch_step(torch, config, shape):
     batch = synthetic.training_batch(config)
-    _, segments = task_class(config.model.kind).segment_ids(batch)
+    _, segments = task_class(config.model).segment_ids(batch)
     starts = np.r_[0, np.concatenate(workloads.segment_lengths(segments)).cumsum()]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.npz")
@@ -93,7 +93,7 @@ def time_row(name, on_gpu, flax_example, tiny):
             "ours, no row kernels": time_ours(task, recipe, settings | {"model.row_kernels": "false"}),
         }
         peer_ms = {"torch.compile": time_torch_step(torch, config, shape)}
-    if flax_example and task_class(config.model.kind).translates:
+    if flax_example and task_class(config.model).translates:
         peer_ms["Flax's WMT example"] = result_of(*FLAX, flax_example, task, recipe, json.dumps(settings), *sizes)
     return peer_ms, our_ms
 

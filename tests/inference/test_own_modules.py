@@ -122,7 +122,7 @@ def own_model(module, kind="decoder"):
     if issubclass(module, tj.DecoderOnly):
         params = random_params(config)
     else:
-        inputs = task_class(kind).example_inputs()
+        inputs = task_class(config).example_inputs()
         shapes = jax.eval_shape(lambda: initial_params(module(config), jax.random.key(0), inputs))
         rng = np.random.default_rng(0)
         params = jax.tree.map(lambda x: rng.normal(size=x.shape).astype(np.float32), shapes)

@@ -13,7 +13,17 @@ from transformer_jax.tasks.task import Prompt, Task
 from transformer_jax.tasks.translation import Translation
 from transformer_jax.tokenizers.base import Tokenizer
 
-__all__ = ["LanguageModel", "Loss", "MaskedLanguageModel", "Prompt", "Task", "Translation", "task_class", "task_for"]
+__all__ = [
+    "Conversations",
+    "LanguageModel",
+    "Loss",
+    "MaskedLanguageModel",
+    "Prompt",
+    "Task",
+    "Translation",
+    "task_class",
+    "task_for",
+]
 
 _TASKS: dict[str, type[Task]] = {task.kind: task for task in (Translation, LanguageModel, MaskedLanguageModel)}
 
