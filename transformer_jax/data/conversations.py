@@ -82,7 +82,7 @@ def _message(item: object, where: str) -> Message:
 
 def _text(content: object, where: str) -> str:
     """A message's content is a string, or a list of parts such as {"type": "text", "text": "..."}."""
-    parts = content if isinstance(content, list) else [{"text": content}]
+    parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise InputError(f"{where} holds {content!r:.40}, which is not text")
     text = "".join(part["text"] for part in parts)
