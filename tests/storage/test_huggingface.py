@@ -145,11 +145,11 @@ def test_marian_gets_a_last_pad_row_of_zeros_that_is_never_generated(tmp_path):
         ("marian", {"tie_embeddings": False}, "Marian cannot have tie_embeddings=False;"),
         ("marian", {"head_dim": 4}, "Marian cannot have head_dim=4;"),
         ("marian", {"positions": "rope"}, "Marian cannot have positions=rope;"),
-        ("marian", {"gated": True}, "T5 cannot have start_token=-1, .*, head=linear$"),
+        ("marian", {"gated": True}, "T5 cannot have start_token=-1, .*, scale_embeddings=True$"),
         ("t5", {"start_token": -1}, "T5 cannot have start_token=-1;"),
-        ("t5", {"head": "linear"}, "T5 cannot have head=linear;"),
-        ("llama", {"window": 8}, "Llama cannot have window=8;"),
-        ("llama", {"heads": 3}, "Llama cannot have 3 heads with width=16"),
+        ("t5", {"head": "transform"}, "T5 cannot have head=transform;"),
+        ("llama", {"window": 8, "use_bias": True}, "Llama cannot have window=8;"),
+        ("llama", {"heads": 3, "use_bias": True}, "Llama cannot have 3 heads with width=16"),
         ("gpt2", {"use_bias": False}, "GPT-2 cannot have use_bias=False;"),
         ("bert", {"token_types": 0, "gated": True}, "BERT cannot have token_types=0, gated=True"),
     ],
@@ -209,6 +209,24 @@ def test_t5_scales_before_a_tied_head_only():
     assert heads == [(True, "scaled"), (False, "linear"), (False, "linear")]
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("t5-v1.1", {"scale_decoder_outputs": None, "tie_word_embeddings": True}),
+        ("t5", {"scale_decoder_outputs": False}),
+    ],
+    ids=["scaled with its own head", "tied and not scaled"],
+)
+def test_a_t5_whose_head_is_of_neither_usual_kind_is_exported(name, settings, edited, tmp_path):
+    saved = huggingface.load(edited(name, **settings))
+    assert saved.config.tie_embeddings != (saved.config.head == "scaled")
+    (tmp_path / "export").mkdir()
+    huggingface.save(saved, tmp_path / "export")
+    inputs = np.load(GOLDEN / name / "logits.npz")
+    again = huggingface.load(tmp_path / "export")
+    np.testing.assert_allclose(logits(again, inputs), logits(saved, inputs), rtol=0, atol=1e-5)
+
+
 def older_gpt2(tensors):
     extras = {"h.0.attn.bias": np.ones((1, 1, 4, 4), bool), "lm_head.weight": tensors["transformer.wte.weight"]}
     return {key.removeprefix("transformer."): x for key, x in tensors.items()} | extras
@@ -241,8 +259,8 @@ def test_older_names_buffers_and_copies_of_tied_weights_load(name, tensors, edit
         ("gpt2", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ("gpt2", {"n_head": 3}, "3 heads do not divide"),
         ("gpt2", {"n_layer": "two"}, "must be a whole number"),
-        ("llama-long", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_scaling of type 'linear'"),
-        ("llama-long", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5}}, "parameters of type 'llama3'"),
+        ("llama-long", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling of type 'dynamic'"),
+        ("llama-long", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5}}, "'llama3' needs factor"),
         ("llama-long", {"mlp_bias": False}, "mlp_bias=False with attention_bias=True"),
         ("bert", {"position_embedding_type": "relative_key"}, 'position_embedding_type="relative_key"'),
         ("bert", {"architectures": ["BertForTokenClassification"]}, "BertForTokenClassification is not supported"),

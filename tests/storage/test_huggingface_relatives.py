@@ -43,7 +43,7 @@ class UnbiasedBert(Bert):
 
 @pytest.fixture(autouse=True)
 def relatives(monkeypatch):
-    monkeypatch.setattr(families, "FAMILIES", (*families.FAMILIES, WindowedLlama(), UnbiasedBert()))
+    monkeypatch.setattr(families, "FAMILIES", (Llama(), WindowedLlama(), Bert(), UnbiasedBert()))
 
 
 def changed(name, **fields):
@@ -74,7 +74,7 @@ def test_a_model_that_needs_no_relative_stays_in_its_family(tmp_path):
 
 
 def test_a_family_with_one_window_for_all_layers_refuses_a_pattern(tmp_path):
-    with pytest.raises(InputError, match="Windowed cannot have window_pattern=wf;"):
+    with pytest.raises(InputError, match="Windowed cannot have window_pattern=wf"):
         huggingface.save(changed("llama", window=8, window_pattern="wf"), tmp_path)
 
 

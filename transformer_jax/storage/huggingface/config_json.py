@@ -45,12 +45,13 @@ def parse(config_json: Json, path: Path) -> tuple[Family, ModelConfig]:
 
 
 def to_model_config(family: Family, config_json: Json) -> ModelConfig:
-    config_json = {key: value for key, value in config_json.items() if value is not None}
+    config_json = family.without_idle_nulls(config_json)
     config_json |= {key: config_json[alias] for alias, key in family.key_aliases.items() if alias in config_json}
     config_json = family.normalize_config(config_json)
 
     # A key that the family reads into a field is implemented, so only the others can be refused.
-    unread = {key: value for key, value in config_json.items() if key not in family.config_keys}
+    read_keys = {*family.config_keys, *family.derived_from}
+    unread = {key: value for key, value in config_json.items() if key not in read_keys}
     for key, only_value in {**_UNSUPPORTED, **family.required_values}.items():
         if unread.get(key, only_value) != only_value:
             _refuse(key, unread[key])
@@ -73,9 +74,9 @@ def from_model_config(family: Family, config: ModelConfig) -> Json:
 
 
 def kept_for_export(family: Family, config_json: Json) -> Json:
-    """The keys that have no part in a ModelConfig, and that an export gives back."""
+    """The keys that have no part in a ModelConfig and that an export gives back, and the family that it prefers."""
     kept = {key: config_json[key] for key in _KEPT_KEYS if config_json.get(key) is not None}
-    return kept | family.kept_config(config_json)
+    return kept | family.kept_config(config_json) | {"model_type": family.model_type}
 
 
 def explicit_fields(config: ModelConfig) -> Json:

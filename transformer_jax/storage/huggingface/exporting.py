@@ -27,7 +27,7 @@ from transformer_jax.tokenizers.conventions import Conventions
 def save(saved: SavedModel, folder: Path) -> None:
     """Fills an empty folder. If no family can express the model, it raises InputError and writes nothing."""
     folder = Path(folder)
-    family = choose_family(saved.config)
+    family = choose_family(saved.config, saved.tokenizer)
     conventions = saved.tokenizer.conventions or Conventions()
 
     files = family.tokenizer_files(saved.tokenizer, saved.config)
@@ -56,6 +56,7 @@ def _config_json(family: Family, saved: SavedModel, conventions: Conventions) ->
     return {
         **from_model_config(family, config),
         **conventions.config,
+        "model_type": family.model_type,
         **generation_settings.special_token_ids(family, config, saved.tokenizer, kept),
         DECODE_KEY: dataclasses.asdict(saved.decode),
         TEXT_KEY: {"clean_sources": conventions.clean_sources, "start_every_window": conventions.start_every_window},

@@ -1,6 +1,7 @@
 """Loading a Hugging Face folder."""
 
 import dataclasses
+import json
 from pathlib import Path
 
 from etils import epath
@@ -12,12 +13,15 @@ from transformer_jax.reading import read_bytes, read_json
 from transformer_jax.storage.huggingface import generation_settings
 from transformer_jax.storage.huggingface.config_json import kept_for_export, parse
 from transformer_jax.storage.huggingface.families.family import Family, Json
-from transformer_jax.storage.huggingface.folder_layout import CHAT_TEMPLATES, CONFIG, DECODE_KEY, TEXT_KEY
+from transformer_jax.storage.huggingface.folder_layout import CHAT_TEMPLATES, CONFIG, DECODE_KEY, TEXT_KEY, json_bytes
 from transformer_jax.storage.huggingface.tensor_views import import_params
+from transformer_jax.storage.huggingface.tokenizer_export import original_files
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import IMPORTED
 from transformer_jax.tokenizers.loading import load_pretrained_tokenizer
+from transformer_jax.tokenizers.pretrained import PIPELINE
+from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
 
 
 def load(folder: Path) -> SavedModel:
@@ -41,6 +45,8 @@ def load(folder: Path) -> SavedModel:
         raise InputError(f"{folder}: its decoding settings cannot be used: {error}") from None
 
     tokenizer = load_pretrained_tokenizer(epath.Path(folder), conventions)
+    if tokenizer.vocab_size > config.vocab_size:
+        tokenizer = _without_added_tokens(tokenizer, family.tokens_without_rows, folder)
     try:
         _check_tokenizer(family, config, tokenizer)
     except ValueError as error:
@@ -61,6 +67,16 @@ def _decode_config(family: Family, config_json: Json) -> DecodeConfig:
         return family.default_decode
     older_exports = {"split_sentences": False}  # they lack this setting, and translated whole lines
     return DecodeConfig(**(older_exports | config_json[DECODE_KEY]))
+
+
+def _without_added_tokens(tokenizer: Tokenizer, names: tuple[str, ...], folder: Path) -> Tokenizer:
+    """The tokenizer without these tokens, which are then ordinary text."""
+    if not names or not isinstance(tokenizer, PipelineTokenizer):
+        return tokenizer
+    files = original_files(tokenizer)
+    pipeline = json.loads(files[PIPELINE])
+    pipeline["added_tokens"] = [token for token in pipeline["added_tokens"] if token["content"] not in names]
+    return PipelineTokenizer(files | {PIPELINE: json_bytes(pipeline)}, epath.Path(folder), tokenizer.conventions)
 
 
 def _check_tokenizer(family: Family, config: ModelConfig, tokenizer: Tokenizer) -> None:

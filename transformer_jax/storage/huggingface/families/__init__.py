@@ -6,13 +6,20 @@ family that it resembles. `family.py` explains every table and hook.
 
 from collections.abc import Sequence
 
-from transformer_jax.storage.huggingface.families import bert, gpt2, llama, marian, t5
+from transformer_jax.storage.huggingface.families import bert, gemma, gpt2, llama, marian, mistral, qwen, t5
 from transformer_jax.storage.huggingface.families.family import Family
 
 # Export takes the first that can express the model, so a family stands before the relatives that extend it.
 FAMILIES: tuple[Family, ...] = (
     gpt2.GPT2(),
+    qwen.Qwen2(),  # before Llama, which needs more biases for the same model
     llama.Llama(),
+    mistral.Mistral(),
+    mistral.Ministral(),
+    qwen.Qwen3(),
+    gemma.Gemma2(),
+    gemma.Gemma3(),
+    gemma.Gemma3WithImages(),
     bert.Bert(),
     marian.Marian(),
     t5.T5(),
@@ -34,4 +41,5 @@ def find_family(model_type: str | None, architectures: Sequence[str]) -> Family:
 
 
 def families_of_kind(kind: str) -> list[Family]:
-    return [family for family in FAMILIES if family.kind == kind]
+    """The families that a model of this kind may be exported as."""
+    return [family for family in FAMILIES if family.kind == kind and family.exports]

@@ -26,7 +26,7 @@ class Key(NamedTuple):
     """A key of config.json that holds one field. Several keys may hold the same field, and must then agree."""
 
     field: str
-    default: Any  # the value for an absent or null key, or a function from the fields read so far to that value
+    default: Any  # the value for an absent key, or a function from the fields read so far to that value
 
 
 class Family(abc.ABC):
@@ -36,17 +36,23 @@ class Family(abc.ABC):
     model_type: ClassVar[str]
     architectures: ClassVar[tuple[str, ...]]  # the classes of transformers that we read; an export names the first
     kind: ClassVar[str]
+    exports: ClassVar[bool] = True  # if not, its models go out as another family
 
     # ---- config.json
 
     config_keys: ClassVar[Mapping[str, Key]]
     fixed_fields: ClassVar[Mapping[str, Any]] = {}  # what all its models share, if that is not ModelConfig's default
+    derived_from: ClassVar[tuple[str, ...]] = ()  # keys that `derived_fields` reads, and that other families refuse
+    nullable_keys: ClassVar[tuple[str, ...]] = ()  # keys whose null is a value. Any other null counts as an absent key
     key_aliases: ClassVar[Mapping[str, str]] = {}  # another name for a key, which overrules it: the key
     required_values: ClassVar[Mapping[str, Any]] = {}  # a key: the only value of it that we implement
     kept_keys: ClassVar[tuple[str, ...]] = ()  # keys that we do not apply, and that an export gives back
     unused_fields: ClassVar[tuple[str, ...]] = ()  # fields that mean nothing in this architecture
     is_causal: ClassVar[bool | None]  # the only value that config.json's `is_causal` may have; None: it may have none
     heads_must_divide_width: ClassVar[bool] = True  # transformers demands it, whatever the size of a head
+
+    def without_idle_nulls(self, config_json: Json) -> Json:
+        return {key: value for key, value in config_json.items() if value is not None or key in self.nullable_keys}
 
     def normalize_config(self, config_json: Json) -> Json:
         """Import: config.json with its nested or older keys spelled as in `config_keys`. ValueError refuses it."""
@@ -141,6 +147,12 @@ class Family(abc.ABC):
     # Where a text gets the end token in a model that was trained here, which also uses that token to start a text.
     marks_text_start: ClassVar[bool]
     marks_text_end: ClassVar[bool]
+
+    tokens_without_rows: ClassVar[tuple[str, ...]] = ()  # special tokens that a tokenizer may have and its model lack
+
+    def takes_tokenizer(self, tokenizer: Tokenizer) -> bool:
+        """Export: whether AutoTokenizer would run this tokenizer as it is, beside this family's config.json."""
+        return True
 
     def tokenizer_files(self, tokenizer: Tokenizer, config: ModelConfig) -> dict[str, bytes]:
         """Export: the tokenizer's files, by name. `config` is the model's own, from before `exported_config`."""

@@ -1,6 +1,9 @@
 """T5 (Raffel et al., 2020), with T5 v1.1 and Flan-T5: an encoder-decoder with RMSNorm and relative positions."""
 
+import dataclasses
 from typing import ClassVar
+
+import numpy as np
 
 from transformer_jax.models import ModelConfig
 from transformer_jax.storage.huggingface.families.encoder_decoder import EncoderDecoderFamily
@@ -66,6 +69,18 @@ class T5(EncoderDecoderFamily):
             "head": "scaled" if scales_output else "linear",
             "attention_dropout": fields["dropout"],  # it has one rate for all
         }
+
+    def exported_config(self, config: ModelConfig) -> ModelConfig:
+        """Version 4 of transformers scales before a tied head and no other, so the final norm makes up the rest."""
+        if config.head not in ("linear", "scaled"):
+            return config
+        return dataclasses.replace(config, head="scaled" if config.tie_embeddings else "linear")
+
+    def export_weight(self, config: ModelConfig, path: str, weight: np.ndarray) -> np.ndarray:
+        if path != "decoder/final_norm/scale" or self.exported_config(config).head == config.head:
+            return weight
+        scale = np.float32(config.width**-0.5)
+        return weight * scale if config.head == "scaled" else weight / scale
 
     def derived_keys(self, config: ModelConfig, config_json: Json) -> Json:
         activation = config_json["dense_act_fn"]
