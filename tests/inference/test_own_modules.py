@@ -184,6 +184,41 @@ def test_a_translators_cache_that_goes_wrong_only_in_a_long_output_is_not_used()
     assert found.translate(TEXTS[1:2], warn=False) == expected.translate(TEXTS[1:2], warn=False)
 
 
+@pytest.mark.slow
+def test_attention_written_from_scratch_decodes_without_a_cache_and_without_a_warning(caplog, monkeypatch):
+    class Average(nn.Module):
+        def __call__(self, x, ranges):
+            return x.cumsum(1) / jnp.arange(1, x.shape[1] + 1)[:, None]
+
+    def module(config):
+        return tj.DecoderOnly(config, block=functools.partial(tj.Block, attention=Average))
+
+    monkeypatch.setattr(logging.getLogger("transformer_jax"), "propagate", True)
+    caplog.set_level(logging.INFO, "transformer_jax")
+    config = own_model(Unchanged).config
+    params = initial_params(module(config), jax.random.key(0), task_class("decoder").example_inputs())
+    model = tj.Model(SavedModel(config, params, tokenizer()), module=module)
+    assert model.generate(TEXTS, 8, temperature=0) == list(greedy(model, TEXTS, 8))
+    assert {record.levelname for record in caplog.records if "without a cache" in record.getMessage()} == {"INFO"}
+
+
+@pytest.mark.slow
+def test_a_window_that_counts_the_caches_slots_is_noticed(caplog, monkeypatch):
+    class Window(tj.MultiHeadAttention):
+        def attend(self, queries, keys, values, seeds, mask=True, **visibility):
+            is_near = jnp.arange(queries.shape[1])[:, None] - jnp.arange(keys.shape[1]) < 16
+            return super().attend(queries, keys, values, seeds, mask=is_near[None, None] & mask, **visibility)
+
+    def module(config):
+        return tj.DecoderOnly(config, block=functools.partial(tj.Block, attention=Window))
+
+    monkeypatch.setattr(logging.getLogger("transformer_jax"), "propagate", True)
+    ours = own_model(Unchanged)
+    model = tj.Model(SavedModel(ours.config, ours.params, tokenizer()), module=module)
+    assert model.generate(TEXTS[:1], 26, temperature=0) == list(greedy(model, TEXTS[:1], 26))
+    assert "its logits under the cache differ" in caplog.text
+
+
 def test_a_sound_cache_is_used(monkeypatch):
     model = own_model(CachedRecurrent)
     expected = model.generate(TEXTS, 8, seed=1)

@@ -40,10 +40,13 @@ class _UnusableCacheError(Exception):
     """Its message says why a module's cache cannot be used."""
 
 
-def checked_runner(uncached: UncachedRunner, variables: PyTree, vocab_size: int, dtype: Any, length: int) -> Runner:
+def checked_runner(
+    uncached: UncachedRunner, variables: PyTree, vocab_size: int, dtype: Any, length: int, expects_cache: bool = True
+) -> Runner:
     """The fastest runner that gives the logits of the module's plain call with these weights, on the mesh in force.
 
-    `dtype` is that of the module's matmuls. `length` is the most tokens that its decoder will hold.
+    `dtype` is that of the module's matmuls. `length` is the most tokens that its decoder will hold. Unless it
+    `expects_cache`, a cached path that cannot run is no mistake, and gets no warning.
     """
     module = uncached.module
     if not (hasattr(module, "start" if uncached.reads_source else "prefill") and hasattr(module, "step")):
@@ -51,6 +54,7 @@ def checked_runner(uncached: UncachedRunner, variables: PyTree, vocab_size: int,
     trials = _trials(uncached, length)
     # An error in the plain call is for the user to see.
     expected = {trial: _run(uncached, trial, variables, vocab_size) for trial in trials}
+    level = logging.WARNING
     try:
         runner = _runner_for_cache(uncached, variables)
         for trial in trials:
@@ -60,16 +64,19 @@ def checked_runner(uncached: UncachedRunner, variables: PyTree, vocab_size: int,
     except Exception as error:  # a user's code may raise anything
         first_line = str(error).strip().partition("\n")[0]
         reason = f"its cached path raises {type(error).__name__}: {first_line}"
+        if not expects_cache:
+            level = logging.INFO
+            reason = "its attention takes none. A subclass of MultiHeadAttention would"
     else:
         return runner
-    _warn_once(f"{type(module).__name__} decodes without a cache, which is slower: {reason}")
+    _log_once(level, f"{type(module).__name__} decodes without a cache, which is slower: {reason}")
     return uncached
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def _log_once(level: int, message: str) -> None:
     """Training checks again at each validation, since the weights have changed."""
-    log.warning(message)
+    log.log(level, message)
 
 
 def _runner_for_cache(uncached: UncachedRunner, variables: PyTree) -> Runner:

@@ -14,6 +14,9 @@ from transformer_jax.engine.planning import bucket
 from transformer_jax.engine.runners import KVCacheRunner, Runner, UncachedRunner
 from transformer_jax.engine.strategies import Strategy
 from transformer_jax.inference import weights
+from transformer_jax.layers.attention import MultiHeadAttention
+from transformer_jax.layers.block import Block
+from transformer_jax.layers.sublayers import build_attention
 from transformer_jax.models import ModelConfig, Transformer, is_builtin
 
 
@@ -76,4 +79,15 @@ class DeviceModel:
         if self._builtin_config:
             return KVCacheRunner(self.module, config.max_length, start_token)
         uncached = UncachedRunner(self.module, config.max_length, start_token)
-        return checked_runner(uncached, self.variables, config.vocab_size, config.compute_dtype, length)
+        expects_cache = not _has_attention_from_scratch(self.module)
+        return checked_runner(uncached, self.variables, config.vocab_size, config.compute_dtype, length, expects_cache)
+
+
+def _has_attention_from_scratch(module: nn.Module) -> bool:
+    """Whether a module is one of our models, with attention that does not derive from ours."""
+    if not isinstance(module, Transformer):
+        return False
+    block = module.block(module.config)
+    if not isinstance(block, Block) or block.attention is None:
+        return False
+    return not isinstance(build_attention(block.attention, block.config, "attention"), MultiHeadAttention)
