@@ -196,7 +196,7 @@ def test_attention_written_from_scratch_decodes_without_a_cache_and_without_a_wa
     monkeypatch.setattr(logging.getLogger("transformer_jax"), "propagate", True)
     caplog.set_level(logging.INFO, "transformer_jax")
     config = own_model(Unchanged).config
-    params = initial_params(module(config), jax.random.key(0), task_class("decoder").example_inputs())
+    params = initial_params(module(config), jax.random.key(0), task_class(config).example_inputs())
     model = tj.Model(SavedModel(config, params, tokenizer()), module=module)
     assert model.generate(TEXTS, 8, temperature=0) == list(greedy(model, TEXTS, 8))
     assert {record.levelname for record in caplog.records if "without a cache" in record.getMessage()} == {"INFO"}
