@@ -91,7 +91,10 @@ class Stack(nn.Module):
         return self._final(outputs), KVCache(tuple(stored), ring, _if_smaller(window_ring, ring), lengths)
 
     def extend(self, x: Hidden, lengths: Int[Array, " batch"], cache: KVCache, slots: int) -> tuple[Hidden, KVCache]:
-        """`prefill` for tokens that follow those in a cache of one beam. The new cache has `slots` slots."""
+        """`prefill` for tokens that follow those in a cache of one beam. The new cache has `slots` slots.
+
+        A row whose tokens do not all fit there gives NaN, as in `step`.
+        """
         index = jnp.arange(x.shape[1])
         is_token = index < lengths[:, None]
         positions = cache.position[:, None] + index
@@ -106,7 +109,9 @@ class Stack(nn.Module):
             kept, places = attended.newest(self._kept_tokens(slots) if spec.window else slots)
             window_ring = window_ring or _if_smaller(kept, ring)
             stored.append(jax.tree.map(lambda x: x.astype(cache.layers[0].keys.dtype), layer.take(places)))
-        return self._final(outputs), KVCache(tuple(stored), ring, window_ring, cache.position + lengths)
+        position = cache.position + lengths
+        x = jnp.where((position > slots)[:, None, None], jnp.nan, self._final(outputs))
+        return x, KVCache(tuple(stored), ring, window_ring, position)
 
     def start(self, memory: Memory, memory_visible: Bool[Array, "batch keys"], beams: int, steps: int) -> KVCache:
         """The KV cache of a decoder that has seen only its memory, with room for `steps` tokens in each beam."""
@@ -203,7 +208,7 @@ class Stack(nn.Module):
         rotations = self._rotations(positions)
         segment_ids = is_token.astype(jnp.int32)
         visibility: dict[int | None, Visibility] = {}  # by window
-        layers = []
+        layers: list[LayerInputs] = []
         for spec, ring, cache in zip(self.specs, rings, caches, strict=True):
             if spec.window not in visibility:
                 mask = ring.visible

@@ -66,7 +66,7 @@ def _build(module_class: ModuleClass, config: LayerConfig, name: str, **fields: 
 
 def _own_defaults(module_class: ModuleClass, names: Iterable[str]) -> dict[str, Any]:
     """The values that a user's class gives these fields itself, and so keeps."""
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for cls in reversed(getattr(module_class, "__mro__", ())):
         if cls not in (MultiHeadAttention, FeedForward):
             defaults |= {name: vars(cls)[name] for name in names if name in vars(cls)}

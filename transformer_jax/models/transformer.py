@@ -43,7 +43,7 @@ class Transformer(nn.Module):
 
     def setup(self) -> None:
         self.embedding = Embedding(self.config)
-        self.head = OutputHead(self.config)
+        self.head: Any = OutputHead(self.config)  # an encoder may have another
 
     def __call__(self, *inputs: Any, **named_inputs: Any) -> Float[Array, "batch length vocab"]:
         return self.logits(self.hidden(*inputs, **named_inputs))

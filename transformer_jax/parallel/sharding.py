@@ -66,7 +66,13 @@ def constrain(x: Array, spec: P) -> Array:
 
 def constrain_decoding(state: PyTree) -> PyTree:
     """Splits every array by rows, and the keys and values, `[batch, heads, slots, head_dim]`, by heads too."""
-    return jax.tree.map(lambda x: constrain(x, CACHE if x.ndim == 4 else P(*(BATCH, None, None)[: x.ndim])), state)
+
+    def spec(rank: int) -> P:
+        if rank == len(CACHE):
+            return CACHE
+        return P(BATCH, *[None] * (rank - 1)) if rank else P()
+
+    return jax.tree.map(lambda x: constrain(x, spec(x.ndim)), state)
 
 
 def replicate(tree: PyTree) -> PyTree:
