@@ -1,99 +1,111 @@
-"""What an encoder gives for a text: hidden states, and tokens for its masks."""
+"""Running an encoder on many texts: they are packed into rows of one shape, so that little is padding."""
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import linen as nn
 from jaxtyping import Float, PyTree
 
+from transformer_jax.data.packing import pack_whole
 from transformer_jax.engine.planning import bucket
 from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import require_finite
-from transformer_jax.inference.shapes import padded
-from transformer_jax.models.interface import has_output_layer
+from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.tasks import Task
-from transformer_jax.tasks.masked_language_model import MASK_TEXT
+from transformer_jax.tasks.encoder_inputs import EncoderInput
 from transformer_jax.tasks.texts import Where
-from transformer_jax.tokenizers.base import Tokenizer
 
 BATCH_TOKENS = 4096
+SHORTEST_ROW = 64  # shorter rows would end in more padding, and longer ones spend more on attention
+
+
+class Span(NamedTuple):
+    """Where a text lies in a batch."""
+
+    text: int  # its index among all the texts
+    row: int
+    columns: slice
 
 
 def hidden_states(
-    task: Task, module: nn.Module, variables: PyTree, texts: Sequence[str], where: Where
+    model: DeviceModel, task: Task, texts: Sequence[str], where: Where
 ) -> list[Float[np.ndarray, "tokens width"]]:
     """The last layer's output for each text, with its start and end tokens."""
-    if not hasattr(module, "hidden"):
-        raise InputError(
-            f"{type(module).__name__} gives no hidden states: it needs a method hidden(tokens, segment_ids)"
-        )
-    return list(_run(task, module, "hidden", variables, _sequences(task, texts, where)))
+    inputs = whole_inputs(task, texts, where)
+    states = {index: np.array(output) for index, output in run(model, "hidden", inputs, task.max_length)}
+    return [states[index] for index in range(len(texts))]
 
 
-def fill_masks(task: Task, module: nn.Module, variables: PyTree, texts: Sequence[str], where: Where) -> list[str]:
-    """Each text with its likeliest token for each `[MASK]`.
-
-    The tokens go into the text as it was given: decoding it anew would lose its case, accents and spacing.
-    """
-    tokenizer = task.tokenizer
-    filled = []
-    for text, logits in zip(texts, _mask_logits(task, module, variables, _sequences(task, texts, where)), strict=True):
-        require_finite(logits)
-        logits[:, list(tokenizer.special_ids)] = -np.inf
-        tokens = logits[:, : tokenizer.vocab_size].argmax(-1).tolist()
-        so_far, *later_parts = text.split(MASK_TEXT)
-        for token, part in zip(tokens, later_parts, strict=True):
-            so_far += _as_written_after(so_far, tokenizer, token) + part
-        filled.append(so_far)
-    return filled
-
-
-def _sequences(task: Task, texts: Sequence[str], where: Where) -> list[list[int]]:
+def whole_inputs(task: Task, texts: Sequence[str], where: Where) -> list[EncoderInput]:
+    """Each text as the task frames it."""
     prompts = task.prompts(texts, where)
     task.warn_unknown(texts, where)
-    return [prompt.tokens for prompt in prompts]
+    return [EncoderInput(prompt.tokens, []) for prompt in prompts]
 
 
-def _mask_logits(
-    task: Task, module: nn.Module, variables: PyTree, sequences: Sequence[list[int]]
-) -> Iterator[Float[np.ndarray, "masks vocab"]]:
-    """For each sequence, the logits at its masks. A module that can turn hidden states into logits makes only those."""
-    has_head = has_output_layer(module) and hasattr(module, "logits")
-    outputs = _run(task, module, "hidden" if has_head else "__call__", variables, sequences)
-    for ids, output in zip(sequences, outputs, strict=True):
-        at_masks = output[np.equal(ids, task.tokenizer.mask_id)]
-        yield np.array(module.apply(variables, at_masks, method="logits")) if has_head else at_masks
+def run(
+    model: DeviceModel, method: str, inputs: Sequence[EncoderInput], max_length: int, second_type: int = 0
+) -> Iterator[tuple[int, Float[np.ndarray, "tokens features"]]]:
+    """Yields each input's index with what a method of the module gives for its tokens, in float32 and in any order.
+
+    `second_type` is the token type of a pair's second text.
+    """
+    if not hasattr(model.module, method):
+        raise InputError(
+            f"{type(model.module).__name__} gives no hidden states: it needs a method {method}(tokens, segment_ids)"
+        )
+    # Each batch is started before the last one's output is read, so that the device never waits for the host.
+    running = None
+    for arrays, spans in _batches(inputs, max_length, second_type):
+        started = _apply(model.module, method, model.variables, arrays), spans
+        if running:
+            yield from _by_text(*running)
+        running = started
+    if running:
+        yield from _by_text(*running)
 
 
-def _run(
-    task: Task, module: nn.Module, method: str, variables: PyTree, sequences: Sequence[list[int]]
-) -> Iterator[np.ndarray]:
-    """What a method of the module gives for each sequence's tokens, in float32."""
-    length = bucket(max(map(len, sequences), default=1), task.max_length)
-    rows = 1 if len(sequences) == 1 else max(1, BATCH_TOKENS // length)
-    for start in range(0, len(sequences), rows):
-        group = sequences[start : start + rows]
-        tokens, lengths = padded(group, rows, length)
-        segment_ids = (np.arange(length) < lengths[:, None]).astype(np.int32)
-        outputs = np.asarray(_apply(module, method, variables, task.inputs([tokens], [segment_ids])), np.float32)
-        for row, ids in zip(outputs, group, strict=False):
-            require_finite(row[: len(ids)])
-            yield row[: len(ids)]
+def _by_text(batch_output: jax.Array, spans: list[Span]) -> Iterator[tuple[int, np.ndarray]]:
+    outputs = np.asarray(batch_output, np.float32)
+    for span in spans:
+        output = outputs[span.row, span.columns]
+        require_finite(output)
+        yield span.text, output
+
+
+def _batches(
+    inputs: Sequence[EncoderInput], max_length: int, second_type: int
+) -> Iterator[tuple[dict[str, np.ndarray], list[Span]]]:
+    """The module's arguments for each batch, and where its texts lie. All batches have the same shape."""
+    if not inputs:
+        return
+    sizes = np.array([len(framed.first) + len(framed.second) for framed in inputs])
+    length = bucket(int(max(sizes.max(), min(sizes.sum(), SHORTEST_ROW))), max_length)
+    packing = pack_whole(sizes, np.zeros_like(sizes), length, 0)
+    rows = np.split(packing.example, packing.row_starts[1:-1])
+    batch_rows = min(max(1, BATCH_TOKENS // length), 1 << (len(rows) - 1).bit_length())
+
+    for first_row in range(0, len(rows), batch_rows):
+        tokens, segment_ids, token_types = np.zeros((3, batch_rows, length), np.int32)
+        spans = []
+        for row, texts in enumerate(rows[first_row : first_row + batch_rows]):
+            start = 0
+            for segment, text in enumerate(texts.tolist(), start=1):
+                end = start + sizes[text]
+                tokens[row, start:end] = inputs[text].tokens
+                segment_ids[row, start:end] = segment
+                token_types[row, start + len(inputs[text].first) : end] = second_type
+                spans.append(Span(text, row, slice(start, end)))
+                start = end
+        arrays = {"tokens": tokens, "segment_ids": segment_ids}
+        if second_type:
+            arrays["token_types"] = token_types
+        yield arrays, spans
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _apply(module: nn.Module, method: str, variables: PyTree, inputs: dict[str, Any]) -> Any:
     return module.apply(variables, **inputs, method=method)
-
-
-def _as_written_after(text: str, tokenizer: Tokenizer, token: int) -> str:
-    """A token that starts a word keeps its space only where it would run into the word before, as after a mask."""
-    once, twice = tokenizer.decode([[token], [token, token]])
-    written = twice.removeprefix(once)  # as within a text, with its space and without WordPiece's ##
-    ends_in_word = text[-1:].lower() != text[-1:].upper()  # the scripts that have case part their words by spaces
-    if ends_in_word and written.lstrip()[:1].isalnum():
-        return written
-    return written.lstrip(" ") or written

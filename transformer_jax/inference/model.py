@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -17,7 +17,7 @@ from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.corpus import open_corpus
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.errors import InputError
-from transformer_jax.inference import encoder, evaluate, generate, inspect, translate, weights
+from transformer_jax.inference import encoder, evaluate, generate, inspect, masks, translate, weights, whole_texts
 from transformer_jax.inference.checks import OVERFLOW, checked_path, checked_text, checked_texts
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.outputs import text_of
@@ -167,17 +167,43 @@ class Model:
 
     def hidden_states(self, texts: Iterable[str]) -> list[Float[np.ndarray, "tokens width"]]:
         """An encoder's last layer for each text, `[tokens, width]`, with its start and end tokens."""
-        task = self.require(MaskedLanguageModel, "giving hidden states")
+        self._require_encoder("giving hidden states")
         texts = checked_texts(texts, line_number)
         with self._computing() as model:
-            return encoder.hidden_states(task, model.module, model.variables, texts, line_number)
+            return encoder.hidden_states(model, self._task, texts, line_number)
 
-    def fill_masks(self, texts: Iterable[str]) -> list[str]:
-        """Each text with every `[MASK]` replaced by its likeliest token, and all else as it was."""
+    def embed(self, texts: Iterable[str]) -> Float[np.ndarray, "texts width"]:
+        """An encoder's vector for each text, pooled and normalised as its sentence-transformers files say.
+
+        Without such files it is the mean of the hidden states. A text that is too long is cut, with a warning.
+        """
+        self._require_encoder("embedding")
+        texts = checked_texts(texts, line_number)
+        with self._computing() as model:
+            return whole_texts.embed(model, self.config, self.tokenizer, texts, line_number)
+
+    def classify(self, texts: Iterable[str | Sequence[str]]) -> list[dict[str, float]]:
+        """`{label: probability}` for each text, or pair of texts. One that is too long is cut, with a warning."""
+        if self.config.head != "classifier":
+            raise InputError(f"classifying needs model.head=classifier, and this model's is {self.config.head}")
+        examples = whole_texts.checked_examples(texts, line_number)
+        with self._computing() as model:
+            return whole_texts.classify(model, self.config, self.tokenizer, examples, line_number)
+
+    def fill_masks(self, texts: Iterable[str], candidates: int | Sequence[str] | None = None) -> list[Any]:
+        """Each text with every `[MASK]` replaced by its likeliest token, and all else as it was.
+
+        With `candidates`, a number of tokens or a list of words, each text gets a list for each of its masks instead.
+        That holds those candidates, from the likeliest on, each with its `text`, `probability` and `token`.
+        """
+        if not self.config.predicts_tokens:
+            raise InputError(f"filling masks needs a head that predicts tokens, not model.head={self.config.head}")
         task = self.require(MaskedLanguageModel, "filling masks")
         texts = checked_texts(texts, line_number)
         with self._computing() as model:
-            return encoder.fill_masks(task, model.module, model.variables, texts, line_number)
+            if candidates is None:
+                return masks.fill(model, task, texts, line_number)
+            return masks.candidates(model, task, texts, candidates, line_number)
 
     def attention(self, text: str) -> dict[str, inspect.AttentionMap]:
         """The model's "encoder", "decoder" and "cross" attention, as far as it has them.
@@ -235,6 +261,10 @@ class Model:
                 return evaluate.likelihood_scores(model, task_for(self.config, self.tokenizer, corpus=opened), opened)
             reader = task.reader(prefix, self.decode.split_sentences, split_sentences)
             return evaluate.translation_scores(model, task, opened, reader, decode, bleu_tokenizer)
+
+    def _require_encoder(self, action: str) -> None:
+        if self.config.head != "classifier":  # which only an encoder has
+            self.require(MaskedLanguageModel, action)
 
     @property
     def _task(self) -> Task:

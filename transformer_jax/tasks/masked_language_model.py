@@ -27,7 +27,7 @@ from transformer_jax.tasks.texts import Where, encode_within
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
-MASK_TEXT = "[MASK]"  # how a user writes the mask token
+MASK_TEXT = "[MASK]"  # how a user writes the mask token of any model
 
 MASK_RATE = 0.15  # the share of the tokens that are scored
 MASKED_SHARE = 0.8  # of those, this share becomes the mask token
@@ -53,16 +53,24 @@ class MaskedLanguageModel(Task):
         return [self.tokenizer.start_id], [*ids[0], self.tokenizer.end_id]
 
     def prompts(self, texts: Sequence[str], where: Where, new_tokens: int = 0) -> list[Prompt]:
-        """Each `[MASK]` in a text becomes the mask token."""
+        """Each mask in a text becomes the mask token."""
         prompts = []
         for index, text in enumerate(texts):
             context, target = self.frame([self._encode_with_masks(text, where(index))])
             prompts.append(Prompt(context + target, None, ()))
         return prompts
 
+    def split_at_masks(self, text: str) -> list[str]:
+        """The parts of a text around its masks, which are written `[MASK]` or as the model's vocabulary spells one."""
+        if self.tokenizer.mask_id is not None:
+            [own_spelling] = self.tokenizer.pieces([self.tokenizer.mask_id])
+            text = text.replace(own_spelling, MASK_TEXT)
+        return text.split(MASK_TEXT)
+
     def _encode_with_masks(self, text: str, place: str) -> list[int]:
         room = self.max_length - FRAME_TOKENS
-        parts = text.replace(f" {MASK_TEXT}", MASK_TEXT).split(MASK_TEXT)  # a word's token has the space before it
+        *before_masks, last = self.split_at_masks(text)
+        parts = [*(part.removesuffix(" ") for part in before_masks), last]  # a word's token has the space before it
         ids, *later_parts = encode_within(self.tokenizer, parts, room, lambda _: place)
         for part in later_parts:
             if self.tokenizer.mask_id is None:
@@ -73,7 +81,7 @@ class MaskedLanguageModel(Task):
         return ids
 
     def warn_unknown(self, texts: Sequence[str], where: Where) -> None:
-        super().warn_unknown([text.replace(MASK_TEXT, " ") for text in texts], where)
+        super().warn_unknown([" ".join(self.split_at_masks(text)) for text in texts], where)
 
     def check_tokenizer(self) -> None:
         super().check_tokenizer()

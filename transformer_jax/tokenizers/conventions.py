@@ -23,6 +23,7 @@ class Conventions:
     generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in generation_config.json
     config: dict[str, Any] = dataclasses.field(default_factory=dict)  # the keys of config.json that export gives back
     chat_templates: dict[str, str] = dataclasses.field(default_factory=dict)  # all but the default one, by file name
+    sentence_files: dict[str, Any] = dataclasses.field(default_factory=dict)  # sentence-transformers' JSON, by path
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -4,10 +4,11 @@ from etils import epath
 
 from transformer_jax.errors import InputError
 from transformer_jax.reading import read_bytes, read_json
+from transformer_jax.tokenizers import word_piece
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import FILE, IMPORTED, Conventions
 from transformer_jax.tokenizers.marian import MarianTokenizer
-from transformer_jax.tokenizers.pretrained import MARIAN_FILES, OPTIONAL_FILES, PIPELINE
+from transformer_jax.tokenizers.pretrained import MARIAN_FILES, OPTIONAL_FILES, PIPELINE, WORD_PIECES
 from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
@@ -26,6 +27,9 @@ def load_pretrained_tokenizer(folder: epath.Path, conventions: Conventions | Non
         return MarianTokenizer(_read_files(folder, *MARIAN_FILES), folder, conventions)
     if (folder / PIPELINE).exists():
         return PipelineTokenizer(_read_files(folder, PIPELINE), folder, conventions)
+    if (folder / WORD_PIECES).exists():
+        files = word_piece.with_pipeline(_read_files(folder, WORD_PIECES), folder)
+        return PipelineTokenizer(files, folder, conventions)
     raise InputError(
         f"{folder} has no tokenizer: it needs {PIPELINE}, which transformers writes with save_pretrained, "
         f"or Marian's {', '.join(MARIAN_FILES)}"

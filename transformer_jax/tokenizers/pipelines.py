@@ -84,7 +84,7 @@ def apply_settings(spec: Spec, settings: dict[str, Any]) -> None:
     for stage in stages(spec.get("normalizer")):
         if stage.get("type") == "BertNormalizer":
             for key, (field, default) in _BERT_OPTIONS.items():
-                if key in settings or class_name == "BertTokenizer":
+                if key in settings or class_name in ("BertTokenizer", "DistilBertTokenizer"):
                     stage[field] = settings.get(key, default)
     if (prefix_space := settings.get("add_prefix_space")) is not None:
         _set_prefix_space(spec, prefix_space, class_name)

@@ -16,8 +16,10 @@ SETTINGS = "tokenizer_config.json"
 OLD_SETTINGS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 MARIAN_FILES = ("source.spm", "target.spm", "vocab.json")
+WORD_PIECES = "vocab.txt"
+ADDED_WORDS = "added_tokens.json"
 OPTIONAL_FILES = (OLD_SETTINGS, SETTINGS, CHAT_TEMPLATE)
-FILES = (PIPELINE, *MARIAN_FILES, *OPTIONAL_FILES)
+FILES = (PIPELINE, WORD_PIECES, ADDED_WORDS, *MARIAN_FILES, *OPTIONAL_FILES)
 
 # The settings that name a special token, with the names that it usually has. Older folders leave these to the
 # defaults of a class in transformers.
@@ -26,7 +28,7 @@ _USUAL_TOKENS = {
     "eos_token": ("</s>", "<|endoftext|>"),
     "cls_token": ("[CLS]",),
     "sep_token": ("[SEP]",),
-    "mask_token": ("[MASK]",),
+    "mask_token": ("[MASK]", "<mask>"),
     "pad_token": ("<pad>", "[PAD]"),
     "unk_token": ("<unk>", "[UNK]"),
 }

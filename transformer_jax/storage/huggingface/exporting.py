@@ -6,7 +6,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from transformer_jax.storage.huggingface import generation_settings
+from transformer_jax.storage.huggingface import generation_settings, sentence_files
 from transformer_jax.storage.huggingface.config_json import from_model_config
 from transformer_jax.storage.huggingface.families.family import Family, Json
 from transformer_jax.storage.huggingface.family_choice import choose_family
@@ -43,6 +43,7 @@ def save(saved: SavedModel, folder: Path) -> None:
     safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors makes its file private to the owner
 
+    sentence_files.write(conventions.sentence_files, folder)
     for name, template in conventions.chat_templates.items():
         path = (folder / CHAT_TEMPLATES).with_name(name)
         path.parent.mkdir(exist_ok=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformer_jax.errors import InputError
 from transformer_jax.reading import read_json
-from transformer_jax.storage.huggingface import config_json, folder_layout
+from transformer_jax.storage.huggingface import config_json, folder_layout, sentence_files
 from transformer_jax.storage.huggingface.safetensors_files import weight_files
 from transformer_jax.tokenizers import pretrained
 
@@ -18,6 +18,7 @@ _NEEDED_FILES = [
     folder_layout.WEIGHT_SHARDS,
     folder_layout.CHAT_TEMPLATES,
     *pretrained.FILES,
+    *sentence_files.PATTERNS,
 ]
 
 

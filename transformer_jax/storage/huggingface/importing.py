@@ -10,7 +10,7 @@ from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
 from transformer_jax.reading import read_bytes, read_json
-from transformer_jax.storage.huggingface import generation_settings
+from transformer_jax.storage.huggingface import generation_settings, sentence_files
 from transformer_jax.storage.huggingface.config_json import kept_for_export, parse
 from transformer_jax.storage.huggingface.families.family import Family, Json
 from transformer_jax.storage.huggingface.folder_layout import CHAT_TEMPLATES, CONFIG, DECODE_KEY, TEXT_KEY, json_bytes
@@ -29,6 +29,11 @@ def load(folder: Path) -> SavedModel:
     folder = Path(folder)
     config_json = read_json(folder / CONFIG)
     family, config = parse(config_json, folder / CONFIG)
+    of_sentences = {} if family.generates else sentence_files.read(folder)
+    if config.predicts_tokens and sentence_files.has_pooling(of_sentences) and DECODE_KEY not in config_json:
+        # sentence-transformers saves no head, but its older versions leave the base model's class in config.json.
+        headless = family.architectures[0].replace("ForMaskedLM", "Model")
+        family, config = parse(config_json | {"architectures": [headless]}, folder / CONFIG)
 
     generation = generation_settings.read(family, folder, config_json)
     chat_templates = _read_chat_templates(folder)
@@ -38,6 +43,7 @@ def load(folder: Path) -> SavedModel:
             generation=generation,
             config=kept_for_export(family, config_json),
             chat_templates=chat_templates,
+            sentence_files=of_sentences,
             **config_json.get(TEXT_KEY, {}),
         )
         config, decode = family.apply_generation(generation, config, _decode_config(family, config_json))

@@ -6,7 +6,18 @@ family that it resembles. `family.py` explains every table and hook.
 
 from collections.abc import Sequence
 
-from transformer_jax.storage.huggingface.families import bert, gemma, gpt2, llama, marian, mistral, qwen, t5
+from transformer_jax.storage.huggingface.families import (
+    bert,
+    distilbert,
+    gemma,
+    gpt2,
+    llama,
+    marian,
+    mistral,
+    qwen,
+    roberta,
+    t5,
+)
 from transformer_jax.storage.huggingface.families.family import Family
 
 # Export takes the first that can express the model, so a family stands before the relatives that extend it.
@@ -20,7 +31,9 @@ FAMILIES: tuple[Family, ...] = (
     gemma.Gemma2(),
     gemma.Gemma3(),
     gemma.Gemma3WithImages(),
-    bert.Bert(),
+    *bert.FAMILIES,
+    *roberta.FAMILIES,
+    *distilbert.FAMILIES,
     marian.Marian(),
     t5.T5(),
 )

@@ -1,16 +1,17 @@
-"""BERT (Devlin et al., 2019): a Post-LN encoder with learned positions, and its masked-language head."""
+"""BERT (Devlin et al., 2019): a Post-LN encoder with learned positions."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 from transformer_jax.models import ModelConfig
-from transformer_jax.storage.huggingface.families.encoder import EncoderFamily
+from transformer_jax.storage.huggingface.families.encoder import EncoderFamily, WithClassifier, WithoutHead
 from transformer_jax.storage.huggingface.families.family import Json, Key, in_every_layer
 
 
 class Bert(EncoderFamily):
     name = "BERT"
     model_type = "bert"
-    architectures = ("BertForMaskedLM", "BertForPreTraining")
+    architectures: ClassVar[tuple[str, ...]] = ("BertForMaskedLM", "BertForPreTraining")
 
     fixed_fields: ClassVar = {
         "positions": "learned",
@@ -19,7 +20,7 @@ class Bert(EncoderFamily):
         "head": "transform",
         "output_bias": True,
     }
-    config_keys: ClassVar = {
+    config_keys: ClassVar[Mapping[str, Key]] = {
         "vocab_size": Key("vocab_size", 30522),
         "max_position_embeddings": Key("max_length", 512),
         "type_vocab_size": Key("token_types", 2),
@@ -51,16 +52,16 @@ class Bert(EncoderFamily):
         "feed_forward/down": "output.dense",
         "feed_forward_norm": "output.LayerNorm",
     }
-    head_names: ClassVar = {
+    head_names: ClassVar[Mapping[str, str]] = {
         "head/transform": "cls.predictions.transform.dense",
         "head/norm": "cls.predictions.transform.LayerNorm",
         "head/bias": "cls.predictions.bias",
     }
-    duplicate_tensors: ClassVar = {
+    duplicate_tensors: ClassVar[Mapping[str, str]] = {
         "cls.predictions.decoder.weight": "embedding/tokens",
         "cls.predictions.decoder.bias": "head/bias",
     }
-    ignored_tensors = (r"pooler\.", r"seq_relationship\.", r"\.position_ids$")
+    ignored_tensors: ClassVar[tuple[str, ...]] = (r"pooler\.", r"seq_relationship\.", r"\.position_ids$")
 
     def required_changes(self, config: ModelConfig) -> Json:
         """transformers always looks up a token's type."""
@@ -78,3 +79,22 @@ class Bert(EncoderFamily):
 
     def current_tensor_name(self, name: str) -> str:
         return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
+class BertClassifier(WithClassifier, Bert):
+    name = "a BERT classifier"
+    architectures = ("BertForSequenceClassification",)
+    head_names: ClassVar[Mapping[str, str]] = {
+        "head/pooler": "bert.pooler.dense",
+        "head/classes": "classifier.weight",
+        "head/bias": "classifier.bias",
+    }
+    ignored_tensors = (r"\.position_ids$",)
+
+
+class HeadlessBert(WithoutHead, Bert):
+    name = "a headless BERT"
+    architectures = ("BertModel",)
+
+
+FAMILIES = (Bert(), BertClassifier(), HeadlessBert())
