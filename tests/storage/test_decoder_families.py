@@ -69,13 +69,14 @@ def test_greedy_text_past_the_window_is_that_of_transformers(name):
 @pytest.mark.parametrize("name", slow_except("mistral", "gemma3", among=NAMES[:-1]))
 def test_import_then_export_returns_the_same_family_settings_and_tensors(name, tmp_path):
     huggingface.save(golden(name), tmp_path)
-    assert read(tmp_path, "config")["model_type"] == read(GOLDEN / name, "config")["model_type"]
+    for key in "model_type", "dtype":
+        assert read(tmp_path, "config")[key] == read(GOLDEN / name, "config")[key]
     assert huggingface.load(tmp_path).config == golden(name).config
     before = safetensors.numpy.load_file(GOLDEN / name / "model.safetensors")
     after = safetensors.numpy.load_file(tmp_path / "model.safetensors")
     assert before.keys() == after.keys()
     for key in before:
-        np.testing.assert_array_equal(after[key], before[key], err_msg=key)
+        np.testing.assert_array_equal(after[key], before[key], strict=True, err_msg=key)
 
 
 def test_the_text_model_of_a_multimodal_gemma_goes_out_alone(tmp_path):

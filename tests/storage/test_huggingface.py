@@ -62,8 +62,8 @@ def edited(tmp_path):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_logits_are_those_of_transformers(name):
     saved, expected = golden(name), np.load(GOLDEN / name / "logits.npz")
-    kinds = functools.partial(jax.tree.map, lambda x: (x.shape, x.dtype))
-    assert kinds(saved.params) == kinds(param_shapes(saved.config))
+    shapes = functools.partial(jax.tree.map, lambda x: x.shape)
+    assert shapes(saved.params) == shapes(param_shapes(saved.config))
     assert all(isinstance(x, np.ndarray) for x in jax.tree.leaves(saved.params))
     actual = logits(saved, expected)[:, -expected["logits"].shape[1] :]
     np.testing.assert_allclose(actual, expected["logits"], rtol=0, atol=1e-4)

@@ -37,8 +37,9 @@ class DeviceModel:
         # The module's config is the one that counts, since a factory may have changed the one that it was given.
         self._builtin_config = module.config if isinstance(module, Transformer) and is_builtin(module) else None
         if self._builtin_config:
-            params = weights.cast_and_unstack(params, self._builtin_config.compute_dtype)
-        self.variables = weights.on_mesh(params, mesh)
+            self.variables = weights.cast_on_mesh(params, self._builtin_config.compute_dtype, mesh)
+        else:
+            self.variables = weights.on_mesh(params, mesh)
         for array in self._arrays:
             if isinstance(array, np.ndarray):
                 array.flags.writeable = False

@@ -49,17 +49,19 @@ def replaced(params: PyTree, originals: Mapping[str, np.ndarray]) -> dict[str, A
     return {path: x for path, x in traverse_util.flatten_dict(params, sep="/").items() if x is not originals.get(path)}
 
 
-def cast_and_unstack(params: PyTree, matmul_dtype: Any) -> PyTree:
-    """The parameters of one of our models with a tree per layer, and each array in the type that it is used in."""
-
-    def cast(array: Any, role: Role) -> np.ndarray:
-        return np.asarray(array, matmul_dtype if role.in_matmul else np.float32)
+def cast_on_mesh(params: PyTree, matmul_dtype: Any, mesh: Mesh) -> PyTree:
+    """The variables of one of our models, with a tree per layer, and each array in the type that it is used in."""
 
     def unstacked(part: dict[str, PyTree]) -> dict[str, PyTree]:
         return part | {"layers": unstack(part["layers"])} if "layers" in part else part
 
-    params = jax.tree.map(cast, params, roles(params))
-    return {name: unstacked(part) for name, part in params.items()}
+    def cast_and_put(array: np.ndarray, role: Role, where: jax.NamedSharding) -> jax.Array:
+        """One array at a time, so that the host never holds a second copy of the model."""
+        return sharding.put(np.asarray(array, matmul_dtype if role.in_matmul else np.float32), where)
+
+    params = jax.tree.map(np.asarray, params)
+    variables = {"params": {name: unstacked(part) for name, part in params.items()}}
+    return jax.tree.map(cast_and_put, variables, roles(variables), state_shardings(variables, mesh))
 
 
 def on_mesh(params: PyTree, mesh: Mesh) -> PyTree:

@@ -1,9 +1,11 @@
 """MODEL: finding out what a name points to, loading it, and exporting it."""
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
 
+import jax
 import numpy as np
 from flax import traverse_util
 from jaxtyping import PyTree
@@ -36,7 +38,8 @@ def load_model(name: str | os.PathLike, average: int | None = None, module: Modu
         if not saved.module_name:
             advice = "Leave module= out, or pass one with the parameters of our Transformer"
         raise InputError(f"the weights of {name} do not fit the module {given}: {mismatch}. {advice}.")
-    return saved
+    # Only our own layers are known to cast a pretrained model's 16-bit weights to the type that they compute in.
+    return dataclasses.replace(saved, params=jax.tree.map(lambda x: np.asarray(x, np.float32), saved.params))
 
 
 def read_model(name: str | os.PathLike, average: int | None = None) -> SavedModel:

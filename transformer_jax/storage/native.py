@@ -19,7 +19,7 @@ from transformer_jax.errors import InputError, first_line, is_out_of_memory
 from transformer_jax.layers.layer_config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig, build
 from transformer_jax.storage.modules import ModuleRecord, first_mismatch, param_shapes, shapes_of
-from transformer_jax.storage.saved import SavedModel
+from transformer_jax.storage.saved import FLOAT_TYPES, SavedModel
 from transformer_jax.storage.upgrade import FORMAT, upgrade
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.loading import load_tokenizer
@@ -174,7 +174,8 @@ def write_weights(folder: epath.Path, params: PyTree) -> None:
 
 def read_weights(folder: epath.Path, description: Description) -> PyTree:
     with reading(folder / WEIGHTS):
-        flat = safetensors.numpy.load((folder / WEIGHTS).read_bytes())
+        tensors = safetensors.deserialize((folder / WEIGHTS).read_bytes())  # its NumPy reader lacks bfloat16
+        flat = {name: np.frombuffer(x["data"], FLOAT_TYPES[x["dtype"]]).reshape(x["shape"]) for name, x in tensors}
     params = traverse_util.unflatten_dict(flat, sep="/")
     check_described(params, description, folder / WEIGHTS)
     return params

@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 from pathlib import Path
 
+import numpy as np
 import safetensors.numpy
 
 from transformer_jax.storage.huggingface import generation_settings, sentence_files
@@ -31,7 +32,8 @@ def save(saved: SavedModel, folder: Path) -> None:
     conventions = saved.tokenizer.conventions or Conventions()
 
     files = family.tokenizer_files(saved.tokenizer, saved.config)
-    files[CONFIG] = json_bytes(_config_json(family, saved, conventions))
+    tensors = dict(export_tensors(family, saved.config, saved.params))
+    files[CONFIG] = json_bytes(_config_json(family, saved, conventions) | {"dtype": _dtype_name(tensors)})
     if family.generates:
         config = family.exported_config(saved.config)
         generation = generation_settings.for_export(family, config, saved.tokenizer, saved.decode)
@@ -39,7 +41,6 @@ def save(saved: SavedModel, folder: Path) -> None:
     for name, content in files.items():
         (folder / name).write_bytes(content)
 
-    tensors = dict(export_tensors(family, saved.config, saved.params))
     safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors makes its file private to the owner
 
@@ -48,6 +49,12 @@ def save(saved: SavedModel, folder: Path) -> None:
         path = (folder / CHAT_TEMPLATES).with_name(name)
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(template.encode())
+
+
+def _dtype_name(tensors: dict[str, np.ndarray]) -> str:
+    """The type that transformers loads all tensors in by default, which must round none of them."""
+    names = {tensor.dtype.name for tensor in tensors.values()}
+    return names.pop() if len(names) == 1 else "float32"
 
 
 def _config_json(family: Family, saved: SavedModel, conventions: Conventions) -> Json:

@@ -25,7 +25,7 @@ from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
 
 
 def load(folder: Path) -> SavedModel:
-    """The model with float32 NumPy parameters. Whatever we cannot compute exactly raises InputError."""
+    """The model with NumPy parameters. Whatever we cannot compute exactly raises InputError."""
     folder = Path(folder)
     config_json = read_json(folder / CONFIG)
     family, config = parse(config_json, folder / CONFIG)

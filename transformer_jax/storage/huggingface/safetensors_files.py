@@ -10,8 +10,7 @@ import safetensors
 from transformer_jax.errors import InputError
 from transformer_jax.reading import read_json
 from transformer_jax.storage.huggingface.folder_layout import WEIGHTS, WEIGHTS_INDEX
-
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+from transformer_jax.storage.saved import FLOAT_TYPES
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -29,6 +28,7 @@ def weight_files(folder: Path) -> list[Path]:
 class _Location(NamedTuple):
     path: Path
     stored_name: str
+    stored_type: str
 
 
 class StoredTensors:
@@ -41,20 +41,25 @@ class StoredTensors:
         for path in files:
             with _open(path) as file:
                 stored_names = file.keys()
-            for stored_name in stored_names:
-                if name := rename(stored_name):
-                    self._locations[name] = _Location(path, stored_name)
+                for stored_name in stored_names:
+                    if name := rename(stored_name):
+                        self._locations[name] = _Location(path, stored_name, file.get_slice(stored_name).get_dtype())
 
     @property
     def names(self) -> set[str]:
         return set(self._locations)
 
+    def dtype(self, name: str) -> np.dtype:
+        path, stored_name, stored_type = self._locations[name]
+        if stored_type not in FLOAT_TYPES:
+            raise InputError(f"{path}: {stored_name} has the type {stored_type}, which is not supported")
+        return np.dtype(FLOAT_TYPES[stored_type])
+
     def read(self, name: str, expected_shape: list[int] | None = None) -> np.ndarray:
-        path, stored_name = self._locations[name]
+        self.dtype(name)  # refuses a type that NumPy may lack
+        path, stored_name, _ = self._locations[name]
         with _open(path) as file:  # closed each time, so that the pages read do not pile up in memory
             header = file.get_slice(stored_name)
-            if header.get_dtype() not in _FLOAT_TYPES:
-                raise InputError(f"{path}: {stored_name} has the type {header.get_dtype()}, which is not supported")
             if expected_shape is not None and header.get_shape() != expected_shape:
                 raise InputError(
                     f"{path}: {stored_name} has the shape {header.get_shape()}, "

@@ -18,6 +18,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.huggingface.families.family import Family
 from transformer_jax.storage.huggingface.safetensors_files import StoredTensors
+from transformer_jax.weights.roles import roles
 
 Weights = Mapping[str, np.ndarray]  # by path, such as "decoder/layers/attention/query/kernel"
 
@@ -55,9 +56,10 @@ def tensor_views(family: Family, config: ModelConfig, weights: Weights) -> dict[
 
 
 def export_tensors(family: Family, config: ModelConfig, params: PyTree) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields each of their tensors, in float32, with its name."""
+    """Yields each of their tensors with its name. Each has the type of the token table, unless that would round it."""
     weights = traverse_util.flatten_dict(params, sep="/") | family.added_weights(config)
     weights = {path: np.asarray(weight) for path, weight in weights.items()}
+    dtype = _half_or_float32([weights["embedding/tokens"].dtype])
     for name, views in tensor_views(family, family.exported_config(config), weights).items():
         parts = []
         for view in views:
@@ -65,16 +67,23 @@ def export_tensors(family: Family, config: ModelConfig, params: PyTree) -> Itera
             parts.append(family.tensor_view(view.path, weight))
         tensor = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
         # safetensors writes an array's memory as it lies, so a transposed view must be copied into row order.
-        yield name, np.ascontiguousarray(tensor, np.float32)
+        yield name, np.ascontiguousarray(_narrowed_if_exact(tensor, dtype))
+
+
+def _narrowed_if_exact(tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if tensor.dtype == dtype:
+        return tensor
+    with np.errstate(over="ignore"):  # float16 ends at 65,504
+        narrowed = tensor.astype(dtype)
+    return narrowed if np.array_equal(narrowed, tensor) else tensor.astype(np.float32)
 
 
 def import_params(family: Family, config: ModelConfig, folder: Path) -> tuple[ModelConfig, PyTree]:
-    """The config as the folder's tensors correct it, and the float32 parameters."""
+    """The config as the folder's tensors correct it, and the parameters."""
     stored = _index_tensors(family, config, folder)
     config = _tie_or_untie_head(family, config, stored)
 
-    shapes = traverse_util.flatten_dict(param_shapes(config), sep="/")
-    weights = {path: np.empty(leaf.shape, np.float32) for path, leaf in shapes.items()}
+    weights = _empty_weights(family, config, stored)
     views_by_name = tensor_views(family, config, weights)
     if missing := views_by_name.keys() - stored.names:
         raise InputError(f"{stored.source} lacks {_first_few(missing)}")
@@ -87,6 +96,26 @@ def import_params(family: Family, config: ModelConfig, folder: Path) -> tuple[Mo
             weight = view.of(weights)
             weight[...] = family.import_weight(config, view.path, weight)
     return config, traverse_util.unflatten_dict(weights, sep="/")
+
+
+def _empty_weights(family: Family, config: ModelConfig, stored: StoredTensors) -> dict[str, np.ndarray]:
+    """The weights of the matmuls keep their stored type. The others, such as the norms', are used in float32."""
+    tree = param_shapes(config)
+    shapes = traverse_util.flatten_dict(tree, sep="/")
+    role_of = traverse_util.flatten_dict(roles(tree), sep="/")
+
+    stored_names = stored.names
+    stored_types: dict[str, list[np.dtype]] = {path: [] for path in shapes}
+    for name, views in tensor_views(family, config, shapes).items():
+        for view in views:
+            if name in stored_names and role_of[view.path].in_matmul:
+                stored_types[view.path].append(stored.dtype(name))
+    return {path: np.empty(shapes[path].shape, _half_or_float32(types)) for path, types in stored_types.items()}
+
+
+def _half_or_float32(types: list[np.dtype]) -> np.dtype:
+    """The 16-bit type that all of these are, or else float32."""
+    return types[0] if len(set(types)) == 1 and types[0].itemsize == 2 else np.dtype(np.float32)
 
 
 def _read_into(parts: list[np.ndarray], stored: StoredTensors, name: str) -> None:

@@ -78,7 +78,7 @@ class Family(abc.ABC):
         """Export: the keys that hold no single field, given the `config_json` that the tables gave."""
         return {}
 
-    # ---- Tensors. The hooks see one weight of one layer at a time.
+    # ---- Tensors. The hooks see one weight of one layer at a time. One that a matmul reads may have 16 bits.
 
     prefix: ClassVar[str] = ""  # starts the name of each tensor but the head's; files saved without a head lack it
     duplicate_tensors: ClassVar[Mapping[str, str]] = {}  # a second name that some files give a weight: its path
