@@ -93,11 +93,11 @@ def _run_loop(
         part_checks.check_muon(job.config, job.chosen, trainer.abstract_state.trainable)
     _describe(job, trainer.abstract_state, status.step)
     fit.check_state_fits(trainer.abstract_state)
-    update = compile_tuned(trainer, job, run)
+    train_step = compile_tuned(trainer, job, run)
     hosts.on_leader(lambda: run.update(job.description))
     if state is None:
         state = trainer.initial_state(job.initial_params)
-    TrainingLoop(job, run, status, callbacks).run(update, state)
+    TrainingLoop(job, run, status, callbacks).run(train_step, state)
 
 
 def _restore(trainer: Trainer, run: RunFolder, step: int) -> TrainState:

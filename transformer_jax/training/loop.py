@@ -22,7 +22,7 @@ from transformer_jax.training.job import Job
 from transformer_jax.training.reporting import Console, MetricsFile, TensorBoard
 from transformer_jax.training.speed import FinishedStep, Speedometer, StepQueue
 from transformer_jax.training.status import RunStatus
-from transformer_jax.training.step import TrainState, Update
+from transformer_jax.training.step import TrainState, TrainStep
 from transformer_jax.training.stopping import StopRequest, TrainingInterrupted
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class TrainingLoop:
         # The formula describes our own models and loss, with a gradient for every parameter.
         self._step_flops = costs.step_flops(job.config, job.batches.batch(1)) if job.has_standard_step else None
 
-    def run(self, update: Update, state: TrainState) -> None:
+    def run(self, train_step: TrainStep, state: TrainState) -> None:
         """Trains from `state` to the last step, or until patience runs out. A signal raises TrainingInterrupted."""
         with (
             self._stop.listening(),
@@ -62,14 +62,14 @@ class TrainingLoop:
         ):
             self._announce_start()
             self._make_up_validations(state.params)
-            self._take_steps(update, state)
+            self._take_steps(train_step, state)
             self._checkpoints.wait()
             self._announce_checkpoints()
         if signal := self._stop.wait():  # which also sees a signal during the last validation or save
             log.info(f"Stopping at step {self._step}, with a checkpoint. The same command goes on from there.")
             raise TrainingInterrupted(signal, self._step)
 
-    def _take_steps(self, update: Update, state: TrainState) -> None:
+    def _take_steps(self, train_step: TrainStep, state: TrainState) -> None:
         steps = range(self._step + 1, self._job.steps + 1)
         batches = device_batches(self._job.batches, steps, self._job.mesh)
         jax.block_until_ready(state)
@@ -79,7 +79,7 @@ class TrainingLoop:
                 patience = self._settings.patience
                 log.info(f"Stopping early at step {self._step}: the last {patience} validation(s) were no better.")
                 return
-            state, metrics = update(state, batch, np.int32(step))
+            state, metrics = train_step(state, batch, np.int32(step))
             self._step = step
             self._unreported.put(step, metrics)
             is_stopping = self._stop.poll()

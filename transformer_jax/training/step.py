@@ -25,6 +25,8 @@ from transformer_jax.weights.partitioning import state_shardings
 
 Scalar = Float[Array, ""]
 
+AUGMENT_SITE = -1  # folded into the seeds for `augment`. Dropout's sites count from 0, so none of them has the same seeds
+
 
 class TrainState(NamedTuple):
     """The parameters, in two trees that share no path, and the optimizer's state for the first of them."""
@@ -46,7 +48,7 @@ class Metrics(NamedTuple):
     learning_rate: Scalar | None  # none where the optimizer does not tell
 
 
-Update = Callable[[TrainState, Batch, ArrayLike], tuple[TrainState, Metrics]]
+TrainStep = Callable[[TrainState, Batch, ArrayLike], tuple[TrainState, Metrics]]
 
 
 def split(params: PyTree, is_trainable: Callable[[str], bool]) -> tuple[PyTree, PyTree]:
@@ -102,7 +104,7 @@ class Trainer:
         """The batch as the loss gets it, with weights that sum to 1, and a dropout seed for each row."""
         step_seed = fold(jnp.uint32(self.seed), step)
         seeds = fold(step_seed, jnp.arange(len(batch.labels)))
-        batch = self.augment(batch, fold(seeds, -1))
+        batch = self.augment(batch, fold(seeds, AUGMENT_SITE))
         return batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1)), seeds
 
     def update(self, state: TrainState, batch: Batch, step: Array) -> tuple[TrainState, Metrics]:
@@ -119,7 +121,7 @@ class Trainer:
         metrics = Metrics(loss, optax.tree.norm(gradients), self.learning_rate(step, optimizer))
         return TrainState(optax.apply_updates(state.trainable, updates), state.frozen, optimizer), metrics
 
-    def compile(self, batch: Batch, tuner: Tuner | None = None) -> Update:
+    def compile(self, batch: Batch, tuner: Tuner | None = None) -> TrainStep:
         """`update` for batches of this shape. It consumes the state that it is given.
 
         Without a tuner, each kernel is the best guess.

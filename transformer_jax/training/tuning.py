@@ -14,7 +14,7 @@ from transformer_jax.parallel import hosts
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.tasks import task_class
 from transformer_jax.training.job import Job
-from transformer_jax.training.step import Trainer, Update
+from transformer_jax.training.step import Trainer, TrainStep
 
 CRASHES = ".kernel-crashes"
 
@@ -32,8 +32,8 @@ def tuner_for(config: Config, batch: Batch, most_segments: int | None = None, **
     )
 
 
-def compile_tuned(trainer: Trainer, job: Job, run: RunFolder) -> Update:
-    """The update, with the kernels that the run has used on this chip and JAX, or else the fastest."""
+def compile_tuned(trainer: Trainer, job: Job, run: RunFolder) -> TrainStep:
+    """The training step, with the kernels that the run has used on this chip and JAX, or else the fastest."""
     try:
         recorded = json.loads(run.kernels.read_bytes())
     except (FileNotFoundError, ValueError):  # the kernels are then timed again
@@ -41,7 +41,7 @@ def compile_tuned(trainer: Trainer, job: Job, run: RunFolder) -> Update:
     crash_folder = Path(run.path, CRASHES) if files.is_local(run.path) else None  # a bucket has no locks
     example = job.batches.batch(1)
     tuner = tuner_for(job.config, example, job.data.most_segments, recorded=recorded, crash_folder=crash_folder)
-    update = trainer.compile(example, tuner)
+    train_step = trainer.compile(example, tuner)
     if hosts.is_leader() and tuner.decisions:
         files.write(run.kernels, json.dumps(tuner.record(), indent=2).encode() + b"\n")
-    return update
+    return train_step
