@@ -18,7 +18,9 @@ from tests.support import (
     tokenizer,
     train_arguments,
 )
+from transformer_jax.config.schema import SETTING_TYPES
 from transformer_jax.data import demo
+from transformer_jax.storage import upgrade
 
 FORMAT_1 = FIXTURES / "format1"
 EXPECTED = json.loads((FORMAT_1 / "translations.json").read_text())
@@ -141,6 +143,32 @@ def test_a_setting_that_a_run_did_not_store_is_still_compared(run, command, corp
     record["run"]["settings"]["train.r_drop"] = 0.0
     (run / "model.json").write_text(json.dumps(record))
     assert_refused(command("train", "--workdir", run), "model.json is damaged", "no setting train.r_drop")
+
+
+@pytest.mark.slow
+def test_a_run_opens_and_resumes_after_every_setting_is_renamed(command, corpus, tmp_path, monkeypatch):
+    present, older = tmp_path / "present", tmp_path / "older"
+    arguments = train_arguments(corpus, present, validate=True, train_steps=2, train_bleu_sentences=0)
+    assert command(*arguments)[0] == 0
+    shutil.copytree(present, older)
+
+    text = (older / "model.json").read_text()
+    for key in SETTING_TYPES:  # wherever it stands, so that a new place for settings cannot be forgotten
+        text = text.replace(f'"{key}"', f'"{key}_old"')
+    record = json.loads(text)
+    for section in "model", "decode":
+        record[section] = {f"{name}_old": value for name, value in record[section].items()}
+    (older / "model.json").write_text(json.dumps(record))
+    assert_refused(command("translate", older), "model.json is damaged")
+
+    monkeypatch.setattr(upgrade, "RENAMED_SETTINGS", {f"{key}_old": key for key in SETTING_TYPES})
+    for step in "", "@2":
+        assert tj.load(f"{older}{step}").config == tj.load(present).config
+    assert_refused(command("train", "--workdir", older, "--config.train.seed=7"), "train.seed was 0 and is now 7")
+    for run in present, older:
+        assert command("train", "--workdir", run, "--config.train.steps=3")[0] == 0
+    assert metrics(older) == metrics(present) and metrics(older)[-1][0] == 3
+    assert (older / "model.json").read_text() == (present / "model.json").read_text()
 
 
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])

@@ -9,6 +9,9 @@ Record = dict[str, Any]  # the content of a model.json
 
 DECODE_LIMITS = {"alpha": 10, "extra_length": 10**6, "lookahead": 10**6}  # format 2 had no upper bounds
 
+# A renamed setting's old full name, and its present one in the same section. An old name is never used again.
+RENAMED_SETTINGS: dict[str, str] = {}
+
 
 def upgrade(record: Record) -> Record:
     """`record` in today's format. What an older one lacks gets the value that keeps its behaviour."""
@@ -20,6 +23,7 @@ def upgrade(record: Record) -> Record:
     if record["format"] != FORMAT:
         raise ValueError(f"there is no format {record['format']}")
     _fill_optional_keys(record)
+    _rename_settings(record)
     return record
 
 
@@ -59,3 +63,22 @@ def _fill_optional_keys(record: Record) -> None:
     if record["run"]:
         record["run"].setdefault("layouts", {})
         record["run"].setdefault("parts", {"loss": None, "optimizer": None, "frozen": []})
+
+
+def _rename_settings(record: Record) -> None:
+    """Applies RENAMED_SETTINGS in every place where a record names a setting."""
+    for section in ("model", "decode"):
+        record[section] = _with_present_names(record[section], prefix=f"{section}.")
+    if run := record["run"]:
+        for table in ("settings", "absolute_names", "layouts"):
+            run[table] = _with_present_names(run[table])
+        run["chosen"] = [_present_name(key) for key in run["chosen"]]
+
+
+def _with_present_names(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`prefix` is what the table's keys lack of a full name."""
+    return {_present_name(prefix + key).removeprefix(prefix): value for key, value in table.items()}
+
+
+def _present_name(key: str) -> str:
+    return RENAMED_SETTINGS.get(key, key)
