@@ -55,7 +55,7 @@ def train(
         from transformer_jax.training import driver, parts  # Orbax is slow to import, and logs as it loads
 
         driver.train(draft, workdir, parts.Parts(checked_factory(module), loss, optimizer, trainable), callbacks)
-    return load(workdir, module=module)
+    return load(workdir, dtype=draft.values["model.dtype"], tune=draft.values["kernels.tune"], module=module)
 
 
 def load(

@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,10 @@ from tests.support import (
     kept_steps,
     metrics,
 )
+from transformer_jax import api
 from transformer_jax.config import default_config, recipe
+from transformer_jax.kernels.attention import interpret
+from transformer_jax.storage import model_io
 from transformer_jax.training import costs
 
 slow = pytest.mark.slow
@@ -185,6 +189,32 @@ def test_our_own_model_loads_into_a_module_only_if_it_fits():
         tj.load(export, module=lambda config: tj.EncoderDecoder(dataclasses.replace(config, ff_width=8)))
 
 
+def test_another_module_with_the_same_parameters_is_noticed(own, corpus, tmp_path):
+    class Renamed(Bigram):
+        pass
+
+    def warnings_from(action):
+        with mock.patch.object(model_io.log, "warning") as warning:
+            action()
+        return [call.args[0].removeprefix(str(run)) for call in warning.call_args_list]
+
+    run = shutil.copytree(own[0], tmp_path / "run")
+    assert warnings_from(lambda: tj.load(run, module=Bigram)) == []
+    assert warnings_from(lambda: tj.load(run, module=Renamed)) == [
+        " was trained with its own module, Bigram, and is opened with Renamed."
+    ]
+    longer = config_for(corpus, train_steps=5)
+    assert warnings_from(lambda: tj.train(longer, run, **PARTS | {"module": Renamed})) == []
+
+
+def test_the_returned_model_computes_as_the_config_says(own, corpus):
+    config = config_for(corpus, model_dtype="bfloat16", kernels_tune=False)
+    with mock.patch.object(api, "Model", wraps=api.Model) as make_model:
+        assert tj.train(config, own[0], **PARTS).config.dtype == "bfloat16"
+    _, _, tune, _ = make_model.call_args.args
+    assert tune is False
+
+
 @pytest.mark.parametrize(
     ("settings", "arguments", "message"),
     [
@@ -242,6 +272,24 @@ def test_a_mean_loss_is_right_on_a_mesh_with_unequal_and_empty_microbatches():
     expected = result(None, {}, 1)
     for loss in cross_entropy, self_normalising:
         assert_trees_close(result(loss, {"fsdp": 2, "tensor": 2}, 4), expected, atol=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_line_search_gets_the_true_gradient_through_a_kernel(accumulate):
+    from tests.training.test_step import params_for, setup
+
+    def update(gradients, state, params, *, value, value_fn, **_):
+        return gradients, {"given": (value, gradients), "searched": jax.value_and_grad(value_fn)(params)}
+
+    def init(params):
+        return dict.fromkeys(("given", "searched"), (jnp.zeros(()), params))
+
+    trainer, batch = setup(attention="pallas", train={"accumulate": accumulate})
+    trainer = dataclasses.replace(trainer, optimizer=optax.GradientTransformationExtraArgs(init, update))
+    with interpret("tpu"):
+        state, _ = trainer.compile(batch)(trainer.initial_state(params_for(trainer)), batch, np.int32(1))
+    assert_trees_close(state.optimizer["searched"], state.optimizer["given"], atol=1e-5)
 
 
 OPTIMIZERS = {

@@ -38,6 +38,11 @@ def load_model(name: str | os.PathLike, average: int | None = None, module: Modu
         if not saved.module_name:
             advice = "Leave module= out, or pass one with the parameters of our Transformer"
         raise InputError(f"the weights of {name} do not fit the module {given}: {mismatch}. {advice}.")
+    if saved.module_name:  # the same parameters may serve other maths
+        record = modules.record_module(module, saved.config)
+        if record is None or record.name != saved.module_name:
+            given = record.name if record else "our unchanged Transformer"
+            log.warning(f"{name} was trained with its own module, {saved.module_name}, and is opened with {given}.")
     # Only our own layers are known to cast a pretrained model's 16-bit weights to the type that they compute in.
     return dataclasses.replace(saved, params=jax.tree.map(lambda x: np.asarray(x, np.float32), saved.params))
 

@@ -105,7 +105,8 @@ def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descrip
         absolute_names=record.absolute_names | corpora.absolute_names,
         layouts=record.layouts | corpora.layouts,
     )
-    description = dataclasses.replace(stored, decode=config.decode, run=record)
+    module = modules.record_module(parts.module, config.model)  # which may have a new name
+    description = dataclasses.replace(stored, decode=config.decode, module=module, run=record)
 
     initial_params = None
     has_weights = run.steps() or run.weights.exists()

@@ -25,7 +25,7 @@ from transformer_jax.weights.partitioning import state_shardings
 
 Scalar = Float[Array, ""]
 
-AUGMENT_SITE = -1  # folded into the seeds for `augment`. Dropout's sites count from 0, so none of them has the same seeds
+AUGMENT_SITE = -1  # gives `augment` seeds of its own, as dropout's sites count from 0
 
 
 class TrainState(NamedTuple):
@@ -81,23 +81,29 @@ class Trainer:
     def gradients(self, params: PyTree, batch: Batch, step: ArrayLike) -> tuple[Scalar, PyTree]:
         """The whole batch's loss per scored token, and its gradient for the trainable parameters."""
         trainable, frozen = split(params, self.is_trainable)
-        batch, seeds = self._prepare(batch, step)
 
         @jax.value_and_grad
         def loss_and_gradients(trainable: PyTree, batch: Batch, seeds: Seeds) -> Scalar:
             return self.loss(merge(trainable, frozen), batch, seeds)
 
+        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, trainable)
+        return self._sum_over_microbatches(functools.partial(loss_and_gradients, trainable), zeros, batch, step)
+
+    def _sum_over_microbatches(
+        self, function: Callable[[Batch, Seeds], PyTree], zeros: PyTree, batch: Batch, step: ArrayLike
+    ) -> PyTree:
+        """The sum of `function` over a step's microbatches. `zeros` has the shapes of its result."""
+        batch, seeds = self._prepare(batch, step)
         if self.accumulate == 1:
-            return loss_and_gradients(trainable, batch, seeds)
+            return function(batch, seeds)
 
         def add_microbatch(total: PyTree, microbatch: tuple[Batch, Seeds]) -> tuple[PyTree, None]:
-            return jax.tree.map(jnp.add, total, loss_and_gradients(trainable, *microbatch)), None
+            return jax.tree.map(jnp.add, total, function(*microbatch)), None
 
         # A microbatch takes every n-th row, so that it lies on all the devices.
         microbatches = jax.tree.map(
             lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), (batch, seeds)
         )
-        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, trainable)
         return lax.scan(add_microbatch, zeros, microbatches)[0]
 
     def _prepare(self, batch: Batch, step: ArrayLike) -> tuple[Batch, Seeds]:
@@ -113,7 +119,11 @@ class Trainer:
         gradients = lax.with_sharding_constraint(gradients, self.shardings.trainable)
 
         def loss_at(trainable: PyTree) -> Scalar:
-            return self.gradients(merge(trainable, state.frozen), batch, step)[0]
+            # A line search differentiates this. The loss that `gradients` gives would need second derivatives for it.
+            microbatch_loss = functools.partial(self.loss, merge(trainable, state.frozen))
+            if self.accumulate > 1:  # or its gradient would hold the activations of all the microbatches at once
+                microbatch_loss = jax.checkpoint(microbatch_loss)
+            return self._sum_over_microbatches(microbatch_loss, jnp.zeros(()), batch, step)
 
         # Optax's names for what a plateau schedule or a line search needs. Other optimizers ignore them.
         extra = {"value": loss, "grad": gradients, "value_fn": loss_at}
