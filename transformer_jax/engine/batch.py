@@ -41,7 +41,7 @@ class DeviceBatch:
         """
         program = self._program
         steps = self.shape.steps
-        inputs = _row_inputs(requests, limits, self.shape)
+        inputs = row_inputs(requests, limits, self.shape)
         if len(rows) == self.shape.rows:
             self._state = _start(program, steps, self._variables, inputs)
             return
@@ -69,7 +69,7 @@ class DeviceBatch:
         self.shape = shape
 
 
-def _row_inputs(requests: Sequence[Request], limits: Sequence[int], shape: BatchShape) -> RowInputs:
+def row_inputs(requests: Sequence[Request], limits: Sequence[int], shape: BatchShape) -> RowInputs:
     def column(values: Sequence, dtype: type) -> Any:
         array: np.ndarray = np.zeros((shape.refill_rows, *np.shape(values[0])), dtype)
         array[: len(values)] = values

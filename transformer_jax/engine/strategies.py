@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 from transformer_jax.decoding.beam import BeamSearch, BeamState
 from transformer_jax.decoding.constraints import right_aligned
 from transformer_jax.decoding.sampling import Sampler, SamplerState, Sampling
-from transformer_jax.engine.runners import Runner
+from transformer_jax.engine.runners import Runner, Started
 
 State = Any  # a named tuple with `done`, `lengths` and a `cache`, whose arrays have the rows first
 
@@ -135,7 +135,10 @@ class SamplingStrategy:
         return 0
 
     def start(self, runner: Runner, variables: PyTree, inputs: RowInputs, steps: int) -> SamplerState:
-        started = runner.start(variables, inputs.tokens, inputs.lengths, self.beams, steps)
+        return self.start_from(runner.start(variables, inputs.tokens, inputs.lengths, self.beams, steps), inputs, steps)
+
+    def start_from(self, started: Started, inputs: RowInputs, steps: int) -> SamplerState:
+        """`start` for rows whose inputs have been read."""
 
         def state_from(logits: Array) -> SamplerState:
             return self.sampler.start(logits, started.cache, steps, inputs.limits, inputs.sampling, inputs.key_data)

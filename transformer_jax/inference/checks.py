@@ -14,12 +14,16 @@ OVERFLOW = "the model overflows: its results are NaN or infinite, so some of its
 
 def checked_texts(texts: Iterable[str], where: Where) -> list[str]:
     """A list from any iterable of strings, such as a generator or a table's column."""
+    check_is_list(texts)
+    return [checked_text(text, where(index)) for index, text in enumerate(texts)]
+
+
+def check_is_list(texts: Iterable) -> None:
     if isinstance(texts, str):
         raise TypeError("give a list of strings, not one string")
     if isinstance(texts, Mapping) or getattr(texts, "ndim", 1) != 1 or not isinstance(texts, Iterable):
         # A dict or a whole table would give the names of its columns.
         raise InputError(f"give a list of strings or one column of a table, not a {type(texts).__name__}")
-    return [checked_text(text, where(index)) for index, text in enumerate(texts)]
 
 
 def checked_text(text: str, name: str) -> str:

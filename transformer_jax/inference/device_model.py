@@ -10,9 +10,11 @@ from jaxtyping import PyTree
 
 from transformer_jax.engine import Engine, ModelSizes
 from transformer_jax.engine.cache_check import checked_runner
+from transformer_jax.engine.conversation import ConversationEngine
 from transformer_jax.engine.planning import bucket
+from transformer_jax.engine.prefix_cache import PrefixCache
 from transformer_jax.engine.runners import KVCacheRunner, Runner, UncachedRunner
-from transformer_jax.engine.strategies import Strategy
+from transformer_jax.engine.strategies import SamplingStrategy, Strategy
 from transformer_jax.inference import weights
 from transformer_jax.layers.attention import MultiHeadAttention
 from transformer_jax.layers.block import Block
@@ -32,6 +34,7 @@ class DeviceModel:
         self.mesh = mesh
         self._config = config
         self._runners: dict[tuple[int | None, int], Runner] = {}  # by start token and length
+        self._prefix_cache = PrefixCache()
         self._arrays, self._structure = jax.tree.flatten(params)
 
         # The module's config is the one that counts, since a factory may have changed the one that it was given.
@@ -61,19 +64,31 @@ class DeviceModel:
 
         `length` is the most tokens that the decoder will hold. The cache of a user's module is checked up to there.
         """
+        key = start_token, bucket(length, self._config.max_length)
+        with jax.set_mesh(self.mesh):
+            if key not in self._runners:
+                self._runners[key] = self._fastest_runner(*key)
+            return Engine(self._runners[key], self.decoding_variables, strategy, self._sizes, self.mesh)
+
+    def new_conversation_engine(self, strategy: SamplingStrategy, length: int) -> Engine:
+        """An engine for prompts that goes on from the KV cache of the last such engine, if the module is ours."""
+        if not self._builtin_config:
+            return self.new_engine(strategy, None, length)
+        runner = KVCacheRunner(self.module, self._config.max_length)
+        with jax.set_mesh(self.mesh):
+            variables = self.decoding_variables
+        return ConversationEngine(runner, variables, strategy, self._sizes, self.mesh, self._prefix_cache)
+
+    @property
+    def _sizes(self) -> ModelSizes:
         config = self._config
-        sizes = ModelSizes(
+        return ModelSizes(
             layers=max(config.decoder_layers, 1),
             width=config.width,
             ff_width=config.ff_width,
             kv_width=(config.kv_heads or config.heads) * config.head_size,
             vocab_size=config.vocab_size,
         )
-        key = start_token, bucket(length, config.max_length)
-        with jax.set_mesh(self.mesh):
-            if key not in self._runners:
-                self._runners[key] = self._fastest_runner(*key)
-            return Engine(self._runners[key], self.decoding_variables, strategy, sizes, self.mesh)
 
     def _fastest_runner(self, start_token: int | None, length: int) -> Runner:
         config = self._config

@@ -16,11 +16,25 @@ from jaxtyping import Float
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.corpus import open_corpus
 from transformer_jax.decoding.sampling import Sampling
+from transformer_jax.engine import Request
 from transformer_jax.errors import InputError
-from transformer_jax.inference import encoder, evaluate, generate, inspect, masks, translate, weights, whole_texts
+from transformer_jax.inference import (
+    chat,
+    encoder,
+    evaluate,
+    generate,
+    inspect,
+    masks,
+    stop_strings,
+    translate,
+    weights,
+    whole_texts,
+)
 from transformer_jax.inference.checks import OVERFLOW, checked_path, checked_text, checked_texts
 from transformer_jax.inference.device_model import DeviceModel
+from transformer_jax.inference.generate import Ending
 from transformer_jax.inference.outputs import text_of
+from transformer_jax.inference.prompts import TextOrIds, checked_prompt, checked_prompts, warn_of_special_tokens
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import ModuleFactory, build_with
 from transformer_jax.parallel.mesh import make_mesh
@@ -66,6 +80,7 @@ class Model:
         self._loaded_arrays = weights.weak_references(saved.params)
         self._tuner = Tuner(gradients=False, tune=tune, all_hosts=self.mesh.is_multi_process)
         self._on_device: DeviceModel | None = None
+        self._has_warned_of_special_tokens = False
 
     @property
     def module(self) -> nn.Module:
@@ -111,59 +126,94 @@ class Model:
 
     def generate(
         self,
-        prompts: Iterable[str],
+        prompts: Iterable[TextOrIds],
         max_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
         *,
+        stop: stop_strings.Stop = None,
+        special_tokens: bool | None = None,
         details: bool = False,
         where: Where = line_number,
         repeats: collections.Counter[int] | None = None,
     ) -> list[Any]:
-        """The continuation of each prompt, without the prompt. Temperature 0 is greedy.
+        """The continuation of each prompt, without the prompt. A prompt is a text or a list of token ids.
 
-        What is None is as an imported model's own settings say, or else temperature 1 with no top-k or top-p.
-        It stops at an end token, or after `max_tokens`: by default 128, or as many as the model has room for. Calls
+        Temperature 0 is greedy. What is None is as an imported model's own settings say, or else temperature 1 with no
+        top-k or top-p. It stops at an end token, before a `stop` string, or after `max_tokens`: by default 128, or as
+        many as the model has room for. A special token in a text stays text, unless `special_tokens` is True. Calls
         that share one Counter as `repeats` draw as if their prompts were one list. Each continuation is a string, or
         with `details` an `Output` that has its `text` and its `finish_reason`.
         """
-        prompts = checked_texts(prompts, where)
-        task = self.require(LanguageModel, "generating")
+        prompts = checked_prompts(prompts, where)
         sampling = Sampling(temperature, top_k, top_p)
-        repeats = collections.Counter() if repeats is None else repeats
-        requests = generate.requests_for(task, prompts, max_tokens, sampling, seed, where, repeats)
+        ending = Ending(self.tokenizer.end_ids, stop_strings.checked(stop))
+        requests = self._requests(prompts, max_tokens, sampling, seed, special_tokens, where, repeats)
         with self._computing() as model:
-            outputs = generate.generate(model, self.tokenizer, requests)
+            outputs = generate.generate(model, self.tokenizer, requests, ending)
         return outputs if details else list(map(text_of, outputs))
 
     def stream(
         self,
-        prompt: str,
+        prompt: TextOrIds,
         max_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
         *,
+        stop: stop_strings.Stop = None,
+        special_tokens: bool | None = None,
         details: bool = False,
     ) -> Iterator[Any]:
         """`generate` for one prompt, in parts as they come. With `details`, only the last has a `finish_reason`."""
-        prompts = [checked_text(prompt, "the prompt")]
-        task = self.require(LanguageModel, "generating")
+        prompts = [checked_prompt(prompt, "the prompt")]
         sampling = Sampling(temperature, top_k, top_p)
-        [request] = generate.requests_for(
-            task, prompts, max_tokens, sampling, seed, lambda _: "the prompt", collections.Counter()
-        )
+        ending = Ending(self.tokenizer.end_ids, stop_strings.checked(stop))
+        [request] = self._requests(prompts, max_tokens, sampling, seed, special_tokens, lambda _: "the prompt")
+        yield from self._stream(request, ending, details)
+
+    def chat(
+        self,
+        messages: Sequence[dict[str, Any]],
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        *,
+        stop: stop_strings.Stop = None,
+        details: bool = False,
+    ) -> Any:
+        """The assistant's reply to messages such as `[{"role": "user", "content": "Hello"}]`, by the chat template.
+
+        The options are those of `generate`, and `max_tokens` is 512 by default. The model keeps the KV cache of its
+        latest conversation, so the next turn reads only what is new.
+        """
+        task = self.require(LanguageModel, "chatting")
+        request, ending = chat.request_for(task, messages, max_tokens, Sampling(temperature, top_k, top_p), seed, stop)
         with self._computing() as model:
-            outputs = generate.stream(model, self.tokenizer, request)
-        while True:
-            with self._tuner.in_force():  # left before each yield, so that the caller's own code stays out of it
-                output = next(outputs, None)
-            if output is None:
-                return
-            yield output if details else text_of(output)
+            [output] = generate.generate(model, self.tokenizer, [request], ending)
+        return output if details else text_of(output)
+
+    def stream_chat(
+        self,
+        messages: Sequence[dict[str, Any]],
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        *,
+        stop: stop_strings.Stop = None,
+        details: bool = False,
+    ) -> Iterator[Any]:
+        """`chat`, in parts as they come. Bad input is refused by the call, and nothing is computed until it is read."""
+        task = self.require(LanguageModel, "chatting")
+        request, ending = chat.request_for(task, messages, max_tokens, Sampling(temperature, top_k, top_p), seed, stop)
+        return self._stream(request, ending, details)
 
     def hidden_states(self, texts: Iterable[str]) -> list[Float[np.ndarray, "tokens width"]]:
         """An encoder's last layer for each text, `[tokens, width]`, with its start and end tokens."""
@@ -265,6 +315,36 @@ class Model:
     def _require_encoder(self, action: str) -> None:
         if self.config.head != "classifier":  # which only an encoder has
             self.require(MaskedLanguageModel, action)
+
+    def _requests(
+        self,
+        prompts: list[TextOrIds],
+        max_tokens: int | None,
+        sampling: Sampling,
+        seed: int,
+        special_tokens: bool | None,
+        where: Where,
+        repeats: collections.Counter[int] | None = None,
+    ) -> list[Request]:
+        task = self.require(LanguageModel, "generating")
+        repeats = collections.Counter() if repeats is None else repeats
+        requests = generate.requests_for(
+            task, prompts, max_tokens, sampling, seed, where, repeats, bool(special_tokens)
+        )
+        if special_tokens is None and not self._has_warned_of_special_tokens:
+            self._has_warned_of_special_tokens = warn_of_special_tokens(self.tokenizer, prompts, where)
+        return requests
+
+    def _stream(self, request: Request, ending: Ending, details: bool) -> Iterator[Any]:
+        with self._computing() as model:
+            outputs = generate.stream(model, self.tokenizer, request, ending)
+        with contextlib.closing(outputs):
+            while True:
+                with self._tuner.in_force():  # left before each yield, so that the caller's own code stays out of it
+                    output = next(outputs, None)
+                if output is None:
+                    return
+                yield output if details else text_of(output)
 
     @property
     def _task(self) -> Task:

@@ -1,7 +1,7 @@
 """A decoded text, with the reason why it ended."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from transformer_jax.engine import FinishReason
 from transformer_jax.errors import InputError
@@ -9,10 +9,10 @@ from transformer_jax.inference.checks import OVERFLOW
 
 
 class Output(NamedTuple):
-    """What `translate`, `generate` and `stream` give in place of each string, with `details=True`."""
+    """What `translate`, `generate`, `chat` and their streams give in place of each string, with `details=True`."""
 
     text: str
-    finish_reason: FinishReason | None  # None only in a stream, for all parts but the last
+    finish_reason: FinishReason | Literal["stop_string"] | None  # None only in a stream, for all parts but the last
 
 
 def text_of(output: Output) -> str:
@@ -22,7 +22,7 @@ def text_of(output: Output) -> str:
     return output.text
 
 
-def worst_reason(reasons: Iterable[FinishReason | None]) -> FinishReason:
+def worst_reason(reasons: Iterable[str | None]) -> FinishReason:
     """The reason for a text that was decoded in parts."""
     found = set(reasons)
     if "numerical_failure" in found:

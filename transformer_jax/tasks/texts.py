@@ -14,10 +14,13 @@ def line_number(index: int) -> str:
     return f"line {index + 1}"
 
 
-def encode_within(tokenizer: Tokenizer, texts: Sequence[str], limit: int, where: Where) -> list[list[int]]:
+def encode_within(
+    tokenizer: Tokenizer, texts: Sequence[str], limit: int, where: Where, special_tokens: bool = False
+) -> list[list[int]]:
     """The tokens of each text. A text of more than `limit` tokens is refused."""
     most_characters = (limit + 1) * MAX_TOKEN_CHARACTERS
-    encoded = tokenizer.encode([text[:most_characters] for text in texts])
+    encode = tokenizer.encode_with_special_tokens if special_tokens else tokenizer.encode
+    encoded = encode([text[:most_characters] for text in texts])
     for index, (text, ids) in enumerate(zip(texts, encoded, strict=True)):
         if len(text) > most_characters:
             size = f"{len(text):,} characters"

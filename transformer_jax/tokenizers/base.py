@@ -1,7 +1,10 @@
 """The interface of every tokenizer."""
 
 import abc
-from collections.abc import Sequence
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from transformer_jax.tokenizers.conventions import Conventions, clean
@@ -41,6 +44,26 @@ class Tokenizer(abc.ABC):
     def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
         """The token ids of a translator's targets. A few tokenizers cut the two languages differently."""
         return self.encode(texts)
+
+    def encode_with_special_tokens(self, texts: Sequence[str]) -> list[list[int]]:
+        """The token ids of each text, in which a special token such as `</s>` is read as that token."""
+        encoded = []
+        for text in texts:
+            ids, *later_parts = self.encode(self.special_pattern.split(text))
+            for name, part in zip(self.special_pattern.findall(text), later_parts, strict=True):
+                ids += [self.special_names[name], *part]
+            encoded.append(ids)
+        return encoded
+
+    @property
+    def special_names(self) -> dict[str, int]:
+        """The id of each special token, by its spelling."""
+        ids = sorted(self.special_ids)
+        return dict(zip(self.pieces(ids), ids, strict=True))
+
+    @functools.cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return pattern_of(self.special_names)
 
     @abc.abstractmethod
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
@@ -115,3 +138,15 @@ class Tokenizer(abc.ABC):
     def for_new_run(self) -> "Tokenizer":
         """The same vocabulary, with the text handling that a run begun today gets."""
         return self
+
+
+def pattern_of(names: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for any of the names. Of two that start together it takes the longer, as a tokenizer does."""
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two sequences start with alike."""
+    pairs = zip(first, second, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))

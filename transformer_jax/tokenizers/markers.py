@@ -6,12 +6,12 @@ in which each marker has a random name that no text holds, and only the chosen m
 """
 
 import copy
-import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from transformer_jax.tokenizers import pipelines
+from transformer_jax.tokenizers.base import pattern_of
 
 
 class Marker(NamedTuple):
@@ -20,12 +20,6 @@ class Marker(NamedTuple):
     start: int
     end: int
     name: str
-
-
-def pattern_of(names: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for any of the names. Of two that start together it takes the longer, as the tokenizer does."""
-    longest_first = sorted(names, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 class MarkerEncoder:

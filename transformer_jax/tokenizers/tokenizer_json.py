@@ -1,5 +1,6 @@
 """The tokenizer of most Hugging Face models: a `tokenizer.json`, run by the tokenizers library."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from etils import epath
@@ -49,6 +50,18 @@ class PipelineTokenizer(PretrainedTokenizer):
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encodings = self._pipeline.encode_batch(list(texts), add_special_tokens=False, **self._encode_options)
         return [list(encoding.ids) for encoding in encodings]
+
+    def encode_with_special_tokens(self, texts: Sequence[str]) -> list[list[int]]:
+        encoder = self._special_encoder
+        return [encoder.encode(text, encoder.find(text)) for text in texts]
+
+    @property
+    def special_names(self) -> dict[str, int]:
+        return self._special
+
+    @functools.cached_property
+    def _special_encoder(self) -> MarkerEncoder:
+        return self.marker_encoder(self._special)
 
     def marker_encoder(self, names: Iterable[str]) -> MarkerEncoder:
         """An encoder that reads those of the added tokens where it is told to, and nowhere else."""

@@ -18,10 +18,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from transformer_jax.errors import InputError
-from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.base import Tokenizer, common_length, pattern_of
 from transformer_jax.tokenizers.chat.messages import ROLES, Message, checked_messages, map_strings, with_joined_parts
 from transformer_jax.tokenizers.chat.template import ChatTemplate
-from transformer_jax.tokenizers.markers import Marker, pattern_of
+from transformer_jax.tokenizers.markers import Marker
 from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
 
 PRIVATE_USE = range(0xF0000, 0x110000)  # the code points that disguises are taken from
@@ -198,11 +198,6 @@ def chat_format(tokenizer: Tokenizer) -> ChatFormat:
             )
         _formats[tokenizer] = ChatFormat(tokenizer, tokenizer.chat_template)
     return _formats[tokenizer]
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens two sequences start with alike."""
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
 def _cannot_train(reason: str) -> InputError:
