@@ -9,6 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("text", type=options.text, metavar="TEXT")
     parser.add_argument("--output", required=True, metavar="FILE", help="a .png or .svg, or an interactive .html page")
+    options.add_languages(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -18,4 +19,5 @@ def run(args: argparse.Namespace) -> None:
     model = options.load_model(args)
     streams.refuse_model_file(args.output, args.model, model.tokenizer.files())
     draw.check_length(len(model.tokenizer.encode([args.text])[0]))
-    draw.draw_attention(model.attention(args.text), args.output)
+    maps = model.attention(args.text, source_language=args.source_language, target_language=args.target_language)
+    draw.draw_attention(maps, args.output)

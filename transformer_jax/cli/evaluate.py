@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--header", action=argparse.BooleanOptionalAction, help="whether a table's first row names its columns"
     )
     options.add_encoding(parser)
+    options.add_languages(parser)
     options.add_beam_search(parser)
     parser.add_argument(
         "--bleu-tokenizer",
@@ -32,6 +33,8 @@ def run(args: argparse.Namespace) -> None:
         args.prefix,
         args.columns,
         args.beam,
+        source_language=args.source_language,
+        target_language=args.target_language,
         split_sentences=args.split_sentences,
         bleu_tokenizer=args.bleu_tokenizer,
         header=args.header,

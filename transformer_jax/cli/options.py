@@ -81,6 +81,17 @@ def add_beam_search(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_languages(parser: argparse.ArgumentParser) -> None:
+    for side in "source", "target":
+        parser.add_argument(
+            f"--{side}-language",
+            type=text,
+            default="",
+            metavar="L",
+            help=f"a multilingual model's code for the {side} language (default: the model's own)",
+        )
+
+
 def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", default="utf-8", metavar="NAME", help="of the input (default: utf-8)")
 

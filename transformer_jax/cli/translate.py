@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input", metavar="FILE", help="default: stdin")
     parser.add_argument("--output", metavar="FILE", help="default: stdout")
     options.add_encoding(parser)
+    options.add_languages(parser)
     options.add_beam_search(parser)
 
 
@@ -18,7 +19,8 @@ def run(args: argparse.Namespace) -> None:
     from transformer_jax.tasks import Translation
 
     model = options.load_model(args)
-    model.require(Translation, "translating")
+    # A wrong language is refused before the first line is waited for.
+    model.require(Translation, "translating").in_direction(args.source_language, args.target_language)
     streams.refuse_model_file(args.output, args.model, model.tokenizer.files())
     done = 0
     shows_bar = bool(args.input and args.output)
@@ -27,6 +29,15 @@ def run(args: argparse.Namespace) -> None:
         progress_bar("Translating", None, show=shows_bar) as update,
     ):
         for lines, where in streams.input_blocks(args.input, args.encoding):
-            write(model.translate(lines, args.beam, args.prefix, split_sentences=args.split_sentences, where=where))
+            translations = model.translate(
+                lines,
+                args.beam,
+                args.prefix,
+                source_language=args.source_language,
+                target_language=args.target_language,
+                split_sentences=args.split_sentences,
+                where=where,
+            )
+            write(translations)
             done += len(lines)
             update(done, "lines")

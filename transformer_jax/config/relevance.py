@@ -59,6 +59,12 @@ RULES = (
         reason="it is for a translator, whose model.kind is encoder-decoder",
     ),
     Rule(
+        keys=("data.source_language", "data.target_language"),
+        condition=lambda config: len(config.model.stacks) == 2 and bool(config.train.init_from),
+        depends_on=_ARCHITECTURE,
+        reason="it is for fine-tuning a multilingual translator, which train.init_from names",
+    ),
+    Rule(
         keys=("train.mask_rate",),
         condition=lambda config: "decoder" not in config.model.stacks,
         depends_on=_ARCHITECTURE,

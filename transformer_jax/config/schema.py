@@ -49,6 +49,8 @@ class DataConfig(Settings):
     header: bool | None = None  # whether a table's first row names its columns; none: decided from the table
     encoding: Encoding = "utf-8"
     max_length: Length | None = None  # a lower limit than the model's, for training pairs and rows of running text
+    source_language: str = ""  # this and the next: a multilingual translator's codes; empty: its own
+    target_language: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

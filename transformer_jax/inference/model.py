@@ -103,6 +103,8 @@ class Model:
         beams: int | None = None,
         prefix: str = "",
         *,
+        source_language: str = "",
+        target_language: str = "",
         split_sentences: bool | None = None,
         details: bool = False,
         where: Where = line_number,
@@ -110,10 +112,11 @@ class Model:
     ) -> list[Any]:
         """One translation for each line, in order. `prefix` goes before every source, as T5 needs.
 
+        A multilingual model takes a `source_language` and a `target_language`, which default to its own.
         `split_sentences` makes each sentence of a line a source of its own. It and `beams` default to `self.decode`.
         Each translation is a string, or with `details` an `Output` that has its `text` and its `finish_reason`.
         """
-        task = self.require(Translation, "translating")
+        task = self._task_between(source_language, target_language, self.require(Translation, "translating"))
         decode = self._decode_with(beams=beams, split_sentences=split_sentences)
         lines = checked_texts(lines, where)
         prefix = checked_text(prefix, "the prefix")
@@ -255,7 +258,9 @@ class Model:
                 return masks.fill(model, task, texts, line_number)
             return masks.candidates(model, task, texts, candidates, line_number)
 
-    def attention(self, text: str) -> dict[str, inspect.AttentionMap]:
+    def attention(
+        self, text: str, *, source_language: str = "", target_language: str = ""
+    ) -> dict[str, inspect.AttentionMap]:
         """The model's "encoder", "decoder" and "cross" attention, as far as it has them.
 
         Each has `weights [layers, heads, queries, keys]` and the tokens `queries` and `keys`. A translator attends
@@ -265,7 +270,7 @@ class Model:
         def where(_: int) -> str:
             return "the text"
 
-        task = self._task
+        task = self._task_between(source_language, target_language, self._task)
         text = checked_text(text, "the text")
         [prompt] = task.prompts([task.clean(text).strip() if task.translates else text], where)
         task.warn_unknown([text], where)
@@ -284,6 +289,8 @@ class Model:
         columns: str = "",
         beams: int | None = None,
         *,
+        source_language: str = "",
+        target_language: str = "",
         split_sentences: bool | None = None,
         bleu_tokenizer: str = "auto",
         header: bool | None = None,
@@ -304,7 +311,7 @@ class Model:
         if header not in (None, True, False):
             raise InputError(f"header must be True, False or None, not {header!r}")
 
-        task = self._task
+        task = self._task_between(source_language, target_language, self._task)
         opened = open_corpus(corpus, task.example_format, columns, header, encoding, trained_on=self.columns)
         with self._computing() as model:
             if not isinstance(task, Translation):
@@ -349,6 +356,16 @@ class Model:
     @property
     def _task(self) -> Task:
         return task_for(self.config, self.tokenizer)
+
+    def _task_between(self, source_language: str, target_language: str, task: SomeTask) -> SomeTask:
+        """The task in the direction that a caller chose. Only a translator has one."""
+        source_language = checked_text(source_language, "the source language")
+        target_language = checked_text(target_language, "the target language")
+        if isinstance(task, Translation):
+            return task.in_direction(source_language, target_language)
+        if source_language or target_language:
+            self.require(Translation, "a source or target language")
+        return task
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[DeviceModel]:

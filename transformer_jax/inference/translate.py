@@ -61,7 +61,7 @@ def search(model: DeviceModel, tokenizer: Tokenizer, decode: DecodeConfig, promp
         banned_ids=tokenizer.banned_ids,
         vocab_size=tokenizer.vocab_size,
         other_end_ids=frozenset(prompts[0].end_ids) - {tokenizer.end_id},
-        forced_first_id=tokenizer.generation.get("forced_bos_token_id"),
+        forced_first_id=prompts[0].forced_token,
     )
     requests = [Request(prompt.tokens, max_tokens=len(prompt.tokens) + decode.extra_length) for prompt in prompts]
     length = max(request.max_tokens for request in requests)

@@ -55,5 +55,7 @@ def task_for(
         "rdrop": rdrop,
         "mask_rate": mask_rate,
     }
-    settings: dict[str, Any] = {field.name: offered[field.name] for field in dataclasses.fields(task)}
+    settings: dict[str, Any] = {
+        field.name: offered[field.name] for field in dataclasses.fields(task) if field.name in offered
+    }
     return task(**settings)

@@ -41,6 +41,7 @@ class Prompt(NamedTuple):
     tokens: list[int]  # a translator's source, the text that a language model continues, or an encoder's text
     start_token: int | None  # the decoder's first input, where `tokens` go to an encoder
     end_ids: tuple[int, ...]  # any of these ends the output
+    forced_token: int | None = None  # starts a translator's output
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

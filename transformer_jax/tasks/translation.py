@@ -6,8 +6,10 @@ label     Ein   Hund .    END
 """
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -18,11 +20,14 @@ from transformer_jax.data.example_format import TRANSLATION_PAIRS
 from transformer_jax.data.packed import PackedRows, Tokens
 from transformer_jax.data.store import TokenStore
 from transformer_jax.tasks.bleu import Scorer
+from transformer_jax.tasks.direction import Direction, choose_direction
 from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, tokenizer_sample
 from transformer_jax.tasks.sentences import SINGLE_SHARE, single_sentence_share
 from transformer_jax.tasks.sources import SourceReader
 from transformer_jax.tasks.task import FRAME_TOKENS, Prompt, Task, random_tokens
 from transformer_jax.tasks.texts import Where, encode_within
+from transformer_jax.tasks.tokenizing import Encoded
+from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import clean
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
@@ -40,7 +45,9 @@ class Translation(Task):
     example_format = TRANSLATION_PAIRS
     translates = True
 
-    start_token: int  # the decoder's first input
+    start_token: int  # the decoder's first input, unless a language takes its place
+    source_language: str = ""  # this and the next: empty for the model's own
+    target_language: str = ""
 
     @classmethod
     def train_tokenizer(cls, corpus: Corpus, vocab_size: int) -> Tokenizer:
@@ -82,21 +89,53 @@ class Translation(Task):
     def segment_ids(cls, batch: Batch) -> tuple[Tokens, Tokens]:
         return np.asarray(batch.inputs["source_segment_ids"]), np.asarray(batch.inputs["target_segment_ids"])
 
+    def in_direction(self, source_language: str, target_language: str) -> Self:
+        """The task between two languages, each empty for the model's own. An unknown or missing one is refused."""
+        choose_direction(self.tokenizer, source_language, target_language)
+        return dataclasses.replace(self, source_language=source_language, target_language=target_language)
+
+    @functools.cached_property
+    def direction(self) -> Direction:
+        return choose_direction(self.tokenizer, self.source_language, self.target_language)
+
+    @property
+    def decoder_start(self) -> int:
+        """The decoder's first input."""
+        language = self.direction.start_token
+        return self.start_token if language is None else language
+
     def clean(self, text: str) -> str:
         return self.tokenizer.clean_source(text)
 
     def frame(self, ids: Sequence[list[int]]) -> tuple[list[int], list[int]]:
         source, target = ids
-        return self.tokenizer.as_source(source), self.tokenizer.as_target(target)
+        return self._frame_source(source), self.direction.frame_target(self.tokenizer.as_target(target))
+
+    def _frame_source(self, ids: list[int]) -> list[int]:
+        return self.direction.frame_source(self.tokenizer.as_source(ids))
+
+    def encode(self, examples: Sequence[Example], tallies: Sequence[unknown.Tally] = ()) -> list[Encoded]:
+        if self.direction.languages:
+            for example in examples:
+                self.direction.check_tag(self.clean(example.texts[0]), example.where)
+        return super().encode(examples, tallies)
 
     def prompts(self, texts: Sequence[str], where: Where, new_tokens: int = 0) -> list[Prompt]:
         """The output has a row of its own, so `new_tokens` take no room from a source."""
-        room = self.max_length - len(self.tokenizer.as_source([]))
-        sources = encode_within(self.tokenizer, list(map(self.clean, texts)), room, where)
-        return [Prompt(self.tokenizer.as_source(ids), self.start_token, self.tokenizer.end_ids) for ids in sources]
+        texts = list(map(self.clean, texts))
+        for index, text in enumerate(texts):
+            self.direction.check_tag(text, where(index))
+        room = self.max_length - len(self._frame_source([]))
+        sources = map(self._frame_source, encode_within(self.tokenizer, texts, room, where))
+        forced_token = self.direction.first_output
+        if forced_token is None:
+            forced_token = self.tokenizer.generation.get("forced_bos_token_id")
+        return [Prompt(source, self.decoder_start, self.tokenizer.end_ids, forced_token) for source in sources]
 
     def reader(self, prefix: str, model_splits: bool | None, split: bool | None) -> SourceReader:
         """What cuts a user's line into the texts for `prompts`."""
+        if self.direction.keeps_language:  # no translation, so it may need the whole text
+            model_splits = False
         return SourceReader(self.tokenizer, prefix, model_splits, split)
 
     def pair_length(self, context: int, target: int) -> int:
@@ -112,7 +151,7 @@ class Translation(Task):
     def batch(self, rows: PackedRows) -> Batch:
         source, source_segment_ids = rows.sources()
         labels = rows.targets()
-        shifted_right = rows.with_first(np.roll(labels, 1, axis=1), self.start_token)
+        shifted_right = rows.with_first(np.roll(labels, 1, axis=1), self.decoder_start)
         inputs = self.inputs([source, shifted_right], [source_segment_ids, rows.segment_ids])
         return Batch(inputs, labels, (rows.segment_ids != 0).astype(np.float32))
 

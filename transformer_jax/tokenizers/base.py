@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from transformer_jax.tokenizers.conventions import Conventions, clean
+from transformer_jax.tokenizers.languages import Languages
 
 SPACE_MARK = "\u2581"  # SentencePiece's stand-in for a space
 
@@ -27,6 +28,7 @@ class Tokenizer(abc.ABC):
     unknown_id: int | None = None  # what `encode` gives for a character that it lacks; if None, it is left out
     knows_every_character: bool = True
     conventions: Conventions | None = None  # formats 1 and 2 stored none
+    languages: Languages | None = None  # those that a multilingual translator has tokens for
 
     prompts_need_start: bool = True
     documents_need_start: bool = True

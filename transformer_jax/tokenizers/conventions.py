@@ -20,6 +20,8 @@ class Conventions:
     clean_sources: bool = False  # whether a translator's sources go through `clean`
     # Each window of a long document opens with the start token, if texts get one, and not with the token before it.
     start_every_window: bool = False
+    source_language: str = ""  # this and the next: those that a multilingual translator was fine-tuned on
+    target_language: str = ""
     generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in generation_config.json
     config: dict[str, Any] = dataclasses.field(default_factory=dict)  # the keys of config.json that export gives back
     chat_templates: dict[str, str] = dataclasses.field(default_factory=dict)  # all but the default one, by file name
@@ -28,7 +30,7 @@ class Conventions:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            expected = bool if field.type is bool else dict
+            expected = field.type if field.type in (bool, str) else dict
             if not isinstance(value, expected):
                 raise ValueError(f"{field.name} cannot be {value!r}")
 

@@ -8,7 +8,17 @@ from transformer_jax.tokenizers import word_piece
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import FILE, IMPORTED, Conventions
 from transformer_jax.tokenizers.marian import MarianTokenizer
-from transformer_jax.tokenizers.pretrained import MARIAN_FILES, OPTIONAL_FILES, PIPELINE, WORD_PIECES
+from transformer_jax.tokenizers.pretrained import (
+    ADDED_WORDS,
+    FAIRSEQ_MODEL,
+    MARIAN_FILES,
+    OPTIONAL_FILES,
+    PIPELINE,
+    T5_MODEL,
+    VOCABULARY,
+    WORD_PIECES,
+)
+from transformer_jax.tokenizers.sentencepiece_files import SentencePieceFileTokenizer
 from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
@@ -30,6 +40,9 @@ def load_pretrained_tokenizer(folder: epath.Path, conventions: Conventions | Non
     if (folder / WORD_PIECES).exists():
         files = word_piece.with_pipeline(_read_files(folder, WORD_PIECES), folder)
         return PipelineTokenizer(files, folder, conventions)
+    if (folder / T5_MODEL).exists() or (folder / FAIRSEQ_MODEL).exists():
+        names = [name for name in (T5_MODEL, FAIRSEQ_MODEL, VOCABULARY, ADDED_WORDS) if (folder / name).exists()]
+        return SentencePieceFileTokenizer(_read_files(folder, *names), folder, conventions)
     raise InputError(
         f"{folder} has no tokenizer: it needs {PIPELINE}, which transformers writes with save_pretrained, "
         f"or Marian's {', '.join(MARIAN_FILES)}"

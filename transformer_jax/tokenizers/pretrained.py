@@ -4,22 +4,27 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import sentencepiece
 from etils import epath
 
 from transformer_jax.errors import InputError
 from transformer_jax.reading import parse_json
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import IMPORTED, Conventions
+from transformer_jax.tokenizers.languages import language_codes
 
 PIPELINE = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 OLD_SETTINGS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
-MARIAN_FILES = ("source.spm", "target.spm", "vocab.json")
+VOCABULARY = "vocab.json"
+MARIAN_FILES = ("source.spm", "target.spm", VOCABULARY)
+FAIRSEQ_MODEL = "sentencepiece.bpe.model"
+T5_MODEL = "spiece.model"
 WORD_PIECES = "vocab.txt"
 ADDED_WORDS = "added_tokens.json"
 OPTIONAL_FILES = (OLD_SETTINGS, SETTINGS, CHAT_TEMPLATE)
-FILES = (PIPELINE, WORD_PIECES, ADDED_WORDS, *MARIAN_FILES, *OPTIONAL_FILES)
+FILES = (PIPELINE, *MARIAN_FILES, FAIRSEQ_MODEL, T5_MODEL, WORD_PIECES, ADDED_WORDS, *OPTIONAL_FILES)
 
 # The settings that name a special token, with the names that it usually has. Older folders leave these to the
 # defaults of a class in transformers.
@@ -67,6 +72,27 @@ class PretrainedTokenizer(Tokenizer):
     def _json(self, name: str) -> dict[str, Any]:
         return parse_json(self._files[name], self._folder / name)
 
+    def _sentencepiece(self, name: str) -> sentencepiece.SentencePieceProcessor:
+        processor = sentencepiece.SentencePieceProcessor()
+        try:
+            processor.load_from_serialized_proto(self._files[name])
+        except (RuntimeError, ValueError):
+            raise InputError(f"{self._folder / name} is damaged: it is no SentencePiece model") from None
+        return processor
+
+    def _numbered_pieces(self) -> dict[str, int]:
+        """The content of vocab.json."""
+        ids = self._json(VOCABULARY)
+        if "<unk>" not in ids or not all(isinstance(i, int) for i in ids.values()):
+            raise InputError(f"{self._folder / VOCABULARY} is damaged: it must number every piece, and <unk>")
+        return ids
+
+    @property
+    def _class_name(self) -> str:
+        """The tokenizer's class in transformers. Where its own settings name none, the model's config.json does."""
+        config = self.conventions.config if self.conventions else {}
+        return str(self._settings.get("tokenizer_class", config.get("tokenizer_class", ""))).removesuffix("Fast")
+
     def _set_vocabulary(self, ids: dict[str, int], template: Template | None, special_ids: Iterable[int] = ()) -> None:
         """Takes the id of each piece, and finds the special tokens among them."""
         self._ids = ids
@@ -79,6 +105,10 @@ class PretrainedTokenizer(Tokenizer):
         self._named = named
         self.mask_id = named.get("mask_token")
         self.special_ids = frozenset({*named.values(), *special_ids})
+        self.languages = language_codes(self._class_name, ids, self._settings, self.generation)
+        if self.languages:
+            self.special_ids |= set(self.languages.ids.values())
+            template = None  # it holds whichever language was set when it was saved
         if self.conventions:
             self._set_start_and_end(named, template)
         else:

@@ -12,6 +12,7 @@ import sentencepiece
 from transformer_jax.errors import InputError
 from transformer_jax.tokenizers.base import SPACE_MARK, Tokenizer
 from transformer_jax.tokenizers.conventions import Conventions
+from transformer_jax.tokenizers.languages import language_tags
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.mask_id = None if mask_id == self.unknown_id else mask_id
         controls = {self.processor.id_to_piece(i): i for i in range(self.vocab_size) if self.processor.is_control(i)}
         self.language_tags = {name: i for name, i in controls.items() if LANGUAGE_TAG.fullmatch(name)}
+        self.languages = language_tags(self.language_tags, are_optional=True)  # its corpus may have had plain sources
         self.special_ids = frozenset({self.processor.unk_id(), *controls.values()})
 
     @classmethod

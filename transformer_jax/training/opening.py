@@ -18,6 +18,7 @@ from transformer_jax.storage.native import Description, RunRecord
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import task_class
+from transformer_jax.tasks.direction import with_own_languages
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.training import resolve, stored_settings
 from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
@@ -66,6 +67,8 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
         raise InputError(f"the first host's run is not in {run.name}: all need the same folder, text and settings")
     if base:
         tokenizer = base.tokenizer.for_new_run()
+        if task_class(config.model.kind).translates:
+            tokenizer = with_own_languages(tokenizer, config.data.source_language, config.data.target_language)
     else:
         if stored and is_begun and not native.altered_tokenizer_files(run.path, stored):
             tokenizer = native.read_tokenizer(run.path, stored)

@@ -27,6 +27,8 @@ FIXED = (
     "train.rdrop",
     "train.mask_rate",
     "data.max_length",
+    "data.source_language",
+    "data.target_language",
 )
 # How one machine computes the run.
 MACHINE = (*EXECUTION, "train.accumulate", *section_keys("mesh"), *section_keys("kernels"))
