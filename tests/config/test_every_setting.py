@@ -121,6 +121,8 @@ CASES = {
     "data.header": Case(True),
     "data.encoding": Case("latin-1"),
     "data.max_length": Case(40),
+    "data.source_language": Case("en", kinds=()),  # these two need a multilingual base: see test_languages.py
+    "data.target_language": Case("de", kinds=()),
     "optimizer.name": Case("muon"),
     "optimizer.schedule": Case("cosine"),
     "optimizer.learning_rate": Case(0.5),

@@ -20,7 +20,6 @@ from transformer_jax.data.example_format import TRANSLATION_PAIRS
 from transformer_jax.data.packed import PackedRows, Tokens
 from transformer_jax.data.store import TokenStore
 from transformer_jax.tasks.bleu import Scorer
-from transformer_jax.tasks.direction import Direction, choose_direction
 from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, tokenizer_sample
 from transformer_jax.tasks.sentences import SINGLE_SHARE, single_sentence_share
 from transformer_jax.tasks.sources import SourceReader
@@ -30,6 +29,7 @@ from transformer_jax.tasks.tokenizing import Encoded
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import clean
+from transformer_jax.tokenizers.direction import Direction, choose_direction
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
 log = logging.getLogger(__name__)

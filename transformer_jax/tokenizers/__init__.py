@@ -5,6 +5,7 @@ trained.py      the SentencePiece tokenizer that a run trains on its corpus
 pretrained.py   what the two tokenizers of Hugging Face models share: tokenizer_json.py and marian.py
 sentencepiece_files.py  the pretrained ones that are a SentencePiece model alone
 languages.py    the tokens that name a language to a multilingual translator
+direction.py    the two languages of a translation, and their place around a pair
 pipelines.py    reading and amending the content of a tokenizer.json
 markers.py      encoding with chosen markers, such as <|im_end|>, read as tokens
 chat/           from a conversation to token ids

@@ -18,8 +18,8 @@ from transformer_jax.storage.native import Description, RunRecord
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import task_class
-from transformer_jax.tasks.direction import with_own_languages
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.direction import with_own_languages
 from transformer_jax.training import resolve, stored_settings
 from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
 from transformer_jax.training.part_checks import check_same_parts, record_parts

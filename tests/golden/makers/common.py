@@ -52,7 +52,7 @@ def word_piece(folder):
     tf.BertTokenizer(vocab=tokenizer.get_vocab()).save_pretrained(folder)
 
 
-def sentence_piece(lines):
+def sentence_piece(lines, **options):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines),
@@ -61,6 +61,7 @@ def sentence_piece(lines):
         hard_vocab_limit=False,
         normalization_rule_name="identity",
         minloglevel=2,
+        **options,
     )
     processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     pieces = [(processor.id_to_piece(i), processor.get_score(i)) for i in range(3, processor.vocab_size())]
@@ -99,7 +100,7 @@ def save_random(name, model, write_tokenizer, dtype=torch.float32, edit=dict, **
     torch.manual_seed(0)
     with torch.no_grad():
         for key, tensor in model.state_dict().items():
-            if "embed_positions" not in key:  # Marian's sinusoids
+            if "embed_positions" not in key or model.config.model_type != "marian":  # its sinusoids
                 tensor.copy_(0.3 * torch.randn_like(tensor) + ("norm" in key.lower() or "ln_" in key))
     model.to(dtype).save_pretrained(folder, **save_options)
     (folder / "generation_config.json").unlink(missing_ok=True)
@@ -109,10 +110,10 @@ def save_random(name, model, write_tokenizer, dtype=torch.float32, edit=dict, **
     return folder
 
 
-def save_logits(folder, model, length=KEPT):
-    inputs = {"input_ids": torch.randint(VOCAB, (1, length))}
+def save_logits(folder, model, length=KEPT, first_token=0):
+    inputs = {"input_ids": torch.randint(first_token, VOCAB, (1, length))}
     if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = torch.randint(VOCAB, (1, KEPT - 3))
+        inputs["decoder_input_ids"] = torch.randint(first_token, VOCAB, (1, KEPT - 3))
     if model.config.model_type == "bert":
         inputs["token_type_ids"] = torch.randint(2, (1, length))
     with torch.no_grad():

@@ -24,6 +24,8 @@ from transformer_jax.storage.huggingface.tensor_views import export_tensors
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tokenizers.conventions import Conventions
 
+_TEXT_CONVENTIONS = ("clean_sources", "start_every_window", "source_language", "target_language")
+
 
 def save(saved: SavedModel, folder: Path) -> None:
     """Fills an empty folder. If no family can express the model, it raises InputError and writes nothing."""
@@ -67,5 +69,5 @@ def _config_json(family: Family, saved: SavedModel, conventions: Conventions) ->
         "model_type": family.model_type,
         **generation_settings.special_token_ids(family, config, saved.tokenizer, kept),
         DECODE_KEY: dataclasses.asdict(saved.decode),
-        TEXT_KEY: {"clean_sources": conventions.clean_sources, "start_every_window": conventions.start_every_window},
+        TEXT_KEY: {name: getattr(conventions, name) for name in _TEXT_CONVENTIONS},
     }

@@ -85,6 +85,9 @@ def import_params(family: Family, config: ModelConfig, folder: Path) -> tuple[Mo
 
     weights = _empty_weights(family, config, stored)
     views_by_name = tensor_views(family, config, weights)
+    for name in set(family.optional_tensors) - stored.names:
+        for view in views_by_name.pop(name):
+            view.of(weights)[...] = 0
     if missing := views_by_name.keys() - stored.names:
         raise InputError(f"{stored.source} lacks {_first_few(missing)}")
     if extra := stored.names - views_by_name.keys():

@@ -7,13 +7,17 @@ family that it resembles. `family.py` explains every table and hook.
 from collections.abc import Sequence
 
 from transformer_jax.storage.huggingface.families import (
+    bart,
     bert,
     distilbert,
     gemma,
     gpt2,
     llama,
+    m2m100,
     marian,
+    mbart,
     mistral,
+    mt5,
     qwen,
     roberta,
     t5,
@@ -36,6 +40,10 @@ FAMILIES: tuple[Family, ...] = (
     *distilbert.FAMILIES,
     marian.Marian(),
     t5.T5(),
+    mt5.MT5(),
+    bart.Bart(),
+    mbart.MBart(),
+    m2m100.M2M100(),
 )
 
 

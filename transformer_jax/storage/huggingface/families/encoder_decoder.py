@@ -1,14 +1,22 @@
-"""What the families of encoder-decoders share: a start token for the decoder, beam search and cleaned sources."""
+"""What the families of encoder-decoders share: a start token for the decoder, beam search, languages and cleaning."""
 
 import dataclasses
+import json
 
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.models import ModelConfig
 from transformer_jax.models.model_config import ZERO_VECTOR
 from transformer_jax.storage.huggingface import source_cleaning
 from transformer_jax.storage.huggingface.families.family import Family, Json
+from transformer_jax.storage.huggingface.folder_layout import json_bytes
 from transformer_jax.tokenizers.base import Tokenizer
-from transformer_jax.tokenizers.pretrained import PIPELINE
+from transformer_jax.tokenizers.direction import trained_direction
+from transformer_jax.tokenizers.pretrained import FAIRSEQ_MODEL, MARIAN_FILES, PIPELINE, SETTINGS, T5_MODEL
+
+_ADD_CLEANING = {  # by the name of a file that cuts sources
+    PIPELINE: source_cleaning.add_to_pipeline,
+    **dict.fromkeys((MARIAN_FILES[0], FAIRSEQ_MODEL, T5_MODEL), source_cleaning.add_to_sentencepiece),
+}
 
 
 class EncoderDecoderFamily(Family):
@@ -38,9 +46,13 @@ class EncoderDecoderFamily(Family):
         self, generation: Json, config: ModelConfig, decode: DecodeConfig
     ) -> tuple[ModelConfig, DecodeConfig]:
         beams = generation.get("num_beams", decode.beams)
-        decode = dataclasses.replace(decode, beams=beams, alpha=_alpha(generation, decode))
+        decode = dataclasses.replace(decode, beams=beams, alpha=self.alpha(generation, decode))
         start_token = generation.get("decoder_start_token_id", config.start_token)
         return dataclasses.replace(config, start_token=start_token), decode
+
+    def alpha(self, generation: Json, decode: DecodeConfig) -> float:
+        """The exponent of our length penalty: their `length_penalty` if they name one, but never below zero."""
+        return max(generation.get("length_penalty", decode.alpha), 0)
 
     def check_forced_token(self, token: int, tokenizer: Tokenizer) -> None:
         super().check_forced_token(token, tokenizer)
@@ -48,17 +60,23 @@ class EncoderDecoderFamily(Family):
             raise ValueError(f"forced_bos_token_id={token} is an end token, so every translation would be empty")
 
     def special_token_ids(self, token_ids: Json, config: ModelConfig, tokenizer: Tokenizer) -> Json:
-        return {"pad_token_id": config.start_token} | token_ids | {"decoder_start_token_id": config.start_token}
+        language = trained_direction(tokenizer).start_token
+        start_token = config.start_token if language is None else language
+        return {"pad_token_id": config.start_token} | token_ids | {"decoder_start_token_id": start_token}
 
     def exported_generation(
         self, generation: Json, config: ModelConfig, tokenizer: Tokenizer, decode: DecodeConfig
     ) -> Json:
         exported = generation | {"num_beams": decode.beams}
-        if _alpha(generation, decode) != decode.alpha:
+        if self.alpha(generation, decode) != decode.alpha:
             exported["length_penalty"] = decode.alpha
         if "max_new_tokens" not in generation:
             exported.setdefault("max_length", config.max_length)
-        banned = self.banned_tokens(tokenizer) - {generation.get("forced_bos_token_id")}
+        if (language := trained_direction(tokenizer).first_output) is not None:
+            exported["forced_bos_token_id"] = language
+        # transformers suppresses even a forced token, and its caller may force any language.
+        languages = tokenizer.languages.ids.values() if tokenizer.languages and tokenizer.languages.source_place else ()
+        banned = self.banned_tokens(tokenizer) - {generation.get("forced_bos_token_id"), *languages}
         rows_without_token = range(tokenizer.vocab_size, config.vocab_size)
         exported.setdefault("suppress_tokens", sorted({*banned, *rows_without_token}))
         return exported
@@ -69,11 +87,11 @@ class EncoderDecoderFamily(Family):
 
     def tokenizer_files(self, tokenizer: Tokenizer, config: ModelConfig) -> dict[str, bytes]:
         files = super().tokenizer_files(tokenizer, config)
-        if source_cleaning.is_used_by(tokenizer) and PIPELINE in files:
-            files[PIPELINE] = source_cleaning.add_to_pipeline(files[PIPELINE])
+        if source_cleaning.is_used_by(tokenizer):
+            for name in files.keys() & _ADD_CLEANING.keys():
+                files[name] = _ADD_CLEANING[name](files[name])
+        direction = trained_direction(tokenizer)
+        if direction.source:
+            settings = json.loads(files.get(SETTINGS, "{}"))
+            files[SETTINGS] = json_bytes(settings | {"src_lang": direction.source, "tgt_lang": direction.target})
         return files
-
-
-def _alpha(generation: Json, decode: DecodeConfig) -> float:
-    """The exponent of our length penalty: their `length_penalty` if they name one, but never below zero."""
-    return max(generation.get("length_penalty", decode.alpha), 0)

@@ -83,6 +83,7 @@ class Family(abc.ABC):
     prefix: ClassVar[str] = ""  # starts the name of each tensor but the head's; files saved without a head lack it
     duplicate_tensors: ClassVar[Mapping[str, str]] = {}  # a second name that some files give a weight: its path
     ignored_tensors: ClassVar[tuple[str, ...]] = ()  # regexes for what we compute, or what the logits do not need
+    optional_tensors: ClassVar[tuple[str, ...]] = ()  # those that a file may lack, and that are then zero
 
     @abc.abstractmethod
     def tensor_names(self, config: ModelConfig) -> dict[str, str]:

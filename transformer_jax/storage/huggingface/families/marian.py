@@ -15,7 +15,6 @@ from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
 from transformer_jax.models.model_config import ZERO_VECTOR
-from transformer_jax.storage.huggingface import source_cleaning
 from transformer_jax.storage.huggingface.families.encoder_decoder import EncoderDecoderFamily
 from transformer_jax.storage.huggingface.families.family import Key, in_every_layer
 from transformer_jax.storage.huggingface.folder_layout import json_bytes
@@ -86,6 +85,8 @@ class MarianLayout(EncoderDecoderFamily):
             "embedding/tokens": "model.shared.weight",
             **in_every_layer("encoder", "model.encoder.layers", self.layer_names),
             **in_every_layer("decoder", "model.decoder.layers", self.layer_names),
+            "encoder/final_norm": "model.encoder.layer_norm",
+            "decoder/final_norm": "model.decoder.layer_norm",
             "head/bias": "final_logits_bias",
         }
 
@@ -95,7 +96,18 @@ class MarianLayout(EncoderDecoderFamily):
         return super().tensor_view(path, weight)
 
 
-class Marian(MarianLayout):
+class SinesFirstLayout(MarianLayout):
+    """That layout, for sinusoidal positions that have all the sines and then all the cosines."""
+
+    def import_weight(self, config: ModelConfig, path: str, weight: np.ndarray) -> np.ndarray:
+        interleaved = np.argsort(_sines_first(config.width))
+        return _reorder_width(path, weight, interleaved)
+
+    def export_weight(self, config: ModelConfig, path: str, weight: np.ndarray) -> np.ndarray:
+        return _reorder_width(path, weight, _sines_first(config.width))
+
+
+class Marian(SinesFirstLayout):
     name = "Marian"
     model_type = "marian"
     architectures = ("MarianMTModel",)
@@ -120,26 +132,19 @@ class Marian(MarianLayout):
     def added_weights(self, config: ModelConfig) -> dict[str, np.ndarray]:
         return {} if config.output_bias else {"head/bias": np.zeros(config.vocab_size, np.float32)}
 
-    def import_weight(self, config: ModelConfig, path: str, weight: np.ndarray) -> np.ndarray:
-        interleaved = np.argsort(_sines_first(config.width))
-        return _reorder_width(path, weight, interleaved)
-
     def export_weight(self, config: ModelConfig, path: str, weight: np.ndarray) -> np.ndarray:
         if _needs_pad(config) and path == "embedding/tokens":
             weight = np.pad(weight, ((0, 1), (0, 0)))
         if _needs_pad(config) and path == "head/bias":
             weight = np.pad(weight, (0, 1), constant_values=PAD_LOGIT)
-        return _reorder_width(path, weight, _sines_first(config.width))
+        return super().export_weight(config, path, weight)
 
     def tokenizer_files(self, tokenizer: Tokenizer, config: ModelConfig) -> dict[str, bytes]:
         if _needs_pad(config) and not isinstance(tokenizer, SentencePieceTokenizer):
             raise InputError(
                 "Marian cannot have start_token=-1 with a pretrained tokenizer, which has no room for <pad>"
             )
-        files = super().tokenizer_files(tokenizer, config)
-        if source_cleaning.is_used_by(tokenizer) and SOURCE_MODEL in files:
-            files[SOURCE_MODEL] = source_cleaning.add_to_sentencepiece(files[SOURCE_MODEL])
-        return files
+        return super().tokenizer_files(tokenizer, config)
 
     def convert_tokenizer(self, tokenizer: SentencePieceTokenizer, config: ModelConfig) -> ConvertedTokenizer:
         """Adds Marian's own files. AutoTokenizer still gets ours, as Marian's reads any leading >>text<< as a tag."""
@@ -162,7 +167,8 @@ class Marian(MarianLayout):
             saved = _without_pad(saved)
         has_converted_tokenizer = is_our_export and (folder / PIPELINE).exists()
         if saved.config.start_token == ZERO_VECTOR or has_converted_tokenizer:
-            conventions = Conventions(clean_sources=source_cleaning.is_used_by(saved.tokenizer))
+            imported = saved.tokenizer.conventions or Conventions()
+            conventions = Conventions(clean_sources=imported.clean_sources, target_language=imported.target_language)
             saved = dataclasses.replace(saved, tokenizer=read_sentencepiece(target_model, conventions))
         return saved
 

@@ -92,6 +92,12 @@ def choose_direction(tokenizer: Tokenizer, source: str = "", target: str = "") -
     return Direction(languages, source, target)
 
 
+def trained_direction(tokenizer: Tokenizer) -> Direction:
+    """The direction that a model was fine-tuned in here, or the empty one."""
+    trained = tokenizer.conventions
+    return choose_direction(tokenizer) if trained and trained.target_language else Direction()
+
+
 def with_own_languages(tokenizer: Tokenizer, source: str, target: str) -> Tokenizer:
     """The tokenizer of a run that trains in this direction. It carries the languages into the run and its exports."""
     direction = choose_direction(tokenizer, source, target)
