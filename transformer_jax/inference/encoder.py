@@ -83,7 +83,7 @@ def _batches(
     if not inputs:
         return
     sizes = np.array([len(framed.first) + len(framed.second) for framed in inputs])
-    length = bucket(int(max(sizes.max(), min(sizes.sum(), SHORTEST_ROW))), max_length)
+    length = bucket(max(int(sizes.max()), min(int(sizes.sum()), SHORTEST_ROW)), max_length)
     packing = pack_whole(sizes, np.zeros_like(sizes), length, 0)
     rows = np.split(packing.example, packing.row_starts[1:-1])
     batch_rows = min(max(1, BATCH_TOKENS // length), 1 << (len(rows) - 1).bit_length())
