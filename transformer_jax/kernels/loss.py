@@ -9,7 +9,6 @@ A batch's logits are often its largest array. Here they never exist all at once:
 chunk's logits, its loss and its gradients, and then drops the logits. `tasks.loss.plain_loss` is the plain reference.
 """
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -22,14 +21,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.kernels import rows
 from transformer_jax.kernels.rows import choice
+from transformer_jax.kernels.token_chunks import TokenChunks
 from transformer_jax.parallel import sharding
 
 VOCABULARY_MULTIPLE = 128  # matrix units and tensor parallelism want round sizes
-
-CPU_CHUNK_LOGITS = 2**21  # a CPU wants a chunk's logits in its cache
-ACCELERATOR_CHUNK_LOGITS = 2**28  # an accelerator wants few, large matmuls
-FEWEST_CHUNK_TOKENS = 256
-TILE_TOKENS = 128  # the rows of a matrix unit's tile
 
 PerToken = Float[Array, "shards passes tokens"]
 Logits = Float[Array, "shards passes tokens padded_vocab"]
@@ -53,14 +48,20 @@ def cross_entropy(
     rdrop: float = 0.0,
     row_kernels: bool = False,
     soft_cap: float | None = None,
+    skip_unscored: bool = False,
 ) -> Loss:
     """The loss of the logits `z = features @ table.T + bias`, or with a soft cap of `cap * tanh(z / cap)`.
 
     With two passes under different dropout, it is their mean plus R-Drop's `rdrop / 4 * (KL(p, q) + KL(q, p))`.
     With `row_kernels`, a Pallas kernel does the softmax while a gradient is taken, where it can.
+    With `skip_unscored`, tokens of weight 0 get no logits. Their `log_probs` are then 0, and the weights are constants.
     """
     placement = _kernel_placement(features, table, bias, smoothing) if row_kernels and not soft_cap else None
-    return _cross_entropy(features, table, bias, labels, weights, _Options(smoothing, rdrop, soft_cap, placement))
+    options = _Options(smoothing, rdrop, soft_cap, placement, skip_unscored)
+    if not skip_unscored:
+        return _cross_entropy(features, table, bias, labels, weights, options)
+    loss = _cross_entropy(features, table, bias, labels, lax.stop_gradient(weights), options)
+    return loss._replace(log_probs=jnp.where(weights != 0, loss.log_probs, 0))  # some shared a chunk with scored ones
 
 
 class _Options(NamedTuple):
@@ -68,6 +69,7 @@ class _Options(NamedTuple):
     rdrop: float
     soft_cap: float | None
     placement: rows.Placement | None  # where the Pallas kernel runs, or None for plain JAX
+    skip_unscored: bool
 
 
 def _kernel_placement(features: Array, table: Array, bias: Array | None, smoothing: float) -> rows.Placement | None:
@@ -152,74 +154,6 @@ def _kernel_chunk_loss(
 # All the chunks.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Chunking:
-    """How a batch's tokens are cut into the shards that devices hold, and each shard into chunks.
-
-    Each shard sums its own gradients over all of its chunks, so that they cross the network once.
-    """
-
-    batch: int
-    length: int
-    batch_shards: int
-    length_shards: int
-    chunks: int
-
-    @classmethod
-    def of(cls, batch: int, passes: int, length: int, vocab: int) -> "_Chunking":
-        batch_shards, length_shards = sharding.token_shards(batch, length)
-        shard_tokens = batch * length // (batch_shards * length_shards)
-        return cls(batch, length, batch_shards, length_shards, _chunk_count(passes * shard_tokens, vocab))
-
-    @property
-    def shards(self) -> int:
-        return self.batch_shards * self.length_shards
-
-    @property
-    def shard_tokens(self) -> int:
-        return self.batch * self.length // self.shards
-
-    @property
-    def _shard_shape(self) -> tuple[int, int]:
-        return self.batch // self.batch_shards, self.length // self.length_shards
-
-    def split(self, x: Float[Array, "batch passes length n"]) -> Float[Array, "chunks shards passes tokens n"]:
-        """Zeros fill the last chunk."""
-        passes = x.shape[1]
-        shard_rows, shard_length = self._shard_shape
-        x = x.reshape(self.batch_shards, shard_rows, passes, self.length_shards, shard_length, -1)
-        x = x.transpose(0, 3, 2, 1, 4, 5).reshape(self.shards, passes, self.shard_tokens, -1)
-        x = jnp.pad(x, ((0, 0), (0, 0), (0, -self.shard_tokens % self.chunks), (0, 0)))
-        return jnp.moveaxis(x.reshape(self.shards, passes, self.chunks, -1, x.shape[3]), 2, 0)
-
-    def join(self, x: Float[Array, "chunks shards passes tokens n"]) -> Float[Array, "batch passes length n"]:
-        """The inverse of `split`."""
-        passes = x.shape[2]
-        x = jnp.moveaxis(x, 0, 2).reshape(self.shards, passes, -1, x.shape[-1])[:, :, : self.shard_tokens]
-        x = x.reshape(self.batch_shards, self.length_shards, passes, *self._shard_shape, -1)
-        return x.transpose(0, 3, 2, 1, 4, 5).reshape(self.batch, passes, self.length, -1)
-
-    def split_tokens(self, x: Float[Array, "batch length"]) -> Float[Array, "chunks shards 1 tokens"]:
-        """`split` for one number a token, which the passes share."""
-        return self.split(x[:, None, :, None])[..., 0]
-
-    def join_tokens(self, x: Float[Array, "chunks shards passes tokens"]) -> Float[Array, "batch length"]:
-        """`join` for one number a token and pass, averaged over the passes."""
-        return self.join(x[..., None])[..., 0].mean(1)
-
-
-def _chunk_count(tokens: int, vocab: int) -> int:
-    """For one device's tokens."""
-    # A mesh of CPU devices stands in for accelerators.
-    is_cpu = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
-    chunk_logits = CPU_CHUNK_LOGITS if is_cpu else ACCELERATOR_CHUNK_LOGITS
-    count = max(2, min(tokens // FEWEST_CHUNK_TOKENS, -(-tokens * vocab // chunk_logits)))
-    if is_cpu:
-        return count
-    # Chunks that divide the tokens need no padded copy of the features, and fill a matrix unit's tiles.
-    return next((n for n in range(count, 2 * count) if tokens % (TILE_TOKENS * n) == 0), count)
-
-
 def _vocabulary_padding(vocab: int, uses_kernel: bool) -> int:
     if uses_kernel:
         return -vocab % rows.VOCABULARY_MULTIPLE
@@ -247,10 +181,13 @@ class _Gradients(NamedTuple):
 def _sweep(
     features: Array, table: Array, bias: Array | None, labels: Array, weights: Array, options: _Options
 ) -> tuple[Loss, _Gradients]:
-    """The losses and their gradients, made while each chunk's logits are at hand. XLA drops what nobody asks for."""
+    """The losses and their gradients, made while each chunk's logits are at hand.
+
+    The compiler drops what nobody asks for, such as the gradient of a frozen table.
+    """
     batch, passes, length, width = features.shape
     vocab = len(table)
-    chunking = _Chunking.of(batch, passes, length, vocab)
+    chunks = TokenChunks.of(batch, passes, length, vocab, is_scored=weights != 0 if options.skip_unscored else None)
     padding = _vocabulary_padding(vocab, uses_kernel=options.placement is not None)
     is_token = jnp.arange(vocab + padding) < vocab if padding else None
     padded_table = sharding.constrain(jnp.pad(table.astype(features.dtype), ((0, padding), (0, 0))), sharding.TABLE)
@@ -275,25 +212,25 @@ def _sweep(
         d_x = jnp.einsum("sptv,vd->sptd", d_logits, padded_table)
         return sums, (d_x, chunk.objective, chunk.log_loss)
 
-    zero = jnp.zeros(chunking.shards)
+    zero = jnp.zeros(chunks.shards)
     zeros = _Sums(
         objective=zero,
         log_loss=zero,
-        d_table=jnp.zeros((chunking.shards, width, vocab + padding)),
-        d_bias=jnp.zeros((chunking.shards, vocab + padding)),
+        d_table=jnp.zeros((chunks.shards, width, vocab + padding)),
+        d_bias=jnp.zeros((chunks.shards, vocab + padding)),
     )
     pass_weights = weights / passes
-    inputs = chunking.split(features), chunking.split_tokens(labels), chunking.split_tokens(pass_weights)
-    shard_sums, (d_features, objectives, log_losses) = lax.scan(add_chunk, zeros, inputs)
+    inputs = chunks.split(features), chunks.split_tokens(labels), chunks.split_tokens(pass_weights)
+    shard_sums, (d_features, objectives, log_losses) = chunks.scan(add_chunk, zeros, inputs)
     sums = jax.tree.map(lambda x: x.sum(0), shard_sums)
 
     gradients = _Gradients(
         bias=None if bias is None else sums.d_bias[:vocab].astype(bias.dtype),
-        weights=chunking.join_tokens(objectives).astype(weights.dtype),
-        features=chunking.join(d_features),
+        weights=chunks.join_tokens(objectives).astype(weights.dtype),
+        features=chunks.join(d_features),
         table=sums.d_table.T[:vocab].astype(table.dtype),
     )
-    return Loss(sums.objective, sums.log_loss, -chunking.join_tokens(log_losses)), gradients
+    return Loss(sums.objective, sums.log_loss, -chunks.join_tokens(log_losses)), gradients
 
 
 # Differentiation.

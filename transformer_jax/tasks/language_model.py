@@ -8,6 +8,7 @@ weight    1     1   1   1            0     0   1  1
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from transformer_jax.data import packing
 from transformer_jax.data.batches import Batch
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS
-from transformer_jax.data.packed import PackedRows
+from transformer_jax.data.packed import PackedCorpus, PackedRows
 from transformer_jax.data.store import TokenStore
 from transformer_jax.tasks.likelihood import Likelihood
 from transformer_jax.tasks.samples import document_lines, tokenizer_sample
@@ -23,6 +24,8 @@ from transformer_jax.tasks.task import Prompt, Task
 from transformer_jax.tasks.texts import Where, encode_within
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
+
+MOSTLY_SCORED = 0.9  # from this share of the tokens on, skipping the others saves too little to pay for sorting them
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +72,11 @@ class LanguageModel(Task):
         """Whether the model was pretrained with a start token at the head of every row, even within a document."""
         conventions = self.tokenizer.conventions
         return bool(conventions and conventions.start_every_window and self.tokenizer.documents_need_start)
+
+    def for_data(self, data: PackedCorpus) -> Self:
+        """Prompts and a user's turns need no logits."""
+        scored_share = data.store.scored_tokens / int(data.packing.size.sum())
+        return dataclasses.replace(self, skip_unscored=scored_share < MOSTLY_SCORED)
 
     def validation_metrics(self, likelihood: Likelihood) -> dict[str, float]:
         return super().validation_metrics(likelihood) | {"bits_per_byte": likelihood.bits_per_byte}

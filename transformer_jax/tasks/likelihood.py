@@ -46,7 +46,7 @@ def likelihood(
     task: "Task", module: nn.Module, params: PyTree, data: PackedCorpus, rows: int, mesh: Mesh
 ) -> Likelihood:
     """Scores `data` in batches of `rows` rows. Every token counts once, and a masked model's are the same each time."""
-    task = task.for_evaluation()
+    task = task.for_evaluation().for_data(data)
     batches = OrderedBatches(data, rows)
     log_loss = tokens = 0.0
     for step, batch in zip(batches.steps, device_batches(batches, batches.steps, mesh), strict=True):

@@ -25,6 +25,7 @@ def batch_loss(
     smoothing: float,
     rdrop: float,
     row_kernels: bool,
+    skip_unscored: bool = False,
 ) -> Loss:
     """A module with an output layer gets the fused loss, and any other the plain one. They give the same numbers."""
     rows, length = batch.labels.shape
@@ -53,6 +54,7 @@ def batch_loss(
             rdrop,
             row_kernels,
             logits.soft_cap,
+            skip_unscored,
         )
     else:
         loss = plain_loss(by_pass(logits), batch.labels, batch.weights, smoothing, rdrop)

@@ -63,6 +63,7 @@ class Task(abc.ABC):
     label_smoothing: float = 0.0
     rdrop: float = 0.0
     row_kernels: bool = False  # whether the loss may use a Pallas kernel
+    skip_unscored: bool = False  # whether the loss makes no logits for tokens of weight 0. `for_data` decides
 
     # Before there is a tokenizer.
 
@@ -227,6 +228,10 @@ class Task(abc.ABC):
 
     # On the devices.
 
+    def for_data(self, data: PackedCorpus) -> Self:
+        """The task, set to compute the same loss in the way that is fastest on these rows."""
+        return self
+
     def augment(self, batch: Batch, seeds: Seeds) -> Batch:
         """The batch with the task's own noise, drawn from each row's seed. Most tasks have none."""
         return batch
@@ -242,6 +247,7 @@ class Task(abc.ABC):
             smoothing=self.label_smoothing,
             rdrop=self.rdrop,
             row_kernels=self.row_kernels,
+            skip_unscored=self.skip_unscored,
         )
 
     # Evaluation.
