@@ -55,7 +55,7 @@ def write_tokens(
     paired = False
     examples = empty = too_long = text_bytes = tokens = 0
     with progress_bar("Tokenising", None) as update:
-        for block in _blocks(corpus.read()):
+        for block in example_blocks(corpus.read()):
             paired = len(block[0].texts) > 1
             parts: list[list[int]] = []
             for example, encoded in zip(block, encode(block, tallies), strict=True):
@@ -78,7 +78,7 @@ def write_tokens(
             update(examples, "examples")
 
     side_names = [f"{role}s" for role in pair_roles] if paired and pair_roles else ["text"]
-    report = _report_unknown(corpus, tallies, side_names)
+    report = report_unknown(corpus.name, tallies, side_names)
     if not examples:
         raise InputError(f"{corpus.name} holds no text")
     if keep_all and text_bytes <= 0:
@@ -93,7 +93,8 @@ def write_tokens(
     return StoreIndex(np.concatenate(lengths), summary, np.array(gaps, np.int64).reshape(-1, 2))
 
 
-def _blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
+def example_blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    """The examples in order, as many at a time as are tokenised together."""
     block: list[Example] = []
     characters = 0
     for example in examples:
@@ -110,12 +111,12 @@ def _blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
         yield block
 
 
-def _report_unknown(corpus: Corpus, tallies: Sequence[unknown.Tally], side_names: Sequence[str]) -> str:
+def report_unknown(name: str, tallies: Sequence[unknown.Tally], side_names: Sequence[str]) -> str:
     """Names the unknown characters, and refuses a side that has so many that its loss would mean nothing."""
     reports = []
     for side, tally in zip(side_names, tallies, strict=False):
         if tally.counts:
             reports.append(tally.describe(f" of the {side}"))
         if tally.share > unknown.MOST_UNKNOWN:
-            raise InputError(f"{corpus.name}: {reports[-1]}. Choose a model whose tokenizer covers this text")
+            raise InputError(f"{name}: {reports[-1]}. Choose a model whose tokenizer covers this text")
     return "; ".join(reports)
