@@ -10,12 +10,16 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.kernels.cpu_matmul import cpu_matmul
 from transformer_jax.parallel.sharding import compiler_sharded, mesh_of
+from transformer_jax.weights.low_rank import LowRank
+
+Weight = Float[Array, "n m"] | LowRank
 
 
-def matmul(
-    x: Float[Array, "... n"], weight: Float[Array, "n m"], result_dtype: DTypeLike | None = None
-) -> Float[Array, "... m"]:
+def matmul(x: Float[Array, "... n"], weight: Weight, result_dtype: DTypeLike | None = None) -> Float[Array, "... m"]:
     """x @ weight, with the weight in x's precision. The result is in that too, unless `result_dtype` is given."""
+    if isinstance(weight, LowRank):
+        update = matmul(weight.scale * matmul(x, weight.a), weight.b, result_dtype)
+        return matmul(x, weight.base, result_dtype) + update
     matrix = jnp.asarray(weight, x.dtype)
     dtype = x.dtype if result_dtype is None else result_dtype
     if mesh_of(x, matrix).explicit_axes:

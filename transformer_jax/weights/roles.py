@@ -68,6 +68,14 @@ def roles(params: PyTree) -> PyTree[Role]:
 
 def _role(path: tuple[Any, ...], array: Any) -> Role:
     name = "/" + jax.tree_util.keystr(path, simple=True, separator="/")
-    role = next((role for ending, role in ROLES.items() if re.search(f"/({ending})$", name)), Role(Use.OTHER))
+    role = _named_role(name)
     is_layer_matrix = role.use is Use.MATRIX and "/layers/" in name and array.ndim == 3
     return dataclasses.replace(role, is_layer_matrix=is_layer_matrix)
+
+
+def _named_role(name: str) -> Role:
+    module, _, leaf = name.rpartition("/")
+    if leaf in ("lora_a", "lora_b"):  # each of LoRA's factors has one axis of its matrix, and the rank
+        rows, columns = _named_role(f"{module}/kernel").axes
+        return Role(Use.MATRIX, (rows, None) if leaf == "lora_a" else (None, columns))
+    return next((role for ending, role in ROLES.items() if re.search(f"/({ending})$", name)), Role(Use.OTHER))
