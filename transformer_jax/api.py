@@ -64,8 +64,9 @@ def load(
     mesh: Mapping[str, int] | None = None,
     tune: bool = True,
     module: ModuleFactory | None = None,
+    base: str | os.PathLike | None = None,
 ) -> Model:
-    """Opens a run folder, RUN@STEP, an exported folder, a Hugging Face folder or `hf:NAME`.
+    """Opens a run folder, RUN@STEP, an exported folder, a Hugging Face or PEFT folder, or `hf:NAME`.
 
     Args:
         name: The model.
@@ -74,11 +75,13 @@ def load(
         tune: Whether an accelerator's kernels are checked and timed at each new shape of input.
         module: A function from the `ModelConfig` to a Linen module that the weights fit. A model that was trained with
             its own module needs it.
+        base: Where the base of a LoRA run or a PEFT adapter is, if it has moved.
     """
     devices = None if mesh is None else _mesh_from(mesh)
     factory = checked_factory(module)
+    base = None if base is None else checked_path(base, "the base")
     with _root_logger_left_alone():
-        saved = load_model(checked_path(name, "the model"), module=factory)
+        saved = load_model(checked_path(name, "the model"), module=factory, base=base)
     try:
         config = dataclasses.replace(saved.config, dtype=dtype)  # type: ignore[arg-type]
     except ValueError as error:

@@ -56,6 +56,8 @@ YARN = {
     "model.rope_original_length": 32,
 }
 CLASSIFIER = {"model.head": "classifier", "model.labels": "no,yes"}
+FINE_TUNED = {"config": "finetune", "train.init_from": BASE}
+LORA = FINE_TUNED | {"train.lora_rank": 2}
 ON_A_GPU = {"model.width": 128, "model.dtype": "bfloat16", "model.attention": "xla", "kernels.tune": False}
 
 CASES = {
@@ -138,6 +140,9 @@ CASES = {
     "train.accumulate": Case(2, {"mesh.tensor": 2}),
     "train.seed": Case(5),
     "train.init_from": Case(BASE, {"config": "finetune"}, kinds=(TRANSLATOR,)),
+    "train.lora_rank": Case(2, FINE_TUNED, kinds=(TRANSLATOR,)),
+    "train.lora_alpha": Case(1, LORA, kinds=(TRANSLATOR,)),
+    "train.lora_targets": Case("query", LORA, kinds=(TRANSLATOR,)),
     "train.label_smoothing": Case(0.3),
     "train.rdrop": Case(1),
     "train.mask_rate": Case(0.5, kinds=(ENCODER,)),
@@ -267,7 +272,7 @@ def before_and_after(name, kind, key):
         before = {k: v for k, v in before.items() if not k.startswith(("optimizer.", "train."))}
     if name == "plan":
         before.pop("kernels.tune", None)
-    if key == "train.init_from":
+    if key == "train.init_from" or "train.init_from" in before:
         del before["model.kind"]
     values = {
         "model.kind": DECODER if kind != DECODER else TRANSLATOR,

@@ -316,14 +316,14 @@ def hub(monkeypatch, tmp_path):
         cache = tmp_path / "cache"
         cache.mkdir()
 
-        def snapshot(name, allow_patterns):
+        def snapshot(name, revision, allow_patterns):
             for path in (path for pattern in allow_patterns for path in source.glob(pattern)):
                 shutil.copy(path, cache)
             return str(cache)
 
         monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
         monkeypatch.setattr(
-            huggingface_hub, "hf_hub_download", lambda _, filename: shutil.copy(source / filename, cache)
+            huggingface_hub, "hf_hub_download", lambda _, filename, revision: shutil.copy(source / filename, cache)
         )
         return cache
 

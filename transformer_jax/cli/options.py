@@ -54,6 +54,7 @@ def mesh_sizes(value: str) -> dict[str, int]:
 def add_model(parser: argparse.ArgumentParser, computes: bool = True) -> None:
     """Adds MODEL, and for a command that `computes` with it, the options of `load_model`."""
     parser.add_argument("model", metavar="MODEL", help="a run folder, an exported or Hugging Face folder, or hf:NAME")
+    parser.add_argument("--base", metavar="MODEL", help="the base of a LoRA run or PEFT adapter, if that has moved")
     if computes:
         choices = "auto", "float32", "bfloat16"
         parser.add_argument("--dtype", choices=choices, default="auto", help="of matrix products (auto: by the device)")
@@ -68,7 +69,7 @@ def add_model(parser: argparse.ArgumentParser, computes: bool = True) -> None:
 def load_model(args: argparse.Namespace) -> "Model":
     from transformer_jax.api import load
 
-    return load(args.model, args.dtype, args.mesh, args.tune)
+    return load(args.model, args.dtype, args.mesh, args.tune, base=args.base)
 
 
 def add_beam_search(parser: argparse.ArgumentParser) -> None:

@@ -24,6 +24,8 @@ ConfigSource: TypeAlias = "str | os.PathLike | ConfigDict | Mapping[str, Any]"
 _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel or checkout
 
+LORA_LEARNING_RATE = 5e-4  # in place of a recipe's, which is for training every weight
+
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -77,6 +79,8 @@ def read_draft(source: ConfigSource, overrides: Values | None = None) -> ConfigD
     shape_keys = [key for key in from_command if key in SHAPE]
     if shape_keys and draft.values["train.init_from"]:
         raise InputError(f"{shape_keys[0]} cannot be set: the model's shape comes from train.init_from")
+    if draft.values["train.lora_rank"]:
+        draft = draft.inheriting({"optimizer.learning_rate": LORA_LEARNING_RATE})
     if "data.train" in from_file and not _is_tfds(from_file["data.train"]):
         draft = draft.inheriting({"data.val": ""})  # the recipe's would pick the best checkpoint for another task
     if "data.train" in from_command:

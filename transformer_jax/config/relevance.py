@@ -177,6 +177,12 @@ RULES = (
         checks_files=False,
     ),
     Rule(
+        keys=("train.lora_alpha", "train.lora_targets"),
+        condition=lambda config: config.train.lora_rank is not None,
+        depends_on=("train.lora_rank",),
+        reason="it needs train.lora_rank",
+    ),
+    Rule(
         keys=("train.rdrop",),
         condition=lambda config: config.model.dropout > 0 or config.model.attention_dropout > 0,
         depends_on=("model.dropout", "model.attention_dropout", "train.init_from"),

@@ -83,6 +83,9 @@ class TrainConfig(Settings):
     accumulate: Count = 1  # microbatches that an update is split into
     seed: Seed = 0
     init_from: str = ""
+    lora_rank: Count | None = None  # freezes the model of `init_from`, and trains updates of this rank to its matrices
+    lora_alpha: Positive | None = None  # an update counts alpha / rank times; default: twice the rank
+    lora_targets: str = ""  # parts of those matrices' paths, such as "query,value"; default: all those of the layers
     label_smoothing: Rate = 0.1
     rdrop: NonNegative = 0.0
     mask_rate: Share = 0.15
@@ -164,4 +167,5 @@ LIMITS = {
     **dict.fromkeys(("model.width", "model.ff_width", "model.token_types", "model.relative_max_distance"), 2**20),
     **dict.fromkeys(("model.vocab_size", "model.max_length"), 2**24),
     "train.batch_tokens": 2**27,
+    "train.lora_rank": 2**12,
 }

@@ -27,7 +27,8 @@ def unstack(layers: PyTree) -> tuple[PyTree, ...]:
     """One tree per layer. A `Stack` takes its parameters in this form too, which spares a decoding loop the slicing."""
     if isinstance(layers, tuple):
         return layers
-    leaves, structure = jax.tree.flatten(layers)
+    # A single weight may be a tuple of its layers too, as a frozen one is.
+    leaves, structure = jax.tree.flatten(layers, is_leaf=lambda node: isinstance(node, tuple))
     by_leaf = [jnp.unstack(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
     return tuple(jax.tree.unflatten(structure, layer) for layer in zip(*by_leaf, strict=True))
 

@@ -13,17 +13,22 @@ from jaxtyping import PyTree
 from transformer_jax import files
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModuleFactory, build
-from transformer_jax.storage import modules, native
+from transformer_jax.storage import adapters, modules, native
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder, averaged_steps
-from transformer_jax.storage.saved import SavedModel
+from transformer_jax.storage.saved import Adapter, BaseRecord, SavedModel
 
 log = logging.getLogger(__name__)
 
+HUGGINGFACE_CONFIGS = ("config.json", "adapter_config.json")
+MOVED_BASE_ADVICE = "Say where it is with --base MODEL, or with base= in Python."
 
-def load_model(name: str | os.PathLike, average: int | None = None, module: ModuleFactory = build) -> SavedModel:
+
+def load_model(
+    name: str | os.PathLike, average: int | None = None, module: ModuleFactory = build, base: str | None = None
+) -> SavedModel:
     """`read_model`, for a model that is to be run: it also checks that `module` is one for these weights."""
-    saved = read_model(name, average)
+    saved = read_model(name, average, base)
     if module is build:
         if saved.module_name:
             raise InputError(
@@ -47,17 +52,23 @@ def load_model(name: str | os.PathLike, average: int | None = None, module: Modu
     return dataclasses.replace(saved, params=jax.tree.map(lambda x: np.asarray(x, np.float32), saved.params))
 
 
-def read_model(name: str | os.PathLike, average: int | None = None) -> SavedModel:
+def read_model(
+    name: str | os.PathLike, average: int | None = None, base: str | None = None, needed_by: tuple[str, ...] = ()
+) -> SavedModel:
     """A run gives its finished model, or until then its last checkpoint; RUN@STEP gives the checkpoint of that step.
 
     `average` takes the mean of that many checkpoints, up to the last or to STEP. The weights are known to be finite,
     and to have the shapes that their folder describes.
+
+    A LoRA run or a PEFT adapter is merged into its base, which `base` points at if it has moved. `needed_by` are the
+    places of the adapters that wait for this model as their base.
     """
     name = os.fspath(name)
     folder_name, step = split_step(name)
     folder = files.absolute(folder_name)
     description = native.read_description(folder) if (folder / native.DESCRIPTION).exists() else None
-    if description is None and not name.startswith("hf:") and not (folder / "config.json").exists():
+    is_huggingface = name.startswith("hf:") or any((folder / file).exists() for file in HUGGINGFACE_CONFIGS)
+    if description is None and not is_huggingface:
         problem = f"has no {native.DESCRIPTION} or config.json" if folder.is_dir() else "is not a folder that exists"
         raise InputError(
             f"{folder_name} {problem}: give a run folder, RUN@STEP, an exported or Hugging Face folder, or hf:NAME"
@@ -67,7 +78,7 @@ def read_model(name: str | os.PathLike, average: int | None = None) -> SavedMode
         raise InputError(f"{folder_name} is not a run folder, so it has no checkpoints to choose from or average")
 
     if description is None:
-        saved = _load_huggingface(name)
+        saved = _load_huggingface(name, base, needed_by)
     else:
         if is_run:
             params = _run_params(RunFolder(folder_name), description, step, average)
@@ -76,6 +87,11 @@ def read_model(name: str | os.PathLike, average: int | None = None) -> SavedMode
         tokenizer = native.read_tokenizer(folder, description)
         module_name = description.module.name if description.module else None
         saved = SavedModel(description.model, params, tokenizer, description.decode, description.columns, module_name)
+        saved = dataclasses.replace(saved, place=str(folder) if step is None else f"{folder}@{step}")
+        if description.lora:
+            saved = _on_its_base(saved, description, base, needed_by)
+    if base and not saved.adapter:
+        raise InputError(f"{name} is neither a LoRA run nor a PEFT adapter, so it takes no base")
     check_finite(saved.params, name)
     return saved
 
@@ -88,13 +104,50 @@ def split_step(name: str) -> tuple[str, int | None]:
     return name, None
 
 
-def _load_huggingface(name: str) -> SavedModel:
+def read_base(
+    record: BaseRecord, moved_to: str | None, needed_by: tuple[str, ...], advice: str = MOVED_BASE_ADVICE
+) -> tuple[SavedModel, BaseRecord]:
+    """The base of the last adapter in `needed_by`, and its record as of now. A missing or different one is refused."""
+    adapter = needed_by[-1]
+    name = moved_to or adapters.where_to_look(record)
+    if not name:
+        raise InputError(f"{adapter} does not name its base. {advice}")
+    try:
+        if adapter in needed_by[:-1]:
+            raise InputError("it is its own base")
+        base = read_model(name, needed_by=needed_by)
+        found = adapters.record_base(name, base)
+        adapters.check_same_base(record, found)
+    except InputError as error:
+        raise InputError(f"{adapter} needs its base, {record.place}, but: {str(error).rstrip('.')}. {advice}") from None
+    return base, dataclasses.replace(found, name=record.name or name)
+
+
+def _on_its_base(
+    run: SavedModel, description: Description, moved_to: str | None, needed_by: tuple[str, ...]
+) -> SavedModel:
+    """The model of a LoRA run, whose own `params` are only its adapter."""
+    assert description.lora
+    base, record = read_base(description.lora.base, moved_to, (*needed_by, run.place))
+    adapter = Adapter(run.params, description.lora.scale, record)
+    with native.reading(files.absolute(split_step(run.place)[0])):  # factors of the wrong shape
+        params = adapters.merged_params(base.params, adapter, native.model_shapes(description))
+    return dataclasses.replace(run, params=params, adapter=adapter)
+
+
+def _load_huggingface(name: str, moved_to: str | None, needed_by: tuple[str, ...]) -> SavedModel:
     _require_local(name)
     from transformer_jax.storage import huggingface
 
-    if name.startswith("hf:"):
-        return huggingface.load(huggingface.download(name.removeprefix("hf:")))
-    return huggingface.load(Path(files.absolute(name)))
+    is_download = name.startswith("hf:")
+    folder = huggingface.download(name.removeprefix("hf:")) if is_download else Path(files.absolute(name))
+    place = f"{name.partition('@')[0]}@{folder.name}" if is_download else str(folder)
+    if huggingface.is_adapter(folder):
+        adapter = huggingface.PeftFolder(folder)
+        saved = adapter.on_base(*read_base(adapter.base_record(is_download), moved_to, (*needed_by, place)))
+    else:
+        saved = huggingface.load(folder)
+    return dataclasses.replace(saved, place=place)
 
 
 def _run_params(run: RunFolder, description: Description, step: int | None, average: int | None) -> PyTree:
@@ -151,7 +204,9 @@ def check_finite(params: PyTree, name: str) -> None:
 
 
 def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = "native") -> None:
-    """Writes a model to a new or empty folder, in the "native" or the "huggingface" form. A failure leaves nothing."""
+    """Writes a model to a new or empty folder, as "native", "huggingface" or "peft". A failure leaves nothing."""
+    if form == "peft" and not saved.adapter:
+        raise InputError("--format peft writes an adapter, so it needs a run that was trained with train.lora_rank")
     folder = files.absolute(destination)
     if form != "native":
         _require_local(destination)
@@ -170,7 +225,8 @@ def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = 
         else:
             from transformer_jax.storage import huggingface
 
-            huggingface.save(saved, Path(folder))
+            save = huggingface.save_adapter if form == "peft" else huggingface.save
+            save(saved, Path(folder))
     except BaseException:
         for path in folder.iterdir():
             path.unlink()

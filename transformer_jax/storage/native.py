@@ -18,8 +18,8 @@ from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.errors import InputError, first_line, is_out_of_memory
 from transformer_jax.layers.layer_config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig, build
-from transformer_jax.storage.modules import ModuleRecord, first_mismatch, param_shapes, shapes_of
-from transformer_jax.storage.saved import FLOAT_TYPES, SavedModel
+from transformer_jax.storage.modules import ModuleRecord, Shapes, first_mismatch, param_shapes, shapes_of
+from transformer_jax.storage.saved import FLOAT_TYPES, BaseRecord, SavedModel
 from transformer_jax.storage.upgrade import FORMAT, upgrade
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.loading import load_tokenizer
@@ -56,6 +56,15 @@ class PartsRecord:
 
 
 @dataclasses.dataclass(frozen=True)
+class LoraRecord:
+    """What makes a model of a LoRA run's weights, which are only those that it trains."""
+
+    base: BaseRecord
+    scale: float  # alpha / rank
+    trained: list[str]  # the paths of those weights
+
+
+@dataclasses.dataclass(frozen=True)
 class RunRecord:
     """What a run folder was trained from."""
 
@@ -68,6 +77,7 @@ class RunRecord:
     legacy: bool = False  # begun in format 1 or 2, and so its corpora are read as they were then
     finish: Finish | None = None
     parts: PartsRecord = dataclasses.field(default_factory=PartsRecord)
+    lora: LoraRecord | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -85,6 +95,10 @@ class Description:
     tokenizer: dict[str, str]  # the SHA-256 of each of its files; exports of formats 1 and 2 have none
     module: ModuleRecord | None = None  # a user's own; none stands for ours
     run: RunRecord | None = None  # an export has none
+
+    @property
+    def lora(self) -> LoraRecord | None:
+        return self.run.lora if self.run else None
 
 
 @contextlib.contextmanager
@@ -124,11 +138,14 @@ def read_description(folder: epath.Path) -> Description:
         )
 
 
-def _run_record(finish: dict[str, Any] | None, parts: dict[str, Any], **others: Any) -> RunRecord:
+def _run_record(
+    finish: dict[str, Any] | None, parts: dict[str, Any], lora: dict[str, Any] | None, **others: Any
+) -> RunRecord:
     optimizer = OptimizerRecord(**parts["optimizer"]) if parts["optimizer"] else None
     return RunRecord(
         finish=Finish(**finish) if finish else None,
         parts=PartsRecord(parts["loss"], optimizer, parts["frozen"]),
+        lora=LoraRecord(BaseRecord(**lora["base"]), lora["scale"], lora["trained"]) if lora else None,
         **others,
     )
 
@@ -183,9 +200,19 @@ def read_weights(folder: epath.Path, description: Description) -> PyTree:
 
 def check_described(params: PyTree, description: Description, origin: epath.Path) -> None:
     """Refuses the weights from a file if they are not those of its folder's model."""
-    described = description.module.shapes if description.module else shapes_of(param_shapes(build, description.model))
-    if mismatch := first_mismatch(shapes_of(params), described):
+    if description.lora:  # only the paths, as a mean of checkpoints has a higher rank
+        mismatch = first_mismatch(
+            {path: [] for path in shapes_of(params)}, {path: [] for path in description.lora.trained}
+        )
+    else:
+        mismatch = first_mismatch(shapes_of(params), model_shapes(description))
+    if mismatch:
         raise InputError(f"{origin} is damaged (its arrays are not those that {DESCRIPTION} describes: {mismatch})")
+
+
+def model_shapes(description: Description) -> Shapes:
+    """The shape of each of the whole model's parameters."""
+    return description.module.shapes if description.module else shapes_of(param_shapes(build, description.model))
 
 
 def save(saved: SavedModel, folder: epath.Path) -> None:

@@ -16,6 +16,7 @@ from transformer_jax.storage import native
 from transformer_jax.storage.native import Description, Finish, reading
 from transformer_jax.storage.validations import Validations
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.weights import lora
 
 
 def averaged_steps(last: int, count: int, every: int) -> list[int]:
@@ -89,6 +90,8 @@ class RunFolder:
     def average_params(self, steps: list[int]) -> PyTree:
         from transformer_jax.storage import checkpoints
 
+        if native.read_description(self.path).lora:
+            return lora.mean([checkpoints.average_params(self.checkpoints, [step]) for step in steps])
         return checkpoints.average_params(self.checkpoints, steps)
 
     def has_trained(self) -> bool:

@@ -14,6 +14,24 @@ FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": 
 
 
 @dataclasses.dataclass(frozen=True)
+class BaseRecord:
+    """The model that an adapter changes, and cannot do without."""
+
+    name: str  # as the user gave it
+    place: str  # `SavedModel.place`
+    digest: str  # of its weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """All that LoRA has trained."""
+
+    params: PyTree  # the factors, and any weights that were trained whole
+    scale: float  # on the product of the factors: alpha / rank
+    base: BaseRecord
+
+
+@dataclasses.dataclass(frozen=True)
 class SavedModel:
     """A model's settings, weights and tokenizer, on the host."""
 
@@ -23,3 +41,5 @@ class SavedModel:
     decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)
     columns: str = ""  # the `data.columns` that it was trained on
     module_name: str | None = None  # of the user's own module, if it was trained with one; for messages only
+    place: str = ""  # a name that loads it again from any directory: an absolute path, or hf:NAME@COMMIT
+    adapter: Adapter | None = None  # if it is stored as one. `params` has it merged in

@@ -58,10 +58,11 @@ def _from_format_2(record: Record) -> None:
 
 
 def _fill_optional_keys(record: Record) -> None:
-    """A folder that says nothing of a user's own parts has none. A run without layouts gets them when it resumes."""
+    """A folder that says nothing of LoRA or own parts has none. A run without layouts gets them when it resumes."""
     record.setdefault("module", None)
     if record["run"]:
         record["run"].setdefault("layouts", {})
+        record["run"].setdefault("lora", None)
         record["run"].setdefault("parts", {"loss": None, "optimizer": None, "frozen": []})
 
 

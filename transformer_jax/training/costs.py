@@ -21,6 +21,7 @@ SegmentIds = Int[np.ndarray, "rows length"]
 
 FLOPS_PER_MULTIPLY_ADD = 2
 PASSES_PER_STEP = 3  # the backward pass costs twice as much as the forward one
+LORA_PASSES_PER_STEP = 2  # frozen matrices get no gradient, and the factors' own work is small
 
 
 def utilisation(flops_per_second: float) -> float | None:
@@ -48,7 +49,8 @@ def step_flops(config: Config, batch: Batch) -> float:
     """The FLOPs of one training step on this batch."""
     source, target = map(np.asarray, task_class(config.model).segment_ids(batch))
     copies = 2 if config.train.rdrop else 1
-    return PASSES_PER_STEP * copies * _forward_flops(config.model, source, target)
+    passes = LORA_PASSES_PER_STEP if config.train.lora_rank else PASSES_PER_STEP
+    return passes * copies * _forward_flops(config.model, source, target)
 
 
 def decoding_flops(model: ModelConfig, given: int, made: Sequence[int], beams: int) -> float:

@@ -56,7 +56,7 @@ def _complete(job: Job, run: RunFolder, callbacks: UserCallbacks) -> None:
     finish = status.finish
     if finish and status.is_finished(job):
         if status.needs_new_scores():
-            _run_loop(job, run, status, trainer, _restore(trainer, run, status.step), callbacks)
+            _run_loop(job, run, status, trainer, _restore(job, trainer, run, status.step), callbacks)
         hosts.on_leader(lambda: finishing.revise_finished(job, run, finish))
         return
     if finish and not status.saved:
@@ -64,7 +64,7 @@ def _complete(job: Job, run: RunFolder, callbacks: UserCallbacks) -> None:
 
     state = None
     if status.saved:
-        state = _restore_last_intact(trainer, run, status.saved)
+        state = _restore_last_intact(job, trainer, run, status.saved)
         status = _agreed_status(job, run)
     last_step = status.step if status.has_ended(job) else job.steps
     finishing.check_average(job, run, status.step, last_step)
@@ -96,28 +96,30 @@ def _run_loop(
     train_step = compile_tuned(trainer, job, run)
     hosts.on_leader(lambda: run.update(job.description))
     if state is None:
-        state = trainer.initial_state(job.initial_params)
+        state = job.lora_base.initial_state(trainer) if job.lora_base else trainer.initial_state(job.initial_params)
     TrainingLoop(job, run, status, callbacks).run(train_step, state)
 
 
-def _restore(trainer: Trainer, run: RunFolder, step: int) -> TrainState:
+def _restore(job: Job, trainer: Trainer, run: RunFolder, step: int) -> TrainState:
     """The state in a checkpoint. If any host cannot read its part, all raise InputError."""
     abstract = trainer.abstract_state
     fit.check_state_fits(abstract)
 
     def read() -> TrainState:
-        params = checkpoints.restore(run.checkpoints, step, "params", like=abstract.params)
+        params = checkpoints.restore(run.checkpoints, step, "params", like=job.stored_params(abstract))
         optimizer = checkpoints.restore(run.checkpoints, step, "optimizer", like=abstract.optimizer)
+        if job.lora_base:
+            return TrainState(params, job.lora_base.frozen(trainer), optimizer)
         return TrainState(*split(params, trainer.is_trainable), optimizer)
 
     return hosts.on_all(read)
 
 
-def _restore_last_intact(trainer: Trainer, run: RunFolder, saved: list[int]) -> TrainState:
+def _restore_last_intact(job: Job, trainer: Trainer, run: RunFolder, saved: list[int]) -> TrainState:
     """The state in the last checkpoint that is not damaged. The later ones are set aside."""
     for step in reversed(saved):
         try:
-            state = _restore(trainer, run, step)
+            state = _restore(job, trainer, run, step)
         except InputError:
             if hosts.ask_leader(functools.partial(checkpoints.opens, run.checkpoints, step)):
                 raise  # the files are sound, so the fault lies elsewhere

@@ -49,13 +49,15 @@ def finish_run(job: Job, run: RunFolder, last_step: int) -> None:
 
 def revise_finished(job: Job, run: RunFolder, finish: Finish) -> None:
     """Applies what can change with no step left to take: `decode` settings, `train.average` and a new best."""
-    has_new_decode = job.description.decode != native.read_description(run.path).decode
+    stored = native.read_description(run.path)
+    has_new_decode = job.description.decode != stored.decode
+    has_moved_base = job.description.lora != stored.lora
     has_new_model = _needs_another_model(job, run, finish)
     if has_new_model:
         finish_run(job, run, finish.step)
     if has_new_decode:
         log.info(f"{run.name} now has the new decode settings.")
-    if has_new_model or has_new_decode:
+    if has_new_model or has_new_decode or has_moved_base:
         run.update(job.description)
     stopped_early = finish.step < job.steps and job.config.train.patience
     limit = "train.patience" if stopped_early else "train.steps"

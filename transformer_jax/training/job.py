@@ -16,9 +16,11 @@ from transformer_jax.field_types import MAX_INT
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.tasks import Task
+from transformer_jax.training.lora import FrozenBase, LoraSetup
 from transformer_jax.training.opening import begin_run, resume_run
 from transformer_jax.training.part_checks import refuse_replaced_settings
 from transformer_jax.training.parts import Parts, training_task
+from transformer_jax.training.step import TrainState, merge
 from transformer_jax.training.validation import Validator
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class Job:
     validator: Validator | None
     steps: int
     initial_params: PyTree | None  # those of `train.init_from`
+    lora_base: FrozenBase | None  # which holds them instead, under LoRA
 
     @property
     def rows(self) -> int:
@@ -53,10 +56,18 @@ class Job:
 
     @property
     def has_standard_step(self) -> bool:
-        """Whether the config alone says what a step computes: our model and loss, with every parameter trained."""
+        """Whether the config alone says what a step computes: our model and loss, and no `trainable=`."""
         assert self.description.run
         parts = self.description.run.parts
         return self.description.module is None and parts.loss is None and not parts.frozen
+
+    def stored_params(self, state: TrainState) -> PyTree:
+        """The parameters that a checkpoint holds: all but LoRA's base."""
+        return state.trainable if self.lora_base else state.params
+
+    def module_params(self, stored: PyTree, state: TrainState) -> PyTree:
+        """The parameters that the module takes, for the `stored_params` of this state or an earlier one."""
+        return self.lora_base.setup.for_module(merge(stored, state.frozen)) if self.lora_base else stored
 
     def validates_at(self, step: int) -> bool:
         if self.validator is None:
@@ -88,6 +99,7 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool = 
     if steps > MAX_INT:
         raise InputError(f"train.epochs={config.train.epochs:g} makes more than the limit of {MAX_INT:,} steps")
     _describe(task, data, config.max_length)
+    lora_base = FrozenBase(LoraSetup(config, parts.module), opened.initial_params) if config.train.lora_rank else None
     return Job(
         config=config,
         chosen=draft.chosen,
@@ -100,7 +112,8 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool = 
         batches=ShuffledBatches(data, rows, config.train.seed),
         validator=validator,
         steps=steps,
-        initial_params=opened.initial_params,
+        initial_params=None if lora_base else opened.initial_params,
+        lora_base=lora_base,
     )
 
 

@@ -48,7 +48,7 @@ class TrainingLoop:
         self._console = Console(job.steps)
         self._unreported = StepQueue()
         self._speedometer = Speedometer()
-        # The formula describes our own models and loss, with a gradient for every parameter.
+        # The formula describes our own models and loss, with no `trainable=`.
         self._step_flops = costs.step_flops(job.config, job.batches.batch(1)) if job.has_standard_step else None
 
     def run(self, train_step: TrainStep, state: TrainState) -> None:
@@ -61,7 +61,7 @@ class TrainingLoop:
             self._console.open(self._step, show_bar=hosts.is_leader()),
         ):
             self._announce_start()
-            self._make_up_validations(state.params)
+            self._make_up_validations(state)
             self._take_steps(train_step, state)
             self._checkpoints.wait()
             self._announce_checkpoints()
@@ -100,7 +100,7 @@ class TrainingLoop:
         if saves:  # first, as validation takes long
             self._save(step, state)
         if validates:
-            self._validate(step, state.params)
+            self._validate(step, self._job.module_params(self._job.stored_params(state), state))
             self._store_validations()
             is_best = self._validations.best(among=[*self._saved, step]) == step
             if is_best or self._is_out_of_patience():
@@ -128,7 +128,7 @@ class TrainingLoop:
         self._checkpoints.wait()
         self._announce_checkpoints()  # before this save can delete them
         self._saved = selection.steps_to_keep(self._settings, [*self._saved, step], self._validations)
-        self._checkpoints.save(step, state.params, state.optimizer, keep=self._saved)
+        self._checkpoints.save(step, self._job.stored_params(state), state.optimizer, keep=self._saved)
 
     def _validate(self, step: int, params: PyTree, is_logged: bool = True) -> None:
         job = self._job
@@ -142,18 +142,19 @@ class TrainingLoop:
             with self._stop.on_failure():
                 self._console.show_validation(step, scores)
 
-    def _make_up_validations(self, params: PyTree) -> None:
-        """Scores the steps that `RunStatus.unscored` lists. `params` are those of the present step."""
+    def _make_up_validations(self, state: TrainState) -> None:
+        """Scores the steps that `RunStatus.unscored` lists. `state` is that of the present step."""
         status = self._status
+        params = self._job.stored_params(state)
         if status.has_new_validation_set:
             listed = ", ".join(map(str, status.unscored))
             log.info(f"The scores start afresh on this validation set, with the checkpoints of step {listed}.")
         for step in status.unscored:
             if step == self._step:
-                self._validate(step, params, is_logged=not status.is_validation_logged)
+                self._validate(step, self._job.module_params(params, state), is_logged=not status.is_validation_logged)
             else:
                 earlier = checkpoints.restore(self._run.checkpoints, step, "params", like=params)
-                self._validate(step, earlier, is_logged=False)
+                self._validate(step, self._job.module_params(earlier, state), is_logged=False)
         self._store_validations()  # only now, so that a kill does not make the run forget its earlier best
 
     def _store_validations(self) -> None:

@@ -12,9 +12,9 @@ from transformer_jax.config.draft import ConfigDraft, flatten
 from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.errors import InputError
 from transformer_jax.parallel.mesh import make_mesh
-from transformer_jax.storage import modules, native
-from transformer_jax.storage.model_io import load_model
-from transformer_jax.storage.native import Description, RunRecord
+from transformer_jax.storage import adapters, modules, native
+from transformer_jax.storage.model_io import load_model, read_base
+from transformer_jax.storage.native import Description, LoraRecord, RunRecord
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import task_class
@@ -22,6 +22,7 @@ from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.direction import with_own_languages
 from transformer_jax.training import resolve, stored_settings
 from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
+from transformer_jax.training.lora import LoraSetup
 from transformer_jax.training.part_checks import check_same_parts, record_parts
 from transformer_jax.training.parts import Parts
 
@@ -37,7 +38,7 @@ class OpenRun:
     mesh: Mesh
     corpora: Corpora
     tokenizer: Tokenizer
-    initial_params: PyTree | None  # those of `train.init_from`, if training starts from them
+    initial_params: PyTree | None  # those of `train.init_from`, if training starts from them or LoRA needs them
 
 
 def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Description | None, may_begin: bool) -> OpenRun:
@@ -82,7 +83,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
         columns=corpora.train.columns,
         tokenizer=native.tokenizer_digests(tokenizer),
         module=modules.record_module(parts.module, config.model),
-        run=dataclasses.replace(record, parts=record_parts(parts, config)),
+        run=dataclasses.replace(record, parts=record_parts(parts, config), lora=_lora_record(config, parts, base)),
     )
     if may_begin:
         run.begin(description, tokenizer)
@@ -93,6 +94,12 @@ def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descrip
     """Opens a run that has trained, if the settings, the text and the parts are still its own. Nothing is written."""
     record = stored.run
     assert record
+    moved_to = None
+    if record.lora:  # its base is recognised by its weights, so it may have a new name
+        first_name = record.settings["train.init_from"]
+        if draft.chosen.get("train.init_from", first_name) != first_name:
+            moved_to = draft.chosen["train.init_from"]
+        draft = draft.without(["train.init_from"]).inheriting({"train.init_from": first_name})
     config = stored_settings.for_resume(draft, stored, run)
     check_same_parts(parts, config, stored, run.name)
     mesh = _make_mesh(config, draft)
@@ -100,6 +107,16 @@ def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descrip
     if stored.decode.split_sentences is not None:
         config = with_sentence_splitting(config, corpora.train)
     tokenizer = native.read_tokenizer(run.path, stored)
+
+    initial_params = None
+    has_weights = run.steps() or run.weights.exists()
+    if record.lora:
+        advice = "Say where it is with --config.train.init_from=MODEL."
+        base, base_record = read_base(record.lora.base, moved_to, (run.name,), advice)
+        initial_params = base.params
+        record = dataclasses.replace(record, lora=dataclasses.replace(record.lora, base=base_record))
+    elif config.train.init_from and not has_weights:  # it was killed before its first checkpoint
+        initial_params = load_model(resolve.locate_base(config.train.init_from, record), module=parts.module).params
 
     changeable = {key: value for key, value in flatten(config).items() if key not in stored_settings.FIXED}
     record = dataclasses.replace(
@@ -110,11 +127,6 @@ def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descrip
     )
     module = modules.record_module(parts.module, config.model)  # which may have a new name
     description = dataclasses.replace(stored, decode=config.decode, module=module, run=record)
-
-    initial_params = None
-    has_weights = run.steps() or run.weights.exists()
-    if config.train.init_from and not has_weights:  # it was killed before its first checkpoint
-        initial_params = load_model(resolve.locate_base(config.train.init_from, record), module=parts.module).params
     return OpenRun(config, description, mesh, corpora, tokenizer, initial_params)
 
 
@@ -136,6 +148,13 @@ def _new_record(draft: ConfigDraft, config: Config, corpora: Corpora, restarted:
     return RunRecord(
         flatten(config), draft.recipe, sorted(chosen), corpora.train.fingerprint, absolute_names, corpora.layouts
     )
+
+
+def _lora_record(config: Config, parts: Parts, base: SavedModel | None) -> LoraRecord | None:
+    if not (config.train.lora_rank and base):
+        return None
+    setup = LoraSetup(config, parts.module)
+    return LoraRecord(adapters.record_base(config.train.init_from, base), setup.scale, setup.trainable_paths())
 
 
 def _identity(record: RunRecord) -> tuple[Any, ...]:

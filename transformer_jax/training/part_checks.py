@@ -50,6 +50,8 @@ def check_muon(config: Config, chosen: Mapping[str, Any], trainable: PyTree) -> 
 
 def record_parts(parts: Parts, config: Config) -> PartsRecord:
     """What a run stores about its loss, its optimizer and its frozen parameters."""
+    if config.train.lora_rank and parts.trainable:
+        raise InputError("train.lora_rank and trainable= both say which parameters train: leave one of them out")
     loss = None if parts.loss is None else modules.describe(parts.loss)
     if parts.optimizer is None and parts.trainable is None:
         return PartsRecord(loss)

@@ -22,6 +22,7 @@ from transformer_jax.models import ModuleFactory, build
 from transformer_jax.storage import modules
 from transformer_jax.tasks import Loss, Task, task_for
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.training.lora import LoraSetup
 from transformer_jax.training.optimizers import make_optimizer
 from transformer_jax.training.schedules import schedule
 from transformer_jax.training.step import Scalar, Trainer
@@ -92,8 +93,12 @@ def training_task(config: Config, tokenizer: Tokenizer, corpus: Corpus | None = 
 def make_trainer(config: Config, task: Task, steps: int, mesh: Mesh, parts: Parts) -> Trainer:
     """The trainer for a run of `steps` steps."""
     module = parts.module(config.model)
+    lora = LoraSetup(config, parts.module) if config.train.lora_rank else None
+    initialise = functools.partial(modules.initial_params, parts.module, config.model)
 
     def loss(params: PyTree, batch: Batch, seeds: Seeds) -> Scalar:
+        if lora:
+            params = lora.for_module(params)
         if parts.loss is None:
             return task.loss(module, params, batch, seeds).objective
         return _weighted_sum(parts.loss, module, params, batch, seeds)
@@ -108,12 +113,12 @@ def make_trainer(config: Config, task: Task, steps: int, mesh: Mesh, parts: Part
     else:
         optimizer = parts.optimizer_for(steps)
     return Trainer(
-        initialise=functools.partial(modules.initial_params, parts.module, config.model),
+        initialise=lora.initial_params if lora else initialise,
         augment=task.augment,
         loss=loss,
         optimizer=optax.with_extra_args_support(optimizer),
         learning_rate=learning_rate,
-        is_trainable=parts.is_trainable,
+        is_trainable=lora.is_trainable if lora else parts.is_trainable,
         mesh=mesh,
         seed=config.train.seed,
         accumulate=config.train.accumulate,

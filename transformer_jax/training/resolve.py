@@ -41,6 +41,8 @@ def for_new_run(
             draft = draft.inheriting({key: restarted.settings[key] for key in restarted.chosen if key not in SHAPE})
     config = draft.config()
     refuse_ignored(draft, config, command)
+    if config.train.lora_rank and command == "train" and not base:
+        raise InputError("train.lora_rank needs a trained model to adapt: set train.init_from")
     return config, base
 
 

@@ -17,6 +17,7 @@ from transformer_jax.parallel import hosts, sharding
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import Task
 from transformer_jax.tasks.likelihood import likelihood
+from transformer_jax.weights import lora
 
 
 class Validator:
@@ -58,6 +59,7 @@ class Validator:
         """Each host translates its share, and the scores come from the sum of their n-gram counts."""
         assert self._scorer
         params = jax.tree.map(lambda x: multihost_utils.process_allgather(x, tiled=True), params)
+        params = lora.as_plain_arrays(params)
         model = Model(SavedModel(self._model_config, params, self._task.tokenizer, self._decode), module=self._module)
         share = slice(jax.process_index(), None, jax.process_count())
         translations = model.translate(self._sources[share], warn=False)

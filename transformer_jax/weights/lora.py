@@ -12,7 +12,7 @@ from flax import traverse_util
 from jaxtyping import PRNGKeyArray, PyTree
 
 from transformer_jax.errors import InputError
-from transformer_jax.weights.low_rank import LowRank
+from transformer_jax.weights.low_rank import LowRank, merged
 from transformer_jax.weights.roles import Use, roles
 
 FACTORS = ("lora_a", "lora_b")
@@ -76,6 +76,15 @@ def attached(params: PyTree, scale: float) -> PyTree:
         if a_path in arrays:
             weights[path] = LowRank(arrays[path], arrays[a_path], arrays[b_path], scale)
     return traverse_util.unflatten_dict(weights, sep="/")
+
+
+def as_plain_arrays(params: PyTree) -> PyTree:
+    """A training step's weights, once on the host, as a loaded model has them: stacked, and with the factors merged."""
+
+    def is_by_layer(weight: object) -> bool:
+        return isinstance(weight, tuple)
+
+    return merged(jax.tree.map(lambda x: np.stack(x) if is_by_layer(x) else x, params, is_leaf=is_by_layer))
 
 
 def mean(adapters: Sequence[PyTree]) -> PyTree:

@@ -67,6 +67,8 @@ def roles(params: PyTree) -> PyTree[Role]:
 
 
 def _role(path: tuple[Any, ...], array: Any) -> Role:
+    if path and isinstance(path[-1], jax.tree_util.SequenceKey):  # a weight that is held as a tuple of its layers
+        path = path[:-1]
     name = "/" + jax.tree_util.keystr(path, simple=True, separator="/")
     role = _named_role(name)
     is_layer_matrix = role.use is Use.MATRIX and "/layers/" in name and array.ndim == 3

@@ -1,6 +1,7 @@
 """The files of a Hugging Face folder, other than the tokenizer's."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 CONFIG = "config.json"
@@ -9,10 +10,17 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 WEIGHT_SHARDS = "model-*.safetensors"
 CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 # The keys that our exports add to config.json, for the settings that transformers has no words for.
 DECODE_KEY = "transformer_jax_decode"
 TEXT_KEY = "transformer_jax_text"
+
+
+def is_adapter(folder: Path) -> bool:
+    """Whether it holds a PEFT adapter, and no whole model beside it."""
+    return (folder / ADAPTER_CONFIG).exists() and not any((folder / name).exists() for name in (WEIGHTS, WEIGHTS_INDEX))
 
 
 def json_bytes(content: dict[str, Any]) -> bytes:

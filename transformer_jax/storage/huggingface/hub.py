@@ -1,5 +1,6 @@
 """Downloading a model from the Hugging Face Hub by name."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,29 +18,51 @@ _NEEDED_FILES = [
     folder_layout.WEIGHTS_INDEX,
     folder_layout.WEIGHT_SHARDS,
     folder_layout.CHAT_TEMPLATES,
+    folder_layout.ADAPTER_CONFIG,
+    folder_layout.ADAPTER_WEIGHTS,
     *pretrained.FILES,
     *sentence_files.PATTERNS,
 ]
 
 
 def download(name: str) -> Path:
-    """The folder in Hugging Face's cache with the model's settings, tokenizer and safetensors files, and no others."""
+    """The folder in Hugging Face's cache with the model's settings, tokenizer and safetensors files, and no others.
+
+    `name` may end in @REVISION. The folder's own name is the commit.
+    """
     import huggingface_hub
 
     # The config goes first, so that a model we cannot run is refused before gigabytes arrive.
-    config_path = _fetch(huggingface_hub.hf_hub_download, name, filename=folder_layout.CONFIG)
-    config_json.parse(read_json(config_path), config_path)
+    config_path = _fetch(_download_config, name)
+    if config_path.name == folder_layout.CONFIG:
+        config_json.parse(read_json(config_path), config_path)
     folder = _fetch(huggingface_hub.snapshot_download, name, allow_patterns=_NEEDED_FILES)
-    weight_files(folder)  # refuses a model whose weights are in another format
+    if not folder_layout.is_adapter(folder):
+        weight_files(folder)  # refuses a model whose weights are in another format
     return folder
+
+
+def _download_config(repository: str, revision: str | None) -> str:
+    """config.json, or the config of a PEFT adapter, which has none."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return hf_hub_download(repository, filename=folder_layout.CONFIG, revision=revision)
+    except errors.EntryNotFoundError:
+        with contextlib.suppress(errors.EntryNotFoundError):
+            return hf_hub_download(repository, filename=folder_layout.ADAPTER_CONFIG, revision=revision)
+        raise
 
 
 def _fetch(client: Callable[..., Any], name: str, **options: Any) -> Path:
     """Calls one of huggingface_hub's download functions, and explains a failure."""
     from huggingface_hub import errors
 
+    repository, _, revision = name.partition("@")
     try:
-        return Path(client(name, **options))
+        return Path(client(repository, revision=revision or None, **options))
+    except errors.RevisionNotFoundError:
+        reason = "the model has no such revision"
     except errors.GatedRepoError:
         reason = "it is gated. Accept its terms on its page, then run `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

@@ -6,7 +6,7 @@ so the two cannot disagree.
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -129,8 +129,8 @@ def _read_into(parts: list[np.ndarray], stored: StoredTensors, name: str) -> Non
         part[...] = values
 
 
-def _index_tensors(family: Family, config: ModelConfig, folder: Path) -> StoredTensors:
-    """The folder's tensors under the names in the family's table, without duplicates or those that it ignores."""
+def renaming(family: Family, config: ModelConfig) -> Callable[[str], str | None]:
+    """A function from a stored tensor's name to that in the family's table, or to None if the family ignores it."""
     names = family.tensor_names(config)
     top_modules = {name.partition(".")[0] for name in (*names.values(), *family.duplicate_tensors)}
 
@@ -141,7 +141,13 @@ def _index_tensors(family: Family, config: ModelConfig, folder: Path) -> StoredT
         is_ignored = any(re.search(pattern, name) for pattern in family.ignored_tensors)
         return None if is_ignored else name
 
-    stored = StoredTensors(folder, rename)
+    return rename
+
+
+def _index_tensors(family: Family, config: ModelConfig, folder: Path) -> StoredTensors:
+    """The folder's tensors under the names in the family's table, without duplicates or those that it ignores."""
+    names = family.tensor_names(config)
+    stored = StoredTensors(folder, renaming(family, config))
     for duplicate, path in family.duplicate_tensors.items():
         if stored.differ(duplicate, names[path]):
             raise InputError(f"{stored.source}: {duplicate} differs from {names[path]}, which is not supported")

@@ -97,6 +97,10 @@ class Family(abc.ABC):
         """Import: the name that transformers gives today to a tensor of an older file."""
         return name
 
+    def module_name(self, name: str) -> str:
+        """Adapters: what transformers calls a module of `tensor_names` once it has loaded a folder of this family."""
+        return name
+
     def tensor_view(self, path: str, weight: np.ndarray) -> np.ndarray:
         """The weight with their axes. It must be a view and no copy, because import writes through it."""
         return weight.T if path.endswith("/kernel") else weight  # torch's Linear is [out, in]
@@ -106,7 +110,10 @@ class Family(abc.ABC):
         return weight
 
     def export_weight(self, config: ModelConfig, path: str, weight: np.ndarray) -> np.ndarray:
-        """Export: their values for a weight. `config` is the model's own, from before `exported_config`."""
+        """Export: their values for a weight. `config` is the model's own, from before `exported_config`.
+
+        Of a matrix, this and `import_weight` may only reorder the rows and columns, since LoRA's factors follow them.
+        """
         return weight
 
     def added_weights(self, config: ModelConfig) -> dict[str, np.ndarray]:

@@ -153,3 +153,6 @@ class Gemma3WithImages(Gemma3):
     def current_tensor_name(self, name: str) -> str:
         name = name.replace("model.language_model.lm_head.", "lm_head.")
         return re.sub(r"^model\.language_model\.(model\.)?", "model.", name)
+
+    def module_name(self, name: str) -> str:
+        return re.sub(r"^model\.", "model.language_model.", name)

@@ -1,0 +1,116 @@
+"""Training with LoRA: which parameters train, and the form in which the devices hold the frozen base."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+from flax import traverse_util
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from transformer_jax.config.schema import Config
+from transformer_jax.models import ModuleFactory, is_builtin
+from transformer_jax.parallel import sharding
+from transformer_jax.storage import modules
+from transformer_jax.training.step import Trainer, TrainState, merge, split
+from transformer_jax.weights import lora, low_rank
+from transformer_jax.weights.roles import Role, roles
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraSetup:
+    """What `train.lora_rank` makes of a module's parameters."""
+
+    config: Config
+    module: ModuleFactory
+
+    @property
+    def rank(self) -> int:
+        assert self.config.train.lora_rank
+        return self.config.train.lora_rank
+
+    @property
+    def scale(self) -> float:
+        alpha = self.config.train.lora_alpha or 2 * self.rank
+        return alpha / self.rank
+
+    def is_trainable(self, path: str) -> bool:
+        """The factors train, and so does the whole head of a classifier."""
+        is_classifier_head = self.config.model.head == "classifier" and path.startswith("head/")
+        return lora.is_factor(path) or is_classifier_head
+
+    def trainable_paths(self) -> list[str]:
+        trainable, _ = split(jax.eval_shape(self.initial_params, jax.random.key(0)), self.is_trainable)
+        return sorted(traverse_util.flatten_dict(trainable, sep="/"))
+
+    def new_factors(self, key: PRNGKeyArray) -> PyTree:
+        _, frozen = split(self._shapes, self.is_trainable)
+        targets = [target.strip() for target in self.config.train.lora_targets.split(",") if target.strip()]
+        return lora.new_factors(frozen, lora.target_paths(frozen, targets), self.rank, key)
+
+    def initial_params(self, key: PRNGKeyArray) -> PyTree:
+        """New factors on a random base. They have the shapes and types of a real run's parameters."""
+        params = modules.initial_params(self.module, self.config.model, key)
+        whole, frozen = split(params, self.is_trainable)
+        if self._is_builtin:
+            frozen = jax.tree.map(self._as_held, frozen, roles(frozen))
+        return merge(merge(whole, self.new_factors(key)), frozen)
+
+    def for_module(self, params: PyTree) -> PyTree:
+        """The parameters as the module takes them. A user's layers may not use our `matmul`, so they get arrays."""
+        weights = lora.attached(params, self.scale)
+        return weights if self._is_builtin else low_rank.merged(weights)
+
+    def _as_held(self, array: Array, role: Role) -> Array | tuple[Array, ...]:
+        """A frozen weight in the form in which a step reads it, or else each step would make a copy of the base."""
+        model = self.config.model
+        if role.in_matmul:
+            array = array.astype(model.compute_dtype)
+        return tuple(array) if role.is_layer_matrix and not model.scan_layers else array
+
+    @functools.cached_property
+    def _shapes(self) -> PyTree:
+        return modules.param_shapes(self.module, self.config.model)
+
+    @functools.cached_property
+    def _is_builtin(self) -> bool:
+        return is_builtin(self.module(self.config.model))
+
+
+class FrozenBase:
+    """The base of a LoRA run. Its weights move to the devices one by one, and the host keeps no copy."""
+
+    def __init__(self, setup: LoraSetup, params: PyTree) -> None:
+        self.setup = setup
+        self._on_host = traverse_util.flatten_dict(params, sep="/")
+        self._on_devices: PyTree = None
+
+    def frozen(self, trainer: Trainer) -> PyTree:
+        """The frozen part of the trainer's state."""
+        if self._on_devices is None:
+            self._on_devices = self._move(trainer.abstract_state.frozen)
+        return self._on_devices
+
+    def initial_state(self, trainer: Trainer) -> TrainState:
+        """The state before the first step."""
+        whole, _ = split(trainer.abstract_state.trainable, lambda path: not lora.is_factor(path))
+
+        def start(whole: PyTree) -> tuple[PyTree, PyTree]:
+            trainable = merge(whole, self.setup.new_factors(jax.random.key(trainer.seed)))
+            return trainable, trainer.optimizer.init(trainable)
+
+        shardings = trainer.shardings.trainable, trainer.shardings.optimizer
+        trainable, optimizer = jax.jit(start, out_shardings=shardings)(self._move(whole))
+        return TrainState(trainable, self.frozen(trainer), optimizer)
+
+    def _move(self, abstract: PyTree) -> PyTree:
+        """The weights that `abstract` lists, on the devices, in its types and shardings."""
+
+        def put(array: np.ndarray, like: jax.ShapeDtypeStruct) -> Array:
+            return jax.block_until_ready(sharding.put(np.asarray(array, like.dtype), like.sharding))
+
+        moved = {}
+        for path, like in traverse_util.flatten_dict(abstract, sep="/").items():
+            array = self._on_host.pop(path)
+            moved[path] = tuple(map(put, array, like)) if isinstance(like, tuple) else put(array, like)
+        return traverse_util.unflatten_dict(moved, sep="/")
