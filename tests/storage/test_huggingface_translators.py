@@ -135,6 +135,12 @@ def test_what_we_do_not_compute_is_refused_by_name(name, settings, message, tmp_
         huggingface.load(edited(name, tmp_path, **settings))
 
 
+def test_a_users_added_token_is_not_cut_into_pieces_in_silence(tmp_path):
+    added = {"51": {"content": "__af__"}, "151": {"content": "<sep>"}}
+    with pytest.raises(InputError, match="the added token <sep> is not supported"):
+        huggingface.load(edited("m2m-100", tmp_path, "tokenizer_config.json", added_tokens_decoder=added))
+
+
 def test_m2m_refuses_an_export_in_which_a_word_would_be_padding(tmp_path):
     saved = golden("nllb")
     shifted = dataclasses.replace(saved, config=dataclasses.replace(saved.config, first_position=20))

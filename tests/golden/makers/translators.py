@@ -132,7 +132,9 @@ def sharpen(folder):
         if name.endswith("bias"):
             tensor *= 0.2
         elif ".layers." in name and tensor.ndim == 2:
-            tensor *= 4 if "encoder_attn" in name else 2.5
+            gain = 4 if "encoder_attn" in name else 2.5
+            # BART's sharper attention would magnify float32's rounding past the tests' tolerance.
+            tensor *= 1.5 if folder.name == "bart" and ("q_proj" in name or "k_proj" in name) else gain
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 

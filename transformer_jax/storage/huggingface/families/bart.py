@@ -1,17 +1,32 @@
 """BART (Lewis et al., 2019): the paper's model with GELU, and with learned positions and an embedding norm per side."""
 
+import json
 from typing import ClassVar
 
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.models import ModelConfig
+from transformer_jax.storage.huggingface import source_cleaning
 from transformer_jax.storage.huggingface.families.family import Json, Key
 from transformer_jax.storage.huggingface.families.marian import MarianLayout
+from transformer_jax.storage.huggingface.folder_layout import json_bytes
+from transformer_jax.tokenizers import pipelines
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.pretrained import PIPELINE, SETTINGS
 
 # The keys of every family that comes from fairseq. Unlike Marian, they have one vocabulary size.
 FAIRSEQ_KEYS = {name: key for name, key in MarianLayout.config_keys.items() if name != "decoder_vocab_size"} | {
     "vocab_size": Key("vocab_size", 50265),
     "decoder_start_token_id": Key("start_token", 2),
 }
+# What BART's tokenizer class gives without being told.
+_SPECIAL_TOKENS = {
+    "bos_token": "<s>",
+    "eos_token": "</s>",
+    "pad_token": "<pad>",
+    "unk_token": "<unk>",
+    "mask_token": "<mask>",
+}
+_PLAIN_TOKENIZER = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
 
 
 class BartLayout(MarianLayout):
@@ -53,3 +68,16 @@ class Bart(BartLayout):
     def alpha(self, generation: Json, decode: DecodeConfig) -> float:
         """A summariser's `length_penalty` is tuned together with its minimum length, so it does not stand for ours."""
         return decode.alpha
+
+    def tokenizer_files(self, tokenizer: Tokenizer, config: ModelConfig) -> dict[str, bytes]:
+        """BART's own tokenizer class would drop the cleaning of sources, so that needs the one that keeps the file."""
+        files = super().tokenizer_files(tokenizer, config)
+        if source_cleaning.is_used_by(tokenizer) and PIPELINE in files:
+            settings = json.loads(files.get(SETTINGS, "{}"))
+            spec = json.loads(files[PIPELINE])
+            pipelines.apply_settings(spec, settings)
+            special = {token["content"] for token in spec["added_tokens"]}
+            defaults = {setting: piece for setting, piece in _SPECIAL_TOKENS.items() if piece in special}
+            files[PIPELINE] = json_bytes(spec)
+            files[SETTINGS] = json_bytes(defaults | settings | _PLAIN_TOKENIZER)
+        return files

@@ -74,9 +74,13 @@ class EncoderDecoderFamily(Family):
             exported.setdefault("max_length", config.max_length)
         if (language := trained_direction(tokenizer).first_output) is not None:
             exported["forced_bos_token_id"] = language
-        # transformers suppresses even a forced token, and its caller may force any language.
-        languages = tokenizer.languages.ids.values() if tokenizer.languages and tokenizer.languages.source_place else ()
-        banned = self.banned_tokens(tokenizer) - {generation.get("forced_bos_token_id"), *languages}
+        banned = self.banned_tokens(tokenizer) - {generation.get("forced_bos_token_id")}
+        if tokenizer.languages and tokenizer.languages.target_place == "first_output":
+            # A caller may force any language. transformers can force a bad word, but not a suppressed token.
+            codes = sorted(tokenizer.languages.ids.values())
+            banned -= set(codes)
+            bad_words = generation.get("bad_words_ids", [])
+            exported["bad_words_ids"] = bad_words + [[code] for code in codes if [code] not in bad_words]
         rows_without_token = range(tokenizer.vocab_size, config.vocab_size)
         exported.setdefault("suppress_tokens", sorted({*banned, *rows_without_token}))
         return exported
