@@ -68,7 +68,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
         raise InputError(f"the first host's run is not in {run.name}: all need the same folder, text and settings")
     if base:
         tokenizer = base.tokenizer.for_new_run()
-        if task_class(config.model.kind).translates:
+        if task_class(config.model).translates:
             tokenizer = with_own_languages(tokenizer, config.data.source_language, config.data.target_language)
     else:
         if stored and is_begun and not native.altered_tokenizer_files(run.path, stored):
