@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from transformer_jax.models import ModelConfig as ModelConfig
     from transformer_jax.tools.pictures.draw import draw_attention as draw_attention
     from transformer_jax.training.callbacks import Callback as Callback
+    from transformer_jax.training.own_loss import forward as forward
     from transformer_jax.training.stopping import TrainingInterrupted as TrainingInterrupted
     from transformer_jax.weights.partitioning import partition_specs as partition_specs
 
@@ -55,6 +56,7 @@ _MODULES = {
     "weights.partitioning": ["partition_specs"],
     "models": ["DecoderOnly", "EncoderDecoder", "EncoderOnly", "ModelConfig"],
     "training.callbacks": ["Callback"],
+    "training.own_loss": ["forward"],
     "training.stopping": ["TrainingInterrupted"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -35,8 +35,9 @@ from tests.support import (
 from transformer_jax import api
 from transformer_jax.config import default_config, recipe
 from transformer_jax.kernels.attention import interpret
-from transformer_jax.storage import model_io
-from transformer_jax.training import costs
+from transformer_jax.storage import model_io, modules
+from transformer_jax.training import causality, costs
+from transformer_jax.training.per_layer import per_layer
 
 slow = pytest.mark.slow
 
@@ -203,6 +204,7 @@ def test_another_module_with_the_same_parameters_is_noticed(own, corpus, tmp_pat
     assert warnings_from(lambda: tj.load(run, module=Renamed)) == [
         " was trained with its own module, Bigram, and is opened with Renamed."
     ]
+    assert modules.describe(Bigram(own[1].config, width=4)) == "Bigram(width=4)"
     longer = config_for(corpus, train_steps=5)
     assert warnings_from(lambda: tj.train(longer, run, **PARTS | {"module": Renamed})) == []
 
@@ -220,6 +222,7 @@ def test_the_returned_model_computes_as_the_config_says(own, corpus):
     [
         ({"optimizer_clip": 1.0}, {"optimizer": optax.sgd(1)}, "optimizer.clip=1.0 would have no effect: optimizer="),
         ({"train_label_smoothing": 0.1}, {"loss": cross_entropy}, "label_smoothing=0.1 would have no effect: loss="),
+        ({}, {"loss": lambda params, batch: 0}, r"function of \(module, params, batch, seeds\)"),
         ({}, {"callbacks": [Recorder]}, "instances of tj.Callback"),
         ({}, {"callbacks": Recorder()}, "a list of instances"),
         ({}, {"trainable": "decoder/.*"}, "a function of a parameter's path"),
@@ -290,6 +293,52 @@ def test_a_line_search_gets_the_true_gradient_through_a_kernel(accumulate):
     with interpret("tpu"):
         state, _ = trainer.compile(batch)(trainer.initial_state(params_for(trainer)), batch, np.int32(1))
     assert_trees_close(state.optimizer["searched"], state.optimizer["given"], atol=1e-5)
+
+
+class Convolution(nn.Module):
+    config: tj.ModelConfig
+    padding: str = "CAUSAL"
+
+    @nn.compact
+    def __call__(self, tokens, segment_ids, dropout_seeds=None):
+        x = nn.Embed(self.config.vocab_size, 8)(tokens)
+        x = nn.Dropout(0.1, deterministic=dropout_seeds is None)(x)
+        self.sow("losses", "constant", 100.0)
+        x += nn.Conv(8, (3,), padding=self.padding, kernel_init=nn.initializers.zeros)(x)
+        return nn.Dense(self.config.vocab_size)(x)
+
+
+@slow
+def test_a_module_that_sees_ahead_and_a_loss_that_drops_a_term_are_refused(corpus, tmp_path):
+    def whole_loss(module, params, batch, seeds):
+        logits, auxiliary_loss = tj.forward(module, params, batch, seeds)
+        return auxiliary_loss + 0 * logits.sum()
+
+    class WrongNames(nn.Module):
+        def __call__(self, x):
+            return x
+
+    config = config_for(corpus, train_steps=1)
+    with pytest.raises(tj.InputError, match=r"must have __call__\(self, tokens, segment_ids, dropout_seeds=None"):
+        tj.train(config, tmp_path, module=lambda _: WrongNames())
+    with pytest.raises(tj.InputError, match=r"Convolution\(padding='SAME'\) is not causal"):
+        tj.train(config, tmp_path, module=functools.partial(Convolution, padding="SAME"))
+    with pytest.raises(tj.InputError, match=r"auxiliary losses, which loss= drops"):
+        tj.train(config, tmp_path, module=Convolution, loss=cross_entropy)
+    with mock.patch.object(causality.log, "warning") as warning:
+        tj.train(config, tmp_path, module=Convolution, loss=whole_loss)
+    assert "see the one before it" in warning.call_args.args[0]
+    assert metrics(tmp_path) == [(1, pytest.approx(100))]
+
+
+def test_a_users_optimizer_sees_each_layer_alone():
+    layers = {"kernel": np.arange(12.0).reshape(2, 2, 3), "bias": np.ones((2, 3))}
+    params = {"decoder": {"layers": layers}, "layers": {"kernel": np.ones((3, 3))}}
+    by_tensor = optax.stateless(lambda updates, _: jax.tree.map(lambda x: x / x.max() * (x.ndim > 1), updates))
+    optimizer = per_layer(optax.with_extra_args_support(by_tensor))
+    updates, _ = optimizer.update(params, optimizer.init(params), params, value=0, grad=params, value_fn=None)
+    expected = {"kernel": layers["kernel"] / np.array([5, 11])[:, None, None], "bias": np.zeros((2, 3))}
+    assert_trees_close(updates, params | {"decoder": {"layers": expected}}, rtol=1e-6)
 
 
 OPTIMIZERS = {

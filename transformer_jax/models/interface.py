@@ -60,12 +60,19 @@ def initial_params(module: nn.Module, key: PRNGKeyArray, inputs: Mapping[str, An
 
 
 def forward(
-    module: nn.Module, variables: PyTree, inputs: Mapping[str, Any], dropout_seeds: Seeds | None = None
+    module: nn.Module,
+    variables: PyTree,
+    inputs: Mapping[str, Any],
+    dropout_seeds: Seeds | None = None,
+    fused: bool = True,
 ) -> Outputs:
-    """Runs a module on a batch. With seeds it runs as in training, and also has Flax's "dropout" stream."""
+    """Runs a module on a batch. With seeds it runs as in training, and also has Flax's "dropout" stream.
+
+    If `fused`, a module that has an output layer gives that in place of its logits.
+    """
 
     def call(module: Any) -> Any:
-        if has_output_layer(module):
+        if fused and has_output_layer(module):
             return OutputLayer(*module.output_layer(module.hidden(**inputs, dropout_seeds=dropout_seeds)))
         return module(**inputs, dropout_seeds=dropout_seeds)
 

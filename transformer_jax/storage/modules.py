@@ -5,6 +5,7 @@ A stored model holds no code. It names its module for messages only, and the use
 
 import dataclasses
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -34,6 +35,15 @@ def checked_factory(module: ModuleFactory | None) -> ModuleFactory:
     return build if module is None else functools.cache(functools.partial(build_with, module))
 
 
+def takes(function: Any, *arguments: Any, **keywords: Any) -> bool:
+    """Whether something can be called with such arguments."""
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
 def _fields(module: nn.Module) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(module) if field.init]
     return {name: getattr(module, name) for name in names if name not in ("parent", "name")}
@@ -42,7 +52,10 @@ def _fields(module: nn.Module) -> dict[str, Any]:
 def initial_params(module: ModuleFactory, config: ModelConfig, key: PRNGKeyArray) -> PyTree:
     """New parameters for a module."""
     without_kernels = module(dataclasses.replace(config, attention="xla"))
-    inputs = jax.tree.map(jnp.asarray, task_class(config).example_inputs())
+    inputs = {name: jnp.asarray(x) for name, x in task_class(config).example_inputs().items()}
+    if not takes(without_kernels, **inputs, dropout_seeds=None):
+        expected = f"__call__(self, {', '.join(inputs)}, dropout_seeds=None)"
+        raise InputError(f"{type(without_kernels).__name__} must have {expected}, with just these names")
     return interface.initial_params(without_kernels, key, inputs)
 
 
@@ -87,11 +100,18 @@ def describe(code: Any) -> str:
     elif isinstance(code, nn.Module):
         name = type(code).__name__
         defaults = {field.name: field.default for field in dataclasses.fields(code)}
-        arguments = {key: value for key, value in _fields(code).items() if callable(value) and value != defaults[key]}
+        arguments = {key: value for key, value in _fields(code).items() if value != defaults[key]}
+        arguments = {key: value for key, value in arguments.items() if callable(value) or _is_plain(value)}
     else:
         return getattr(code, "__name__", type(code).__name__)
     shown = [
-        f"{key}={repr(value) if isinstance(value, int | float | str | None) else describe(value)}"
-        for key, value in sorted(arguments.items())
+        f"{key}={repr(value) if _is_plain(value) else describe(value)}" for key, value in sorted(arguments.items())
     ]
     return f"{name}({', '.join(shown)})" if shown else name
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a value's `repr` is alike in any process."""
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | None)

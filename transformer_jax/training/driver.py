@@ -15,6 +15,7 @@ from transformer_jax.storage import checkpoints
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import finishing, fit, part_checks
 from transformer_jax.training.callbacks import Callback, UserCallbacks
+from transformer_jax.training.causality import check_causal
 from transformer_jax.training.job import Job, prepare
 from transformer_jax.training.loop import TrainingLoop
 from transformer_jax.training.parts import Parts, make_trainer
@@ -96,6 +97,7 @@ def _run_loop(
     train_step = compile_tuned(trainer, job, run)
     hosts.on_leader(lambda: run.update(job.description))
     if state is None:
+        check_causal(job)
         state = job.lora_base.initial_state(trainer) if job.lora_base else trainer.initial_state(job.initial_params)
     TrainingLoop(job, run, status, callbacks).run(train_step, state)
 

@@ -24,6 +24,8 @@ from transformer_jax.tasks import Loss, Task, task_for
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.training.lora import LoraSetup
 from transformer_jax.training.optimizers import make_optimizer
+from transformer_jax.training.own_loss import collecting_auxiliary_losses
+from transformer_jax.training.per_layer import per_layer
 from transformer_jax.training.schedules import schedule
 from transformer_jax.training.step import Scalar, Trainer
 
@@ -41,7 +43,7 @@ class Parts:
     trainable: Callable[[str], bool] | None = None
 
     def __post_init__(self) -> None:
-        if not (self.loss is None or callable(self.loss)):
+        if not (self.loss is None or modules.takes(self.loss, "module", "params", "batch", "seeds")):
             raise InputError(f"loss must be a function of (module, params, batch, seeds), not {self.loss!r}")
         if not (self.trainable is None or callable(self.trainable)):
             raise InputError(f"trainable must be a function of a parameter's path, not {self.trainable!r}")
@@ -68,13 +70,13 @@ class Parts:
         if callable(optimizer):
             optimizer = optimizer(steps)
         if isinstance(optimizer, optax.MultiSteps):
-            return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+            optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
         if not isinstance(optimizer, optax.GradientTransformation):
             raise InputError(
                 "optimizer must be an Optax transformation, such as optax.adam(1e-3), or a function from the number "
                 f"of steps to one, not {type(optimizer).__name__}"
             )
-        return optax.with_extra_args_support(optimizer)
+        return per_layer(optax.with_extra_args_support(optimizer))
 
 
 def training_task(config: Config, tokenizer: Tokenizer, corpus: Corpus | None = None) -> Task:
@@ -130,7 +132,8 @@ def _weighted_sum(mean_loss: LossFunction, module: nn.Module, params: PyTree, ba
     share = batch.weights.sum()
     # A microbatch with nothing to score counts for nothing, but must not make the user's loss divide by zero.
     weights = jnp.where(share > 0, batch.weights, 1)
-    result = mean_loss(module, params, batch._replace(weights=weights / weights.sum()), seeds)
+    with collecting_auxiliary_losses(module, params, batch, seeds):
+        result = mean_loss(module, params, batch._replace(weights=weights / weights.sum()), seeds)
     mean = result.objective if isinstance(result, Loss) else result
     if getattr(mean, "shape", None) != ():
         found = f"an array of the shape {mean.shape}" if hasattr(mean, "shape") else type(mean).__name__
