@@ -45,7 +45,7 @@ def test_a_vector_does_not_depend_on_its_row_batch_or_group(monkeypatch):
     model = golden("bert-headless")
     texts = ["the cat " * (index % 7) + "a dog " * (index % 3) for index in range(50)]
     alone = np.concatenate([model.embed([text]) for text in texts])
-    monkeypatch.setattr(encoder, "BATCH_TOKENS", 64)
+    monkeypatch.setattr(encoder, "CPU_BATCH_TOKENS", 64)
     monkeypatch.setattr(whole_texts, "GROUP_EXAMPLES", 20)
     np.testing.assert_allclose(model.embed(iter(texts)), alone, rtol=0, atol=1e-5)
 
@@ -105,7 +105,7 @@ def test_each_text_lies_whole_and_alone_in_its_segment(lengths):
     inputs = [EncoderInput([index] * first, [-index] * second) for index, (first, second) in enumerate(lengths, 1)]
     seen = []
     shapes = set()
-    for arrays, spans in encoder._batches(inputs, max_length=300, second_type=1):
+    for arrays, spans in encoder._batches(inputs, batch_tokens=1024, max_length=300, second_type=1):
         shapes.add(arrays["tokens"].shape)
         assert np.count_nonzero(arrays["segment_ids"]) == sum(len(inputs[span.text].tokens) for span in spans)
         for text, row, columns in spans:
@@ -115,3 +115,18 @@ def test_each_text_lies_whole_and_alone_in_its_segment(lengths):
             seen.append(text)
     assert sorted(seen) == list(range(len(inputs)))
     assert len(shapes) <= 1
+
+
+def test_a_long_text_does_not_lengthen_the_rows_of_many_short_ones():
+    inputs = [EncoderInput([1] * 400, []), *[EncoderInput([1] * 32, [])] * 2048]
+    batches = list(encoder._batches(inputs, batch_tokens=1024, max_length=512, second_type=0))
+    assert [arrays["tokens"].shape for arrays, _ in batches] == [(16, 64)] * 64 + [(1, 512)]
+    assert sorted(span.text for _, spans in batches for span in spans) == list(range(len(inputs)))
+    assert [span.text for span in batches[-1][1]] == [0]
+
+
+@pytest.mark.slow
+def test_a_mesh_gives_the_same_scores():
+    expected = answers("roberta-classifier")
+    model = tj.load(GOLDEN / "roberta-classifier", mesh={"data": 2, "fsdp": 2, "tensor": 2})
+    assert model.classify(expected["texts"]) == [pytest.approx(of_text, abs=1e-6) for of_text in expected["scores"]]

@@ -21,7 +21,7 @@ from transformer_jax.storage.model_io import export_model, load_model
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "encoders"
 NAMES = sorted(folder.name for folder in GOLDEN.iterdir())
-QUICK = ("roberta", "distilbert-classifier", "xlm-roberta-headless")
+QUICK = ("roberta", "distilbert-classifier")
 SOME_SLOW = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
 
 

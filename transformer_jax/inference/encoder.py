@@ -1,4 +1,4 @@
-"""Running an encoder on many texts: they are packed into rows of one shape, so that little is padding."""
+"""Running an encoder on many texts: they are packed into rows of one or two shapes, so that little is padding."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import linen as nn
-from jaxtyping import Float, PyTree
+from jaxtyping import Float, Int, PyTree
 
 from transformer_jax.data.packing import pack_whole
 from transformer_jax.engine.planning import bucket
@@ -19,7 +19,10 @@ from transformer_jax.tasks.encoder_inputs import EncoderInput
 from transformer_jax.tasks.texts import Where
 
 BATCH_TOKENS = 4096
+CPU_BATCH_TOKENS = 1024  # enough for fast matmuls, and a larger batch only pays for more memory traffic
 SHORTEST_ROW = 64  # shorter rows would end in more padding, and longer ones spend more on attention
+SHORT_TEXT = 128  # texts of up to this many tokens get shorter rows than the others,
+MANY_TOKENS = 2**15  # if they have enough tokens in all to pay for a second compilation
 
 
 class Span(NamedTuple):
@@ -57,9 +60,10 @@ def run(
         raise InputError(
             f"{type(model.module).__name__} gives no hidden states: it needs a method {method}(tokens, segment_ids)"
         )
+    batch_tokens = CPU_BATCH_TOKENS if jax.default_backend() == "cpu" else BATCH_TOKENS
     # Each batch is started before the last one's output is read, so that the device never waits for the host.
     running = None
-    for arrays, spans in _batches(inputs, max_length, second_type):
+    for arrays, spans in _batches(inputs, batch_tokens, max_length, second_type):
         started = _apply(model.module, method, model.variables, arrays), spans
         if running:
             yield from _by_text(*running)
@@ -77,33 +81,49 @@ def _by_text(batch_output: jax.Array, spans: list[Span]) -> Iterator[tuple[int, 
 
 
 def _batches(
-    inputs: Sequence[EncoderInput], max_length: int, second_type: int
+    inputs: Sequence[EncoderInput], batch_tokens: int, max_length: int, second_type: int
 ) -> Iterator[tuple[dict[str, np.ndarray], list[Span]]]:
-    """The module's arguments for each batch, and where its texts lie. All batches have the same shape."""
-    if not inputs:
-        return
-    sizes = np.array([len(framed.first) + len(framed.second) for framed in inputs])
-    length = bucket(max(int(sizes.max()), min(int(sizes.sum()), SHORTEST_ROW)), max_length)
-    packing = pack_whole(sizes, np.zeros_like(sizes), length, 0)
-    rows = np.split(packing.example, packing.row_starts[1:-1])
-    batch_rows = min(max(1, BATCH_TOKENS // length), 1 << (len(rows) - 1).bit_length())
+    """The module's arguments for each batch, and where its texts lie."""
+    sizes = np.array([len(framed.first) + len(framed.second) for framed in inputs], np.int64)
+    for group in _length_groups(sizes):
+        of_group = sizes[group]
+        length = bucket(max(int(of_group.max()), min(int(of_group.sum()), SHORTEST_ROW)), max_length)
+        packing = pack_whole(of_group, np.zeros_like(of_group), length, 0)
+        rows = np.split(group[packing.example], packing.row_starts[1:-1])
+        enough_rows = 1 << (len(rows) - 1).bit_length()  # a power of two, so that small calls share their shapes
+        batch_rows = min(max(1, batch_tokens // length), enough_rows)
+        for first in range(0, len(rows), batch_rows):
+            yield _lay_out(inputs, rows[first : first + batch_rows], (batch_rows, length), second_type)
 
-    for first_row in range(0, len(rows), batch_rows):
-        tokens, segment_ids, token_types = np.zeros((3, batch_rows, length), np.int32)
-        spans = []
-        for row, texts in enumerate(rows[first_row : first_row + batch_rows]):
-            start = 0
-            for segment, text in enumerate(texts.tolist(), start=1):
-                end = start + sizes[text]
-                tokens[row, start:end] = inputs[text].tokens
-                segment_ids[row, start:end] = segment
-                token_types[row, start + len(inputs[text].first) : end] = second_type
-                spans.append(Span(text, row, slice(start, end)))
-                start = end
-        arrays = {"tokens": tokens, "segment_ids": segment_ids}
-        if second_type:
-            arrays["token_types"] = token_types
-        yield arrays, spans
+
+def _length_groups(sizes: Int[np.ndarray, " texts"]) -> list[Int[np.ndarray, " group"]]:
+    """The indices of the texts that share a shape: all, unless a long text would lengthen the rows of many others."""
+    is_apart = sizes <= SHORT_TEXT
+    if sizes[is_apart].sum() < MANY_TOKENS:
+        is_apart[:] = False
+    return [np.flatnonzero(in_group) for in_group in (is_apart, ~is_apart) if in_group.any()]
+
+
+def _lay_out(
+    inputs: Sequence[EncoderInput], rows: Sequence[np.ndarray], shape: tuple[int, int], second_type: int
+) -> tuple[dict[str, np.ndarray], list[Span]]:
+    """One batch, from the indices of the texts in each of its rows."""
+    tokens, segment_ids, token_types = np.zeros((3, *shape), np.int32)
+    spans = []
+    for row, texts in enumerate(rows):
+        start = 0
+        for segment, text in enumerate(texts.tolist(), start=1):
+            framed = inputs[text]
+            end = start + len(framed.tokens)
+            tokens[row, start:end] = framed.tokens
+            segment_ids[row, start:end] = segment
+            token_types[row, start + len(framed.first) : end] = second_type
+            spans.append(Span(text, row, slice(start, end)))
+            start = end
+    arrays = {"tokens": tokens, "segment_ids": segment_ids}
+    if second_type:
+        arrays["token_types"] = token_types
+    return arrays, spans
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -7,7 +7,7 @@ from etils import epath
 
 from transformer_jax.errors import InputError
 from transformer_jax.reading import parse_json
-from transformer_jax.tokenizers.pipelines import Spec
+from transformer_jax.tokenizers.pipelines import Spec, apply_settings
 from transformer_jax.tokenizers.pretrained import ADDED_WORDS, OLD_SETTINGS, PIPELINE, SETTINGS, WORD_PIECES
 
 _CLASSES = ("BertTokenizer", "DistilBertTokenizer")  # others, such as the Japanese one, split words in other ways
@@ -25,7 +25,8 @@ def with_pipeline(files: dict[str, bytes], folder: epath.Path) -> dict[str, byte
     settings: Spec = {}
     for name in OLD_SETTINGS, SETTINGS:
         if name in files:
-            settings |= {key: value for key, value in parse_json(files[name], folder / name).items() if value}
+            stated = parse_json(files[name], folder / name)
+            settings |= {key: value for key, value in stated.items() if value is not None}
 
     try:
         lines = io.StringIO(files[WORD_PIECES].decode(), newline=None)
@@ -44,8 +45,10 @@ def with_pipeline(files: dict[str, bytes], folder: epath.Path) -> dict[str, byte
     if missing := [piece for piece in special.values() if piece not in ids]:
         raise InputError(f"{folder / WORD_PIECES} lacks {missing[0]}")
 
+    pipeline = _pipeline(ids, special)
+    apply_settings(pipeline, settings)
     others = {name: content for name, content in files.items() if name != WORD_PIECES}
-    return others | {PIPELINE: json.dumps(_pipeline(ids, special), ensure_ascii=False).encode()}
+    return others | {PIPELINE: json.dumps(pipeline, ensure_ascii=False).encode()}
 
 
 def _spelling(token: str | Spec) -> str:
@@ -53,7 +56,7 @@ def _spelling(token: str | Spec) -> str:
 
 
 def _pipeline(ids: dict[str, int], special: dict[str, str]) -> Spec:
-    """It has BERT's defaults. tokenizer_config.json overrules them, as it does those of any `tokenizer.json`."""
+    """The pipeline with BERT's default settings."""
     as_written = {"special": True, "single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
     return {
         "version": "1.0",
