@@ -55,7 +55,7 @@ YARN = {
     "model.rope_factor": 4,
     "model.rope_original_length": 32,
 }
-CLASSIFIER = {"model.head": "classifier", "model.labels": "no,yes"}
+CLASSIFIER = {"model.head": "classifier", "model.labels": "no,yes", "data.train": "labelled.tsv", "data.columns": "1"}
 FINE_TUNED = {"config": "finetune", "train.init_from": BASE}
 LORA = FINE_TUNED | {"train.lora_rank": 2}
 ON_A_GPU = {"model.width": 128, "model.dtype": "bfloat16", "model.attention": "xla", "kernels.tune": False}
@@ -109,7 +109,7 @@ CASES = {
     "model.head": Case("transform"),
     "model.output_bias": Case(True),
     "model.labels": Case("no,yes,maybe", CLASSIFIER, kinds=(ENCODER,)),
-    "model.problem_type": Case("multi_label", CLASSIFIER, kinds=(ENCODER,)),
+    "model.problem_type": Case("multi_label", kinds=()),  # an import may have it, but it cannot be trained
     "model.classifier_activation": Case("relu", CLASSIFIER, kinds=(ENCODER,)),
     "model.start_token": Case(1, seen_in="run", kinds=(TRANSLATOR,)),
     "model.dtype": Case("bfloat16", {"model.dtype": "float32"}),
@@ -120,6 +120,7 @@ CASES = {
     "data.train": Case("val.tsv"),
     "data.val": Case(0.1, {"train.bleu_sentences": 0}, "run"),
     "data.columns": Case(None),  # the other side first
+    "data.label": Case("2", {"data.train": "labelled.tsv", "data.columns": "1"}, kinds=(ENCODER,)),
     "data.header": Case(True),
     "data.encoding": Case("latin-1"),
     "data.max_length": Case(40),
@@ -199,6 +200,8 @@ def texts(tmp_path_factory):
     long_pair = "Why?", "weil " * 50
     for name, pairs in {"train": [*demo.pairs("test"), long_pair], "val": demo.pairs("val")[:20]}.items():
         (folder / f"{name}.tsv").write_text("".join(f"{en}\t{de}\n" for en, de in pairs), encoding="utf-8")
+    labelled = [f"{en}\t{'yes' if 'the' in en else 'no'}\n" for en, _ in demo.pairs("test")]
+    (folder / "labelled.tsv").write_text("".join(labelled), encoding="utf-8")
     return folder
 
 
@@ -265,7 +268,7 @@ def before_and_after(name, kind, key):
     if layers := before.pop("layers", None):
         before |= {f"model.{stack}_layers": layers for stack in kind.split("-")}
     if name == "train":
-        before |= {"data.train": "train.tsv", "data.columns": "2" if kind == ENCODER else "1,2"}
+        before = {"data.train": "train.tsv", "data.columns": "2" if kind == ENCODER else "1,2"} | before
     else:  # what serves only to show a setting in a run
         before = {k: v for k, v in before.items() if case.seen_in == "step" or k == "model.kind"}
     if name == "benchmark decode":

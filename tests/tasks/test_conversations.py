@@ -232,3 +232,4 @@ def test_a_run_learns_its_replies_resumes_and_exports(command, chat_model, tmp_p
     assert command("export", tmp_path / "whole", tmp_path / "out", "--format", "huggingface")[0] == 0
     model = tj.load(tmp_path / "out")
     assert model.evaluate(tmp_path / "chats.jsonl")["perplexity"] < 1.1
+    assert model.chat(turns("zz"), temperature=0) == "yes."

@@ -1,4 +1,4 @@
-"""Score a model on a corpus: BLEU, chrF, perplexity and bits per byte."""
+"""Score a model on a corpus: BLEU, chrF, perplexity and bits per byte, or accuracy and F1."""
 
 import argparse
 import json
@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--columns", default="", metavar="A,B", help="by name or number; A+B,C joins two (default: as in training)"
     )
+    parser.add_argument("--label", default="", metavar="COLUMN", help="a classifier's labels (default: as in training)")
     parser.add_argument(
         "--header", action=argparse.BooleanOptionalAction, help="whether a table's first row names its columns"
     )
@@ -37,6 +38,7 @@ def run(args: argparse.Namespace) -> None:
         target_language=args.target_language,
         split_sentences=args.split_sentences,
         bleu_tokenizer=args.bleu_tokenizer,
+        label=args.label,
         header=args.header,
         encoding=args.encoding,
     )

@@ -71,6 +71,12 @@ RULES = (
         reason="it is for model.kind=encoder",
     ),
     Rule(
+        keys=("data.label",),
+        condition=lambda config: config.model.head == "classifier",
+        depends_on=(),
+        reason="a classifier is an encoder (model.kind, or train.init_from) with no other model.head",
+    ),
+    Rule(
         keys=("model.labels", "model.problem_type", "model.classifier_activation"),
         condition=lambda config: config.model.head == "classifier",
         depends_on=("model.head", "train.init_from"),

@@ -46,6 +46,7 @@ class DataConfig(Settings):
     train: str = ""
     val: str | HeldOut = ""  # a corpus, or the share of `train` that is held out
     columns: str = ""
+    label: str = ""  # the column of labels, which makes an encoder a classifier
     header: bool | None = None  # whether a table's first row names its columns; none: decided from the table
     encoding: Encoding = "utf-8"
     max_length: Length | None = None  # a lower limit than the model's, for training pairs and rows of running text

@@ -74,13 +74,9 @@ class ReadOptions:
         return self.find_by_name(names) or find_columns(self.columns or bound_numbers, names)
 
     def is_header(self, cells: Sequence[str]) -> bool:
-        """Whether a row has the names that are bound or asked for, or else that of a column of conversations."""
-        label = self.label or self.bound_label
-        if not is_by_number(label) and find_column(label, cells) is not None:
-            return True
-        if self.example_format.takes_conversations and find_column("messages", cells) is not None:
-            return True
-        return bool(self.find_by_name(cells))
+        """Whether a row has the names of the texts that are bound or asked for, or that of the label."""
+        names_the_label = not is_by_number(self.label) and find_column(self.label, cells) is not None
+        return names_the_label or bool(self.find_by_name(cells))
 
     def contradicts(self, columns: str) -> bool:
         """Whether a pair of columns is in other languages than the bound pair, or has its names the other way round."""

@@ -1,9 +1,10 @@
 """A classifier's labels: how a table spells them, and which of a model's each one is."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(?:\.0+)?", re.ASCII)
+LISTED = 12  # in a message
 UNNAMED_PREFIX = "label_"  # transformers calls the classes that were given no names LABEL_0, LABEL_1, ...
 
 
@@ -28,6 +29,13 @@ def find_label(label: str, names: Sequence[str]) -> int | None:
         return names.index(label)
     alike = [index for index, name in enumerate(names) if _folded(name) == _folded(label)]
     return alike[0] if len(alike) == 1 else None
+
+
+def listed(labels: Sequence[str], counts: Mapping[str, int] | None = None) -> str:
+    """The first labels, for a message."""
+    shown = [f"{label!r:.40} ({counts[label]:,})" if counts else f"{label!r:.40}" for label in labels[:LISTED]]
+    others = f" and {len(labels) - LISTED:,} others" if len(labels) > LISTED else ""
+    return (", ".join(shown) or "none") + others
 
 
 def _folded(label: str) -> str:

@@ -54,7 +54,7 @@ class PackedCorpus:
 
 
 class PackedRows:
-    """Some rows of a packed corpus. Each method gives a new array `[rows, length]`, with 0 on padding."""
+    """Some rows of a packed corpus. The arrays `[rows, length]` that it gives are new, with 0 on padding."""
 
     def __init__(self, corpus: PackedCorpus, rows: RowNumbers) -> None:
         packing = corpus.packing
@@ -68,6 +68,7 @@ class PackedRows:
         self._layout = _Layout(counts, packing.size[segments], corpus.row_length)
         self._offsets = corpus.store.offsets[examples]
         self._context_lengths = corpus.store.lengths[examples, 0]
+        self._example_lengths = corpus.store.lengths[examples].sum(axis=1)
         self._skips = packing.skip[segments]
         self.segment_ids = self._layout.segment_ids()
 
@@ -89,13 +90,17 @@ class PackedRows:
         """Each example's target alone."""
         return self._layout.read(self._corpus.store.tokens, self._offsets + self._context_lengths)
 
+    def final_tokens(self) -> PerSegment:
+        """The last token of each segment's example, one for each segment."""
+        return self._corpus.store.tokens[self._offsets + self._example_lengths - 1]
+
     def sources(self) -> tuple[Tokens, Tokens]:
         """Each example's context, in rows of their own, and the segment ids of those."""
         layout = _Layout(self._counts, self._context_lengths, self._corpus.source_length)
         return layout.read(self._corpus.store.tokens, self._offsets), layout.segment_ids()
 
-    def with_first(self, tokens: Tokens, token: int) -> Tokens:
-        """`tokens`, with `token` in place of each segment's first."""
+    def with_first(self, tokens: Tokens, token: int | PerSegment) -> Tokens:
+        """`tokens`, with `token` in place of each segment's first. Each segment may have its own."""
         return _replaced(tokens, self._layout.starts, token)
 
     def with_last(self, tokens: Tokens, token: int) -> Tokens:
@@ -103,7 +108,7 @@ class PackedRows:
         return _replaced(tokens, self._layout.starts + self._layout.sizes - 1, token)
 
 
-def _replaced(tokens: Tokens, flat_indices: PerSegment, token: int) -> Tokens:
+def _replaced(tokens: Tokens, flat_indices: PerSegment, token: int | PerSegment) -> Tokens:
     tokens = tokens.copy()
     tokens.flat[flat_indices] = token
     return tokens

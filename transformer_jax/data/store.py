@@ -21,6 +21,7 @@ class Summary:
     empty: int  # examples left out for having no text
     too_long: int  # and for their length
     unknown: str = ""  # names the characters that the tokenizer lacks
+    cut: int = 0  # examples that lost the end of their text
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,6 @@ from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.outputs import text_of
 from transformer_jax.parallel import sharding
 from transformer_jax.tasks import Task, Translation
-from transformer_jax.tasks.likelihood import likelihood
 from transformer_jax.tasks.sources import SourceReader
 
 SCORING_TOKENS = 2048  # in a device's part of a batch
@@ -19,12 +18,12 @@ Scores = dict[str, float | str]
 
 
 def likelihood_scores(model: DeviceModel, task: Task, corpus: Corpus) -> Scores:
-    """Perplexity, and whatever else the task makes of the corpus's likelihood."""
+    """The task's scores that need no decoding, such as perplexity or a classifier's accuracy."""
     data = task.evaluation_data(corpus)
     rows = max(1, min(len(data), SCORING_TOKENS // data.row_length)) * sharding.row_shards(model.mesh)
-    found = likelihood(task, model.module, model.variables["params"], data, rows, model.mesh)
-    require_finite(found.perplexity)
-    return dict(task.metrics(found))
+    scores = task.scores(model.module, model.variables["params"], data, rows, model.mesh)
+    require_finite(sum(scores.values()))
+    return dict(scores)
 
 
 def translation_scores(

@@ -293,12 +293,14 @@ class Model:
         target_language: str = "",
         split_sentences: bool | None = None,
         bleu_tokenizer: str = "auto",
+        label: str = "",
         header: bool | None = None,
         encoding: str = "utf-8",
     ) -> dict[str, float | str]:
         """`perplexity` and `bits_per_byte` on a CORPUS, and for a translator `bleu`, `chrf` and their signatures.
 
-        `columns`, `header` and `encoding` are training's `data` settings. The columns default to the model's own.
+        A classifier has `loss`, `accuracy` and `f1` instead.
+        `columns`, `label`, `header` and `encoding` are training's `data` settings. Columns default to the model's own.
         `bleu_tokenizer` is one of sacreBLEU's, and "auto" follows the references' script.
         """
         if prefix or beams is not None or split_sentences is not None or bleu_tokenizer != "auto":
@@ -307,12 +309,15 @@ class Model:
         decode = self._decode_with(beams=beams, split_sentences=split_sentences)
         corpus = checked_path(corpus, 'the corpus, such as "a.tsv" or "a.en,a.de"')
         columns = checked_text(columns, 'columns, such as "en,de"')
+        label = checked_text(label, "the column of labels")
         encoding = checked_text(encoding, "the encoding")
         if header not in (None, True, False):
             raise InputError(f"header must be True, False or None, not {header!r}")
 
         task = self._task_between(source_language, target_language, self._task)
-        opened = open_corpus(corpus, task.example_format, columns, header, encoding, trained_on=self.columns)
+        opened = open_corpus(
+            corpus, task.example_format, columns, header, encoding, trained_on=self.columns, label=label
+        )
         with self._computing() as model:
             if not isinstance(task, Translation):
                 return evaluate.likelihood_scores(model, task_for(self.config, self.tokenizer, corpus=opened), opened)

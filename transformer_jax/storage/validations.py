@@ -10,7 +10,7 @@ class Validations:
     """A run's scores on one validation set, by step. The content of validations.json."""
 
     validation_set: str = ""  # changes with the text, and with how much of it is translated and how
-    metric: str = "val_loss"  # or val_chrf
+    metric: str = "val_loss"  # or val_chrf, or val_f1
     scores: dict[int, float] = dataclasses.field(default_factory=dict)
 
     def best(self, among: Collection[int]) -> int | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.models import ModelConfig
+from transformer_jax.tasks.classification import Classification
 from transformer_jax.tasks.conversations import Conversations
 from transformer_jax.tasks.language_model import LanguageModel
 from transformer_jax.tasks.loss import Loss
@@ -14,6 +15,7 @@ from transformer_jax.tasks.translation import Translation
 from transformer_jax.tokenizers.base import Tokenizer
 
 __all__ = [
+    "Classification",
     "Conversations",
     "LanguageModel",
     "Loss",
@@ -32,6 +34,8 @@ def task_class(model: ModelConfig, corpus: Corpus | None = None) -> type[Task]:
     """The class of a model's task, on this corpus if one is given. It has what is needed before a tokenizer exists."""
     if corpus and corpus.holds_conversations:
         return Conversations
+    if model.head == "classifier":
+        return Classification
     return _TASKS[model.kind]
 
 
@@ -49,6 +53,9 @@ def task_for(
         "tokenizer": tokenizer,
         "max_length": model.max_length,
         "vocab_size": model.vocab_size,
+        "labels": model.labels or (),
+        "problem_type": model.problem_type,
+        "token_types": model.token_types,
         "start_token": model.start_token,
         "row_kernels": model.row_kernels,
         "label_smoothing": label_smoothing,

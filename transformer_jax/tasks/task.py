@@ -11,6 +11,7 @@ from typing import BinaryIO, ClassVar, NamedTuple, Self
 import numpy as np
 from etils import epath
 from flax import linen as nn
+from jax.sharding import Mesh
 from jaxtyping import Int, PyTree
 
 from transformer_jax.data.batches import Batch
@@ -23,7 +24,7 @@ from transformer_jax.data.token_cache import cached_tokens
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.tasks.bleu import Scorer
-from transformer_jax.tasks.likelihood import Likelihood
+from transformer_jax.tasks.likelihood import Likelihood, likelihood
 from transformer_jax.tasks.loss import Loss, batch_loss
 from transformer_jax.tasks.texts import MAX_TOKEN_CHARACTERS, Where
 from transformer_jax.tasks.tokenizing import Encoded, write_tokens
@@ -232,6 +233,11 @@ class Task(abc.ABC):
         """The task, set to compute the same loss in the way that is fastest on these rows."""
         return self
 
+    @property
+    def output_size(self) -> int:
+        """How many logits a module must give at each position."""
+        return self.tokenizer.vocab_size
+
     def augment(self, batch: Batch, seeds: Seeds) -> Batch:
         """The batch with the task's own noise, drawn from each row's seed. Most tasks have none."""
         return batch
@@ -243,7 +249,7 @@ class Task(abc.ABC):
             params,
             batch,
             seeds,
-            vocab=self.tokenizer.vocab_size,
+            vocab=self.output_size,
             smoothing=self.label_smoothing,
             rdrop=self.rdrop,
             row_kernels=self.row_kernels,
@@ -271,6 +277,16 @@ class Task(abc.ABC):
 
         examples = list(filter(is_usable, held_out.read()))
         return dataclasses.replace(held_out, read=lambda: iter(examples))
+
+    def scores(self, module: nn.Module, params: PyTree, data: PackedCorpus, rows: int, mesh: Mesh) -> dict[str, float]:
+        """What `evaluate` reports of a corpus, which it scores in batches of `rows` rows."""
+        return self.metrics(likelihood(self, module, params, data, rows, mesh))
+
+    def validation_scores(
+        self, module: nn.Module, params: PyTree, data: PackedCorpus, rows: int, mesh: Mesh
+    ) -> dict[str, float]:
+        """What a training run logs of its validation set."""
+        return self.validation_metrics(likelihood(self, module, params, data, rows, mesh))
 
     def metrics(self, likelihood: Likelihood) -> dict[str, float]:
         """What `evaluate` reports of a corpus's likelihood."""

@@ -30,6 +30,7 @@ class Encoded:
     is_empty: bool = False  # it has no text, or a side without any
     is_too_long: bool = False  # it can be neither cut nor fitted into a row
     gaps: Sequence[tuple[int, int]] = ()  # the spans of `target` that are not scored, such as a user's later turns
+    is_cut: bool = False  # it lost the end of its text, to fit
 
 
 Encode = Callable[[Sequence[Example], Sequence[unknown.Tally]], list[Encoded]]
@@ -53,7 +54,7 @@ def write_tokens(
     lengths = []
     gaps = []
     paired = False
-    examples = empty = too_long = text_bytes = tokens = 0
+    examples = empty = too_long = cut = text_bytes = tokens = 0
     with progress_bar("Tokenising", None) as update:
         for block in example_blocks(corpus.read()):
             paired = len(block[0].texts) > 1
@@ -64,6 +65,7 @@ def write_tokens(
                 elif not encoded.is_too_long:
                     parts += encoded.context, encoded.target
                     text_bytes += encoded.text_bytes
+                    cut += encoded.is_cut
                     target_start = tokens + len(encoded.context)
                     for start, stop in encoded.gaps:
                         gaps.append((target_start + start, target_start + stop))
@@ -89,7 +91,7 @@ def write_tokens(
             f"{corpus.name} loses most of its {examples:,} examples: {empty:,} {lack}, "
             f"and {too_long:,} are longer than data.max_length={max_length} tokens"
         )
-    summary = Summary(paired, text_bytes, empty, too_long, report)
+    summary = Summary(paired, text_bytes, empty, too_long, report, cut)
     return StoreIndex(np.concatenate(lengths), summary, np.array(gaps, np.int64).reshape(-1, 2))
 
 

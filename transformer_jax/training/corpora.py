@@ -41,7 +41,16 @@ def open_corpora(config: Config, resumed: RunRecord | None = None, chosen: Colle
         example_format = task_class(config.model).example_format
         legacy = bool(resumed and resumed.legacy)
         stored = stored_layouts.get("data.train")
-        return open_corpus(name, example_format, data.columns, data.header, data.encoding, legacy=legacy, stored=stored)
+        return open_corpus(
+            name,
+            example_format,
+            data.columns,
+            data.header,
+            data.encoding,
+            legacy=legacy,
+            stored=stored,
+            label=data.label,
+        )
 
     train = find("data.train", data.train, open_training)
     val = None

@@ -13,7 +13,7 @@ def draw_curves(run: RunFolder, training_title: str, last_step: int) -> None:
     all_panels = {
         training_title: {"loss": "training"},
         "validation loss, unsmoothed": {"val_loss": "validation"},
-        "validation scores": {"val_bleu": "BLEU", "val_chrf": "chrF"},
+        "validation scores": {"val_bleu": "BLEU", "val_chrf": "chrF", "val_accuracy": "accuracy", "val_f1": "F1"},
     }
     records = run.read_metrics(last_step)
     reported = {"loss"}.union(*records)

@@ -116,6 +116,10 @@ def _training_loss_title(job: Job) -> str:
 
 def _warn_if_worse_than_chance(job: Job, run: RunFolder, last_step: int) -> None:
     """Guessing evenly has the loss log(vocabulary size), with or without label smoothing."""
+    if (
+        not job.config.model.predicts_tokens
+    ):  # a good classifier may be so sure of its few mistakes that its loss is high
+        return
     chance = math.log(job.config.model.vocab_size)
     final: dict[str, float] = {}
     for record in run.read_metrics(last_step):

@@ -21,6 +21,7 @@ from transformer_jax.tasks import task_class
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.direction import with_own_languages
 from transformer_jax.training import resolve, stored_settings
+from transformer_jax.training.classifier import starting_params, with_labels
 from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
 from transformer_jax.training.lora import LoraSetup
 from transformer_jax.training.part_checks import check_same_parts, record_parts
@@ -66,6 +67,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
     is_begun = bool(stored and stored.run and _identity(stored.run) == _identity(record))
     if not (is_begun or may_begin):
         raise InputError(f"the first host's run is not in {run.name}: all need the same folder, text and settings")
+    config = with_labels(config, corpora.train, base)
     if base:
         tokenizer = base.tokenizer.for_new_run()
         if task_class(config.model).translates:
@@ -87,7 +89,8 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
     )
     if may_begin:
         run.begin(description, tokenizer)
-    return OpenRun(config, description, mesh, corpora, tokenizer, base.params if base else None)
+    initial_params = starting_params(base, config, parts.module) if base else None
+    return OpenRun(config, description, mesh, corpora, tokenizer, initial_params)
 
 
 def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Description) -> OpenRun:
@@ -113,10 +116,11 @@ def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descrip
     if record.lora:
         advice = "Say where it is with --config.train.init_from=MODEL."
         base, base_record = read_base(record.lora.base, moved_to, (run.name,), advice)
-        initial_params = base.params
+        initial_params = starting_params(base, config, parts.module)
         record = dataclasses.replace(record, lora=dataclasses.replace(record.lora, base=base_record))
     elif config.train.init_from and not has_weights:  # it was killed before its first checkpoint
-        initial_params = load_model(resolve.locate_base(config.train.init_from, record), module=parts.module).params
+        base = load_model(resolve.locate_base(config.train.init_from, record), module=parts.module)
+        initial_params = starting_params(base, config, parts.module)
 
     changeable = {key: value for key, value in flatten(config).items() if key not in stored_settings.FIXED}
     record = dataclasses.replace(

@@ -25,6 +25,8 @@ VALIDATION_LABELS = {
     "val_loss": "loss {:.3f}",
     "val_bleu": "BLEU {:.2f}",
     "val_chrf": "chrF {:.2f}",
+    "val_accuracy": "accuracy {:.3f}",
+    "val_f1": "F1 {:.3f}",
     "val_bits_per_byte": "{:.3f} bits per byte",
 }
 

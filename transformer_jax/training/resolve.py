@@ -15,6 +15,7 @@ from transformer_jax.storage import native
 from transformer_jax.storage.model_io import load_model, split_step
 from transformer_jax.storage.native import RunRecord
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.training.classifier import with_classifier_head
 
 EXECUTION = tuple(f"model.{name}" for name in EXECUTION_FIELDS)  # how a machine computes a model, not what it is
 
@@ -39,6 +40,7 @@ def for_new_run(
         draft = draft.without(SHAPE).inheriting(_settings_of_base(base))
         if restarted:
             draft = draft.inheriting({key: restarted.settings[key] for key in restarted.chosen if key not in SHAPE})
+    draft = with_classifier_head(draft)
     config = draft.config()
     refuse_ignored(draft, config, command)
     if config.train.lora_rank and command == "train" and not base:

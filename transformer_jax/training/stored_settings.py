@@ -12,6 +12,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.storage import native
 from transformer_jax.storage.native import Description, RunRecord
 from transformer_jax.storage.run import RunFolder
+from transformer_jax.training.classifier import with_classifier_head
 from transformer_jax.training.resolve import EXECUTION, model_settings
 
 log = logging.getLogger(__name__)
@@ -36,14 +37,14 @@ FIXED = (
 # How one machine computes the run.
 MACHINE = (*EXECUTION, "train.accumulate", *section_keys("mesh"), *section_keys("kernels"))
 # How the training text is read.
-READING = ("data.columns", "data.header", "data.encoding")
+READING = ("data.columns", "data.label", "data.header", "data.encoding")
 
 
 def for_resume(draft: ConfigDraft, stored: Description, run: RunFolder) -> Config:
     """The config that a run goes on with. A change to a FIXED setting is refused."""
     assert stored.run
     settings = _read_settings(stored, run)
-    _refuse_another_run(draft, stored, settings, run)
+    _refuse_another_run(with_classifier_head(draft), stored, settings, run)
     inherited = settings | model_settings(stored.model) | flatten(stored.decode, "decode.")
     if draft.config_given:
         restated = _restated_by_a_config(draft, stored.run)

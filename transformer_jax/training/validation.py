@@ -1,4 +1,4 @@
-"""Validation: the loss, and a translator's BLEU and chrF, shared out over the hosts."""
+"""Validation: the task's scores, and a translator's BLEU and chrF, shared out over the hosts."""
 
 import dataclasses
 import itertools
@@ -16,7 +16,6 @@ from transformer_jax.models import ModuleFactory
 from transformer_jax.parallel import hosts, sharding
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import Task
-from transformer_jax.tasks.likelihood import likelihood
 from transformer_jax.weights import lora
 
 
@@ -49,7 +48,7 @@ class Validator:
         shards = sharding.row_shards(mesh)
         rows = max(1, batch_slots // self._data.row_length // shards) * shards
         module = self._module(self._model_config)
-        scores = self._task.validation_metrics(likelihood(self._task, module, params, self._data, rows, mesh))
+        scores = self._task.validation_scores(module, params, self._data, rows, mesh)
         if self._scorer:
             with memory_advice("Validation BLEU needs the whole model on one device: train.bleu_sentences=0 skips it."):
                 scores |= self._translation_scores(params)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from transformer_jax.data import column_names
 from transformer_jax.data.column_names import is_known, language, role
-from transformer_jax.data.columns import ReadOptions, find_columns
+from transformer_jax.data.columns import ReadOptions, find_columns, is_by_number
 from transformer_jax.data.guess.cells import (
     Cells,
     filled,
@@ -100,12 +100,29 @@ def _find_row_of_names(sample: _Sample, top_rows: list[Cells], options: ReadOpti
 
 
 def _has_known_names(sample: _Sample, cells: Cells, options: ReadOptions) -> bool:
-    """Whether a row has two well-known names, that of a document, or one that is the table's only column."""
+    """Whether a row has two well-known names, one that tells alone, or one that is the table's only column."""
     if sum(map(is_known, cells)) > 1:
         return True
-    if options.example_format.takes_documents and any(find_columns(name, cells) for name in column_names.DOCUMENTS):
+    if any(find_columns(name, cells) for name in _telling_names(sample, options)):
         return True
     return max(sample.filled_counts) == 1 and suggests_header(cells[0])
+
+
+def _telling_names(sample: _Sample, options: ReadOptions) -> list[str]:
+    """The names of the columns that the task looks for: a document's, a conversation's or a label's."""
+    example_format = options.example_format
+    names: list[str] = []
+    if example_format.takes_documents:
+        names += column_names.DOCUMENTS
+    if example_format.takes_conversations:
+        names += "messages", "conversations"
+    if example_format.needs_label:
+        names += column_names.LABELS
+    # A column named `spam` may hold the label `spam` too, so the bound name tells only if it stands once.
+    label = options.bound_label
+    if not is_by_number(label) and sum(bool(find_columns(label, cells)) for cells in sample.rows) == 1:
+        names.append(label)
+    return names
 
 
 def _is_first_row_a_header(sample: _Sample, cells: Cells) -> bool:

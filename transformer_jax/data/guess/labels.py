@@ -1,7 +1,7 @@
 """Guessing which column of a table holds a classifier's labels, and which hold the texts that they are for."""
 
 from transformer_jax.data import column_names
-from transformer_jax.data.columns import ReadOptions, find_column, find_columns, is_by_number
+from transformer_jax.data.columns import ReadOptions, find_column, find_columns, is_by_number, split_columns
 from transformer_jax.data.guess.cells import text_columns
 from transformer_jax.data.guess.columns import Columns, asked_for_columns
 from transformer_jax.data.tables import LABEL_SETTING, Picked
@@ -34,6 +34,10 @@ def pick_labelled_texts(where: str, columns: Columns, label: int, options: ReadO
     picked = asked_for_columns(where, columns, options) or _guess_texts(columns, label)
     if not picked:
         raise InputError(f"{where}: it is not clear which text, or pair of texts, to classify. {columns.advice()}")
+    trained_on = split_columns(options.bound_names)
+    if trained_on and len(trained_on) != len(picked):
+        problem = f"these are not the columns that the model is trained on, {options.bound_names}"
+        raise InputError(f"{where}: {problem}. {columns.advice()}")
     if any(label in parts for parts in picked):
         raise InputError(f"{where}: column {label + 1} cannot be both a text and its label. {columns.advice()}")
     return picked
