@@ -57,7 +57,7 @@ def _logit_changes(job: Job) -> Float[np.ndarray, "2 length"]:
 
         def logits_of(target: Any) -> Array:
             sequences = [*sources, target]
-            inputs = job.task.inputs(sequences, [segment_ids] * len(sequences))
+            inputs: dict[str, Any] = job.task.inputs(sequences, [segment_ids] * len(sequences))
             return jnp.asarray(module.apply({"params": params}, **inputs, dropout_seeds=None))[0]
 
         other_token = config.vocab_size - 1
