@@ -12,7 +12,7 @@ import safetensors.numpy
 
 import transformer_jax as tj
 from tests.golden.own_decoders import OWN_DECODERS, own_decoder
-from tests.golden.own_models import logits
+from tests.golden.own_models import logits, own_model
 from transformer_jax.errors import InputError
 from transformer_jax.storage import huggingface
 from transformer_jax.storage.huggingface.config_json import parse
@@ -20,6 +20,7 @@ from transformer_jax.storage.huggingface.family_choice import choose_family
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 NAMES = ["llama3", "mistral", "ministral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3-images"]
+QUICK = ["llama3", "mistral", "qwen2", "qwen3", "gemma2", "gemma3"]
 ABSENT = object()
 
 
@@ -42,14 +43,14 @@ def parsed(name, **keys):
     return parse(config_json, Path("config.json"))[1]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_except(*QUICK))
 def test_logits_are_those_of_transformers(name):
     expected = np.load(GOLDEN / name / "logits.npz")
     actual = logits(golden(name), expected)[:, -expected["logits"].shape[1] :]
     np.testing.assert_allclose(actual, expected["logits"], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_except(*QUICK))
 def test_token_ids_and_decoded_text_are_those_of_transformers(name):
     tokenizer = golden(name).tokenizer
     expected = read(GOLDEN / name, "tokens")
@@ -60,13 +61,14 @@ def test_token_ids_and_decoded_text_are_those_of_transformers(name):
     assert start + tokenizer.encode([greedy["prompt"]])[0] == greedy["prompt_ids"]
 
 
-@pytest.mark.parametrize("name", slow_except("gemma3"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
 def test_greedy_text_past_the_window_is_that_of_transformers(name):
     expected = read(GOLDEN / name, "greedy")
     assert tj.load(GOLDEN / name, dtype="float32").generate([expected["prompt"]]) == [expected["text"]]
 
 
-@pytest.mark.parametrize("name", slow_except("mistral", "gemma3", among=NAMES[:-1]))
+@pytest.mark.parametrize("name", slow_except("gemma3", among=NAMES[:-1]))
 def test_import_then_export_returns_the_same_family_settings_and_tensors(name, tmp_path):
     huggingface.save(golden(name), tmp_path)
     for key in "model_type", "dtype":
@@ -79,6 +81,7 @@ def test_import_then_export_returns_the_same_family_settings_and_tensors(name, t
         np.testing.assert_array_equal(after[key], before[key], strict=True, err_msg=key)
 
 
+@pytest.mark.slow
 def test_the_text_model_of_a_multimodal_gemma_goes_out_alone(tmp_path):
     huggingface.save(golden("gemma3-images"), tmp_path)
     assert read(tmp_path, "config")["model_type"] == "gemma3_text"
@@ -154,7 +157,8 @@ def test_what_we_lack_is_refused_by_name(name, keys, message):
         parsed(name, **keys)
 
 
-@pytest.mark.parametrize("name", slow_except("llama-qkv-bias", among=OWN_DECODERS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OWN_DECODERS)
 def test_our_models_go_out_as_the_family_that_fits_and_compute_the_same(name, tmp_path):
     saved = own_decoder(name)
     huggingface.save(saved, tmp_path)
@@ -174,6 +178,6 @@ def test_our_models_go_out_as_the_family_that_fits_and_compute_the_same(name, tm
     ],
 )
 def test_an_export_that_no_family_can_express_names_the_setting(name, change, message):
-    saved = own_decoder(name)
+    llama = own_model("llama")
     with pytest.raises(InputError, match=message):
-        choose_family(dataclasses.replace(saved.config, **change), saved.tokenizer)
+        choose_family(dataclasses.replace(llama.config, **OWN_DECODERS[name] | change), llama.tokenizer)
