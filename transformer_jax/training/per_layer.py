@@ -39,7 +39,7 @@ def _layer_count(name: str, tree: PyTree) -> int:
 def _unstacked(tree: PyTree) -> PyTree:
     if not isinstance(tree, dict):
         return tree
-    result = {}
+    result: dict[str, PyTree] = {}
     for name, child in tree.items():
         if count := _layer_count(name, child):
             result |= {f"{name}_{i}": jax.tree.map(lambda x, i=i: x[i], child) for i in range(count)}
@@ -51,7 +51,7 @@ def _unstacked(tree: PyTree) -> PyTree:
 def _stacked(tree: PyTree, like: PyTree) -> PyTree:
     if not isinstance(like, dict):
         return tree
-    result = {}
+    result: dict[str, PyTree] = {}
     for name, child in like.items():
         if count := _layer_count(name, child):
             layers = [tree[f"{name}_{i}"] for i in range(count)]

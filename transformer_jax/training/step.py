@@ -120,7 +120,7 @@ class Trainer:
 
         def loss_at(trainable: PyTree) -> Scalar:
             # A line search differentiates this. The loss that `gradients` gives would need second derivatives for it.
-            microbatch_loss = functools.partial(self.loss, merge(trainable, state.frozen))
+            microbatch_loss: Callable = functools.partial(self.loss, merge(trainable, state.frozen))
             if self.accumulate > 1:  # or its gradient would hold the activations of all the microbatches at once
                 microbatch_loss = jax.checkpoint(microbatch_loss)
             return self._sum_over_microbatches(microbatch_loss, jnp.zeros(()), batch, step)
