@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import signal
 import sys
 import threading
@@ -46,6 +47,8 @@ def _converse_in_terminal(model: "Model", messages: Messages, settings: dict[str
     with contextlib.suppress(ImportError):  # Windows has none
         import readline  # noqa: F401  # importing it gives `input` line editing and a history
 
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that a stray byte costs a message, not the conversation
     print(GREETING, file=sys.stderr)
     while True:
         try:

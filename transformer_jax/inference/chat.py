@@ -39,9 +39,10 @@ def request_for(
     if messages[-1]["role"] == "assistant":
         raise InputError("the last message is the assistant's own, so there is nothing to reply to")
 
-    characters = len(str(messages[-1].get("content")))
+    # A huge text is refused before it is tokenised. Replies do not count, as a template may drop their reasoning.
+    characters = sum(len(str(message.get("content"))) for message in messages if message["role"] != "assistant")
     if characters > task.max_length * MAX_TOKEN_CHARACTERS:
-        raise _context_full(f"its last message has {characters:,} characters", task)
+        raise _context_full(f"it has {characters:,} characters", task)
     tokens = chat.prompt(messages)
     if len(tokens) >= task.max_length:
         raise _context_full(f"it has {len(tokens):,} tokens", task)

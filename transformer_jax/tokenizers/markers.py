@@ -89,6 +89,5 @@ def _renamed(model: pipelines.Spec, aliases: dict[str, str]) -> pipelines.Spec:
     if model.get("unk_token") in aliases:
         renamed["unk_token"] = aliases[model["unk_token"]]
     if "merges" in model:
-        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        renamed["merges"] = [pair for pair in pairs if aliases.keys().isdisjoint([*pair, "".join(pair)])]
+        renamed["merges"] = pipelines.merges_without(model, aliases)
     return renamed

@@ -1,7 +1,7 @@
 """The content of a `tokenizer.json`: what it adds to a text, how transformers amends it, and compiling it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from transformer_jax.tokenizers.conventions import INVISIBLE, SPACES
@@ -118,6 +118,23 @@ def hide_special_pieces(spec: Spec, special: dict[str, int]) -> dict[str, str]:
     for token in spec["added_tokens"]:
         token["content"] = hidden.get(token["content"], token["content"])
     return {new: old for old, new in hidden.items()}
+
+
+def drop_special_merges(spec: Spec, special: Collection[str]) -> None:
+    """Keeps byte-pair encoding from putting a special token together from its characters."""
+    model = spec["model"]
+    if "merges" not in model:
+        return
+    halves = ((name[:cut], name[cut:]) for name in special for cut in range(1, len(name)))
+    if any(left in model["vocab"] and right in model["vocab"] for left, right in halves):  # else no merge can
+        model["merges"] = merges_without(model, special)
+
+
+def merges_without(model: Spec, pieces: Collection[str]) -> list[list[str]]:
+    """The merges of a byte-pair model that neither make nor use any of those pieces."""
+    unwanted = set(pieces)
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+    return [pair for pair in pairs if unwanted.isdisjoint([*pair, "".join(pair)])]
 
 
 def compiled(spec: Spec) -> tuple[Any, dict[str, bool]]:

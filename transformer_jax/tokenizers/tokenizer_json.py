@@ -24,6 +24,8 @@ class PipelineTokenizer(PretrainedTokenizer):
             self.added_tokens = {token["content"]: token["id"] for token in spec["added_tokens"]}
             self._special = {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}
             original_names = pipelines.hide_special_pieces(spec, self._special)
+            if conventions:  # format 2 took the file as it is
+                pipelines.drop_special_merges(spec, self._special)
             lost_its_template = original_names and not conventions  # as a unigram model did in format 2
             template = None if lost_its_template else pipelines.template(spec)
             self.pair_separator, self.second_text_type = pipelines.pair_template(spec)

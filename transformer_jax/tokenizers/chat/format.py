@@ -13,6 +13,7 @@ import contextlib
 import datetime
 import itertools
 import json
+import re
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,11 +27,16 @@ from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
 
 PRIVATE_USE = range(0xF0000, 0x110000)  # the code points that disguises are taken from
 
-# A made-up conversation, whose text shows what a template writes around the turns.
+# Made-up conversations, whose texts show what a template writes around the turns.
 _QUESTION = {"role": "user", "content": "Sample question"}
 _REPLY = {"role": "assistant", "content": "Sample reply"}
 _SYSTEM = {"role": "system", "content": "Sample instruction"}
 _TOOL = {"role": "tool", "content": "Sample result"}
+_SAMPLES = [_SYSTEM, _QUESTION], [_QUESTION, _REPLY, _QUESTION], [_QUESTION, _REPLY, _TOOL, _REPLY, _QUESTION]
+
+_IN_BARS = re.compile("<[|\uff5c].+[|\uff5c]>")  # an added token such as <|file|> is a marker, used or not
+# The strings of a message that a template compares with its own, so that no disguise may change them.
+_STRUCTURE = frozenset({*ROLES, "role", "content", "type", "text"})
 
 
 class Conversation(NamedTuple):
@@ -61,19 +67,10 @@ class ChatFormat:
         self._template = ChatTemplate(source, tokenizer.special_token_names)
         self._takes_parts = self._template_takes_parts()
 
-        # Other added tokens are ordinary vocabulary, such as Gemma's "\n\n" and "<table>".
-        added = {name: token_id for name, token_id in tokenizer.added_tokens.items() if name.strip()}
-        special = {name for name, token_id in added.items() if token_id in {*tokenizer.special_ids, *tokenizer.end_ids}}
-        any_added = pattern_of(added)
-        around_turns = set(any_added.findall(self._sample([_QUESTION, _REPLY, _QUESTION])))
-        around_turns.update(any_added.findall(self._sample([_SYSTEM, _QUESTION])))
-        elsewhere = set(any_added.findall(source))
-        elsewhere.update(any_added.findall(self._sample([_QUESTION, _REPLY, _TOOL], opens_reply=True)))
-        names = special | around_turns | elsewhere
-
-        self._encoder = tokenizer.marker_encoder(names)
-        self._edges = sorted({edge for name in names for edge in (name.strip()[0], name.strip()[-1])})
-        self._reply_markers = pattern_of(elsewhere - special - around_turns)  # a model writes these, as <think>
+        any_markers, reply_markers = self._marker_names(tokenizer, source)
+        self._encoder = tokenizer.marker_encoder(any_markers)
+        self._edges = sorted({edge for name in any_markers for edge in (name.strip()[0], name.strip()[-1])})
+        self._reply_markers = pattern_of(reply_markers)
         self._source = source
         self.end_ids = tokenizer.end_ids
         self.stop_strings: tuple[str, ...] = ()
@@ -161,6 +158,23 @@ class ChatFormat:
 
         return map_strings(change, message)
 
+    def _marker_names(self, tokenizer: PipelineTokenizer, source: str) -> tuple[set[str], set[str]]:
+        """The added tokens that are markers, and those of them that a model writes within a reply, such as <think>.
+
+        The other added tokens are ordinary vocabulary, such as Gemma's "<table>" and its runs of line breaks.
+        """
+        added = {name: token_id for name, token_id in tokenizer.added_tokens.items() if name.strip()}
+        any_added = pattern_of(added)
+        special_ids = tokenizer.special_ids.union(tokenizer.end_ids)
+
+        around_turns = {name for name, token_id in added.items() if token_id in special_ids}
+        for messages in _SAMPLES:
+            around_turns.update(any_added.findall(self._sample(messages)))
+        others = set(filter(_IN_BARS.fullmatch, added))
+        others.update(any_added.findall(source))
+        others.update(any_added.findall(self._sample([_QUESTION], opens_reply=True)))
+        return around_turns | others, others - around_turns
+
     def _sample(self, messages: list[Message], opens_reply: bool = False) -> str:
         """The text of a made-up conversation, or none if the template refuses it."""
         with contextlib.suppress(InputError):
@@ -181,9 +195,6 @@ class ChatFormat:
         elif between.strip():
             self.stop_strings = (between.rstrip(),)
 
-
-# The strings of a message that a template compares with its own, so that no disguise may change them.
-_STRUCTURE = frozenset({*ROLES, "role", "content", "type", "text"})
 
 _formats: weakref.WeakKeyDictionary[Tokenizer, ChatFormat] = weakref.WeakKeyDictionary()
 
