@@ -54,10 +54,10 @@ def test_only_rows_of_embeddings_are_gathered(recipe, settings):
 
 def test_what_a_tpu_does_in_place_of_gathering_gives_the_same_values():
     rng = np.random.default_rng(0)
-    offsets, labels = rng.integers(-30, 30, (2, 5, 6)), rng.integers(0, 8, (2, 5))
+    queries, keys, labels = rng.integers(0, 30, (2, 5)), rng.integers(0, 30, (2, 6)), rng.integers(0, 8, (2, 5))
 
     def loss(table):
-        features = relative_bias(table, offsets, 20, causal=False).transpose(0, 2, 3, 1).sum(2)[:, None]
+        features = relative_bias(table, queries, keys, 20, causal=False).transpose(0, 2, 3, 1).sum(2)[:, None]
         return cross_entropy(features, table, None, labels, jnp.ones((2, 5)), 0.1).objective
 
     table = rng.standard_normal((8, 3), np.float32)

@@ -93,8 +93,11 @@ class TrainingLoop:
         # Reports run one step behind, so that the devices always have work, unless this step must be known to be sound.
         for finished in self._unreported.take(leave=0 if saves or validates else 1):
             self._report(finished)
-        if (saves or validates) and not _all_finite(state.trainable):
-            raise self._diverged("parameters are", step)
+        if saves or validates:
+            # A user's optimizer may hold an infinity on purpose, as a plateau schedule's best value is at first.
+            optimizer_state = state.optimizer if self._job.parts.optimizer is None else None
+            if not _all_finite((state.trainable, optimizer_state)):
+                raise self._diverged("parameters are", step)
         self._announce_checkpoints()
 
         if saves:  # first, as validation takes long
@@ -195,5 +198,5 @@ class TrainingLoop:
 
 
 @jax.jit
-def _all_finite(params: PyTree) -> jax.Array:
-    return jnp.isfinite(sum((x * 0.0).sum() for x in jax.tree.leaves(params)))  # 0 * infinity is NaN
+def _all_finite(arrays: PyTree) -> jax.Array:
+    return jnp.isfinite(sum((x * 0.0).sum() for x in jax.tree.leaves(arrays)))  # 0 * infinity is NaN
