@@ -166,4 +166,4 @@ def test_a_fine_tuned_model_keeps_its_languages(name, source, target, tagged_mar
     for folder in run, tmp_path / "native", tmp_path / "huggingface":
         saved = load_model(folder)
         assert prompt(task_for(saved.config, saved.tokenizer)) == expected
-    assert tj.load(tmp_path / "huggingface").translate(pairs) == tj.load(run).translate(pairs)
+    assert tj.load(tmp_path / "huggingface").translate(list(pairs)) == tj.load(run).translate(list(pairs))
