@@ -33,10 +33,12 @@ from tests.support import (
     metrics,
 )
 from transformer_jax import api
-from transformer_jax.config import default_config, recipe
+from transformer_jax.config import default_config, load_config, recipe
 from transformer_jax.kernels.attention import interpret
 from transformer_jax.storage import model_io, modules
 from transformer_jax.training import causality, costs
+from transformer_jax.training.part_checks import record_parts
+from transformer_jax.training.parts import Parts
 from transformer_jax.training.per_layer import per_layer
 
 slow = pytest.mark.slow
@@ -489,3 +491,13 @@ def test_a_users_translator_is_validated_by_its_own_translations(corpus, tmp_pat
     config.data.update(train=f"{corpus}/train.en,{corpus}/train.de", val=val)
     scores = tj.train(config, tmp_path, module=BagOfWords).evaluate(val)
     assert metrics(tmp_path, "val_chrf") == [(6, pytest.approx(scores["chrf"]))] and scores["chrf"] > 0
+
+
+def test_a_subset_of_the_layers_is_refused_and_an_optimizer_sees_each_one():
+    config = load_config("lm_tiny")
+    with pytest.raises(tj.InputError, match="picks single layers"):
+        record_parts(Parts(trainable=lambda path: "layers_1" in path or "embedding" in path), config)
+    stacked = {"layers": {"gate": np.ones(2), "up": {"kernel": np.ones((2, 3, 4))}}}
+    assert jax.tree.map(np.shape, per_layer(optax.with_extra_args_support(optax.trace(0.9))).init(stacked).trace) == {
+        f"layers_{layer}": {"gate": (), "up": {"kernel": (3, 4)}} for layer in range(2)
+    }

@@ -57,6 +57,7 @@ def record_parts(parts: Parts, config: Config) -> PartsRecord:
         return PartsRecord(loss)
     trainable, frozen = split(modules.param_shapes(parts.module, config.model), parts.is_trainable)
     frozen_paths = sorted(traverse_util.flatten_dict(frozen, sep="/"))
+    _refuse_single_layers(parts, trainable, frozen)
     if not trainable:
         raise InputError(f"trainable= picks no parameter. Their paths are: {', '.join(frozen_paths)}")
     if parts.optimizer is None:
@@ -64,6 +65,18 @@ def record_parts(parts: Parts, config: Config) -> PartsRecord:
     optimizer = parts.optimizer_for(PROBE_RUN_LENGTH)
     record = OptimizerRecord(_state_digest(optimizer, trainable), _probe(optimizer, trainable))
     return PartsRecord(loss, record, frozen_paths)
+
+
+def _refuse_single_layers(parts: Parts, *trees: PyTree) -> None:
+    """An optimizer and an interceptor see paths with `layers_0`, so a user may well try them in `trainable` too."""
+    for tree in trees:
+        for path, array in traverse_util.flatten_dict(tree, sep="/").items():
+            layers = range(len(array) if "/layers/" in path and array.ndim else 0)
+            if len({parts.is_trainable(path.replace("/layers/", f"/layers_{layer}/")) for layer in layers}) > 1:
+                raise InputError(
+                    f"trainable= picks single layers, but {path} is one array for all of them. "
+                    "To train only some, give an optimizer= that masks the others, such as with optax.partition."
+                )
 
 
 def check_same_parts(parts: Parts, config: Config, stored: Description, run_name: str) -> None:

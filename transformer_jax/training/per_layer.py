@@ -31,7 +31,8 @@ def _layer_count(name: str, tree: PyTree) -> int:
     if name != "layers" or not isinstance(tree, dict):
         return 0
     arrays = traverse_util.flatten_dict(tree)
-    has_layer_axis = all(array.ndim >= (3 if path[-1] == "kernel" else 2) for path, array in arrays.items())
+    kernels_are_stacked = all(array.ndim >= 3 for path, array in arrays.items() if path[-1] == "kernel")
+    has_layer_axis = kernels_are_stacked and any(array.ndim >= 2 for array in arrays.values())
     lengths = {array.shape[:1] for array in arrays.values()}
     return lengths.pop()[0] if has_layer_axis and len(lengths) == 1 else 0
 
