@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from transformer_jax.errors import InputError as InputError
     from transformer_jax.inference.model import Model as Model
     from transformer_jax.inference.outputs import Output as Output
+    from transformer_jax.inference.score import Score as Score
     from transformer_jax.kernels.attention import dot_product_attention as dot_product_attention
     from transformer_jax.kernels.attention import flax_attention_fn as flax_attention_fn
     from transformer_jax.kernels.attention import key_ranges as key_ranges
@@ -42,6 +43,7 @@ _MODULES = {
     "errors": ["InputError"],
     "inference.outputs": ["Output"],
     "inference.model": ["Model"],
+    "inference.score": ["Score"],
     "tools.pictures.draw": ["draw_attention"],
     "kernels.attention": ["dot_product_attention", "flax_attention_fn", "key_ranges"],
     "kernels.dropout": ["dropout_seeds"],

@@ -19,13 +19,14 @@ from transformer_jax.cli import (
     options,
     plan,
     process,
+    score,
     train,
     translate,
 )
 from transformer_jax.errors import DeviceLostError, InputError, memory_advice
 
 # A command is a module with `add_arguments(parser)` and `run(args)`. Its docstring is its line in `--help`.
-COMMANDS = (train, translate, generate, chat, evaluate, attention, export, plan, benchmark, check)
+COMMANDS = (train, translate, generate, chat, evaluate, score, attention, export, plan, benchmark, check)
 MEMORY_ADVICE = "These need less: --dtype bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
 
 

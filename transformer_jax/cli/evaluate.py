@@ -8,15 +8,8 @@ from transformer_jax.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("corpus", metavar="CORPUS", help="A,B for aligned files, a table, JSON, plain text, or tfds:")
-    parser.add_argument(
-        "--columns", default="", metavar="A,B", help="by name or number; A+B,C joins two (default: as in training)"
-    )
+    options.add_corpus(parser)
     parser.add_argument("--label", default="", metavar="COLUMN", help="a classifier's labels (default: as in training)")
-    parser.add_argument(
-        "--header", action=argparse.BooleanOptionalAction, help="whether a table's first row names its columns"
-    )
-    options.add_encoding(parser)
     options.add_languages(parser)
     options.add_beam_search(parser)
     parser.add_argument(

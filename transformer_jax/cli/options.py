@@ -72,9 +72,24 @@ def load_model(args: argparse.Namespace) -> "Model":
     return load(args.model, args.dtype, args.mesh, args.tune, base=args.base)
 
 
+def add_corpus(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("corpus", metavar="CORPUS", help="A,B for aligned files, a table, JSON, plain text, or tfds:")
+    parser.add_argument(
+        "--columns", default="", metavar="A,B", help="by name or number; A+B,C joins two (default: as in training)"
+    )
+    parser.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="whether a table's first row names its columns"
+    )
+    add_encoding(parser)
+
+
+def add_prefix(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prefix", type=text, default="", metavar="TEXT", help="goes before every source line")
+
+
 def add_beam_search(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--beam", type=count, metavar="N", help="beams, 1 for greedy (default: the model's own)")
-    parser.add_argument("--prefix", type=text, default="", metavar="TEXT", help="goes before every source line")
+    add_prefix(parser)
     parser.add_argument(
         "--split-sentences",
         action=argparse.BooleanOptionalAction,

@@ -150,14 +150,17 @@ def pack_running(sizes: Sizes, row_length: int, overhead: int) -> Packing:
     return Packing(examples, skips, segment_sizes, np.array([*row_starts, len(skips)]), row_length, 0)
 
 
-def pack_windows(sizes: Sizes, window: int, overhead: int) -> Packing:
-    """Cuts each document into windows from its own start, so that its score does not depend on its neighbours."""
+def pack_windows(sizes: Sizes, window: int, overhead: int, row_length: int | None = None) -> Packing:
+    """Cuts each document into windows from its own start, so that its score does not depend on its neighbours.
+
+    By default a row is just long enough for the longest window.
+    """
     step = window - overhead
     counts = -(-sizes // step)
     example = np.repeat(np.arange(len(sizes)), counts)
     skip = ramps(counts) * step
     size = np.minimum(sizes[example] - skip, step) + overhead
-    windows = pack_whole(size, np.zeros_like(size), min(window, _round_length(size.max())), 0)
+    windows = pack_whole(size, np.zeros_like(size), row_length or min(window, _round_length(size.max())), 0)
     return windows._replace(example=example[windows.example], skip=skip[windows.example])
 
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from transformer_jax.config.schema import DecodeConfig
-from transformer_jax.data.corpus import open_corpus
+from transformer_jax.data.corpus import Corpus, open_corpus
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.engine import Request
 from transformer_jax.errors import InputError
@@ -25,6 +25,7 @@ from transformer_jax.inference import (
     generate,
     inspect,
     masks,
+    score,
     stop_strings,
     translate,
     weights,
@@ -35,6 +36,7 @@ from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.generate import Ending
 from transformer_jax.inference.outputs import text_of
 from transformer_jax.inference.prompts import TextOrIds, checked_prompt, checked_prompts, warn_of_special_tokens
+from transformer_jax.inference.score import Score
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import ModuleFactory, build_with
 from transformer_jax.parallel.mesh import make_mesh
@@ -43,6 +45,7 @@ from transformer_jax.storage.model_io import check_finite
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import LanguageModel, MaskedLanguageModel, Task, Translation, task_for
 from transformer_jax.tasks.texts import Where, line_number
+from transformer_jax.tasks.tokenizing import example_blocks
 
 SomeTask = TypeVar("SomeTask", bound=Task)
 
@@ -307,22 +310,82 @@ class Model:
             self.require(Translation, "a prefix, a beam, sentence splitting or a BLEU tokenizer")
         prefix = checked_text(prefix, "the prefix")
         decode = self._decode_with(beams=beams, split_sentences=split_sentences)
+        task = self._task_between(source_language, target_language, self._task)
+        opened = self._open_corpus(task, corpus, columns, header, encoding, label)
+        with self._computing() as model:
+            if not isinstance(task, Translation):
+                return evaluate.likelihood_scores(model, task_for(self.config, self.tokenizer, corpus=opened), opened)
+            reader = task.reader(prefix, self.decode.split_sentences, split_sentences)
+            return evaluate.translation_scores(model, task, opened, reader, decode, bleu_tokenizer)
+
+    def score(
+        self,
+        contexts: Iterable[str],
+        continuations: Iterable[str],
+        prefix: str = "",
+        *,
+        source_language: str = "",
+        target_language: str = "",
+    ) -> list[Score]:
+        """How likely each continuation is after its context: its `log_prob`, its `tokens`, and whether it `is_greedy`.
+
+        A language model scores as lm-evaluation-harness's `loglikelihood` does, and adds no end token. A translator
+        takes sources and their translations, each whole and with its end token. The options are those of `translate`.
+        """
+        task = self._scoring_task(prefix, source_language, target_language)
+        contexts = checked_texts(contexts, lambda index: f"the contexts, {line_number(index)}")
+        continuations = checked_texts(continuations, lambda index: f"the continuations, {line_number(index)}")
+        return list(self._scores(task, score.corpus_of_pairs(task, contexts, continuations), prefix))
+
+    def score_corpus(
+        self,
+        corpus: str | os.PathLike,
+        prefix: str = "",
+        columns: str = "",
+        *,
+        source_language: str = "",
+        target_language: str = "",
+        header: bool | None = None,
+        encoding: str = "utf-8",
+    ) -> Iterator[Score]:
+        """`score` for each example of a CORPUS, in order and as they come. The options are those of `evaluate`.
+
+        A single text, such as a line of plain text, continues an empty context. A conversation is scored on the
+        assistant's turns.
+        """
+        task = self._scoring_task(prefix, source_language, target_language)
+        opened = self._open_corpus(task, corpus, columns, header, encoding)
+        if not task.translates:
+            task = task_for(self.config, self.tokenizer, corpus=opened)
+        return self._scores(task, score.line_by_line(opened), prefix)
+
+    def _scoring_task(self, prefix: str, source_language: str, target_language: str) -> Task:
+        if not isinstance(self._task, LanguageModel | Translation):
+            raise InputError("scoring needs a model with a decoder: an encoder gives a text no probability")
+        if checked_text(prefix, "the prefix"):
+            self.require(Translation, "a prefix")
+        return self._task_between(source_language, target_language, self._task)
+
+    def _scores(self, task: Task, corpus: Corpus, prefix: str) -> Iterator[Score]:
+        """Works a block at a time, so that memory does not grow with the corpus."""
+        if prefix:
+            corpus = corpus.with_prefix(prefix)
+        for examples in example_blocks(corpus.read()):
+            encoded = task.scorable(examples, corpus.name)
+            with self._computing() as model:
+                scores = score.score(model, task, encoded)
+            yield from scores
+
+    def _open_corpus(
+        self, task: Task, corpus: str | os.PathLike, columns: str, header: bool | None, encoding: str, label: str = ""
+    ) -> Corpus:
         corpus = checked_path(corpus, 'the corpus, such as "a.tsv" or "a.en,a.de"')
         columns = checked_text(columns, 'columns, such as "en,de"')
         label = checked_text(label, "the column of labels")
         encoding = checked_text(encoding, "the encoding")
         if header not in (None, True, False):
             raise InputError(f"header must be True, False or None, not {header!r}")
-
-        task = self._task_between(source_language, target_language, self._task)
-        opened = open_corpus(
-            corpus, task.example_format, columns, header, encoding, trained_on=self.columns, label=label
-        )
-        with self._computing() as model:
-            if not isinstance(task, Translation):
-                return evaluate.likelihood_scores(model, task_for(self.config, self.tokenizer, corpus=opened), opened)
-            reader = task.reader(prefix, self.decode.split_sentences, split_sentences)
-            return evaluate.translation_scores(model, task, opened, reader, decode, bleu_tokenizer)
+        return open_corpus(corpus, task.example_format, columns, header, encoding, trained_on=self.columns, label=label)
 
     def _require_encoder(self, action: str) -> None:
         if self.config.head != "classifier":  # which only an encoder has

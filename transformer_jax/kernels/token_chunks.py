@@ -123,10 +123,14 @@ def _reordered(x: Float[Array, "shards passes tokens n"], order: Int[Array, "sha
     return jax.vmap(lambda shard, shard_order: shard[:, shard_order])(x, order)
 
 
+def on_one_cpu() -> bool:
+    """Whether to size chunks for a CPU's cache. A mesh of CPU devices stands in for accelerators."""
+    return jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
+
+
 def _chunk_count(tokens: int, vocab: int, skips: bool) -> int:
     """For one device's tokens."""
-    # A mesh of CPU devices stands in for accelerators.
-    is_cpu = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
+    is_cpu = on_one_cpu()
     chunk_logits = CPU_CHUNK_LOGITS if is_cpu else ACCELERATOR_CHUNK_LOGITS
     wanted = -(-tokens * vocab // chunk_logits)
     if skips:

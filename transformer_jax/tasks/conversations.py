@@ -61,6 +61,10 @@ class Conversations(LanguageModel):
             super().encode(examples, tallies)  # only to count the unknown characters
         return encoded
 
+    def _encode_to_score(self, examples: Sequence[Example], tallies: Sequence[unknown.Tally]) -> list[Encoded]:
+        """The assistant's turns are scored as they are learned, each with its end token."""
+        return self.encode(examples, tallies)
+
     def _encode_conversation(self, messages: Sequence[Message]) -> Encoded:
         """The context is all before the first reply. The target runs to the end of the last, with gaps between them."""
         from transformer_jax.tokenizers.chat import chat_format  # which imports Jinja

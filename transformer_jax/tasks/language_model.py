@@ -14,14 +14,17 @@ import numpy as np
 
 from transformer_jax.data import packing
 from transformer_jax.data.batches import Batch
-from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS
 from transformer_jax.data.packed import PackedCorpus, PackedRows
 from transformer_jax.data.store import TokenStore
+from transformer_jax.tasks.continuations import encode_continuations
 from transformer_jax.tasks.likelihood import Likelihood
 from transformer_jax.tasks.samples import document_lines, tokenizer_sample
 from transformer_jax.tasks.task import Prompt, Task
 from transformer_jax.tasks.texts import Where, encode_within
+from transformer_jax.tasks.tokenizing import Encoded
+from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
@@ -51,6 +54,16 @@ class LanguageModel(Task):
         room = self.max_length - self.tokenizer.prompts_need_start - new_tokens
         encoded = encode_within(self.tokenizer, texts, room, where)
         return [Prompt(self.tokenizer.as_prompt(ids), None, self.tokenizer.end_ids) for ids in encoded]
+
+    def _encode_to_score(self, examples: Sequence[Example], tallies: Sequence[unknown.Tally]) -> list[Encoded]:
+        """No end token is added. A single text continues an empty context, and may have any length."""
+        if len(examples[0].texts) == 2:
+            return encode_continuations(self.tokenizer, examples, self.max_length, tallies)
+        texts = [example.texts[0] for example in examples]
+        all_ids = self.tokenizer.encode(texts)
+        tallies[0].add(texts, lambda index: examples[index].where, all_ids)
+        start = self.tokenizer.as_prompt([])
+        return [Encoded(start, ids, len(text.encode())) for text, ids in zip(texts, all_ids, strict=True)]
 
     def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
         sizes = store.lengths.sum(axis=1, dtype=np.int32) - 1  # an example's last token is only a label

@@ -27,7 +27,7 @@ from transformer_jax.tasks.bleu import Scorer
 from transformer_jax.tasks.likelihood import Likelihood, likelihood
 from transformer_jax.tasks.loss import Loss, batch_loss
 from transformer_jax.tasks.texts import MAX_TOKEN_CHARACTERS, Where
-from transformer_jax.tasks.tokenizing import Encoded, write_tokens
+from transformer_jax.tasks.tokenizing import Encoded, report_unknown, write_tokens
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
 
@@ -159,6 +159,23 @@ class Task(abc.ABC):
         if context[0] not in self.tokenizer.special_ids:  # with no start token, nothing predicts the first of the text
             text_bytes -= len(self.tokenizer.decode([context])[0].encode())
         return Encoded(context, target, text_bytes, is_empty=not text.strip(), is_too_long=False)
+
+    def scorable(self, examples: Sequence[Example], name: str) -> list[Encoded]:
+        """The examples as `Model.score` takes them. One that is too long is refused, and so is text that is unknown."""
+        self.check_tokenizer()
+        tallies = [unknown.Tally(self.tokenizer), unknown.Tally(self.tokenizer, targets=True)]
+        encoded = self._encode_to_score(examples, tallies)
+        for example, tokens in zip(examples, encoded, strict=True):
+            if tokens.is_too_long:
+                raise InputError(f"{example.where}: longer than the {self.max_length:,} tokens that the model takes")
+        is_paired = len(examples[0].texts) > 1
+        if report := report_unknown(name, tallies, ["first texts", "second texts"] if is_paired else ["text"]):
+            log.warning(report)
+        return encoded
+
+    def _encode_to_score(self, examples: Sequence[Example], tallies: Sequence[unknown.Tally]) -> list[Encoded]:
+        """Most tasks score an example as they learn it."""
+        return self.encode(examples, tallies)
 
     # From tokens to batches.
 

@@ -1,0 +1,163 @@
+"""The log-probability of each continuation or translation. Examples are packed into rows of one shape."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from jaxtyping import Int, PyTree
+
+from transformer_jax.data.batches import Batch, OrderedBatches, device_batches
+from transformer_jax.data.corpus import Corpus, Example
+from transformer_jax.data.layout import Form
+from transformer_jax.data.packed import PackedCorpus
+from transformer_jax.data.packing import Packing, pack_whole, pack_windows
+from transformer_jax.data.store import Summary, TokenStore
+from transformer_jax.engine.planning import bucket
+from transformer_jax.errors import InputError
+from transformer_jax.inference.checks import require_finite
+from transformer_jax.inference.device_model import DeviceModel
+from transformer_jax.inference.evaluate import SCORING_TOKENS
+from transformer_jax.kernels.label_scores import LabelScores, label_scores, plain_label_scores
+from transformer_jax.models.interface import OutputLayer, forward
+from transformer_jax.parallel import sharding
+from transformer_jax.progress import progress_bar
+from transformer_jax.tasks import Task
+from transformer_jax.tasks.tokenizing import Encoded
+
+SHORTEST_ROW = 128  # shorter rows would end in more padding, and longer ones spend more on attention
+PAIRS_NAME = "the pairs"  # what messages call the texts that a caller gives
+
+
+class Score(NamedTuple):
+    """How likely a model finds a continuation or a translation."""
+
+    log_prob: float  # the natural logarithm of its probability: the sum over its tokens
+    tokens: int  # how many were scored
+    is_greedy: bool  # whether each of them was the likeliest
+
+
+def corpus_of_pairs(task: Task, contexts: Sequence[str], continuations: Sequence[str]) -> Corpus:
+    """A caller's texts, read as the task reads a file's."""
+    if len(contexts) != len(continuations):
+        raise InputError(
+            f"each context needs one continuation, but there are {len(contexts):,} and {len(continuations):,}"
+        )
+
+    def read() -> Iterator[Example]:
+        for line, texts in enumerate(zip(contexts, continuations, strict=True), 1):
+            yield Example([text.strip() for text in texts] if task.example_format.strips else texts, PAIRS_NAME, line)
+
+    return Corpus(PAIRS_NAME, read)
+
+
+def line_by_line(corpus: Corpus) -> Corpus:
+    """The corpus with an example for each line of plain text or aligned files, so that scores line up with them."""
+    return dataclasses.replace(corpus, read=functools.partial(_examples_by_line, corpus))
+
+
+def _examples_by_line(corpus: Corpus) -> Iterator[Example]:
+    assert corpus.location
+    is_aligned = corpus.location.is_aligned
+    forms = zip(corpus.location.files, corpus.layout.files, strict=False)
+    plain_files = set() if is_aligned else {str(path) for path, file in forms if file.form == Form.TEXT}
+    for origin, examples in itertools.groupby(corpus.read(), lambda example: example.origin):
+        next_line = 1
+        for example in examples:
+            if origin in plain_files:
+                lines = example.texts[0].split("\n")[:-1]
+                yield from (Example([text], origin, line) for line, text in enumerate(lines, example.line))
+                continue
+            if is_aligned:  # whose blank lines are not read
+                yield from (Example(["", ""], origin, line) for line in range(next_line, example.line))
+                next_line = example.line + 1
+            yield example
+
+
+def score(model: DeviceModel, task: Task, encoded: Sequence[Encoded]) -> list[Score]:
+    """The score of each example's target. An empty one has probability 1."""
+    scores = [Score(0.0, 0, True)] * len(encoded)
+    indices = [index for index, example in enumerate(encoded) if example.target]
+    if not indices:
+        return scores
+    store = _token_store([encoded[index] for index in indices])
+    data = PackedCorpus(store, _pack(task, store.lengths), task.batch)
+    for index, found in zip(indices, _score_packed(model, data), strict=True):
+        scores[index] = found
+    return scores
+
+
+def _token_store(encoded: Sequence[Encoded]) -> TokenStore:
+    tokens: list[int] = []
+    gaps = []
+    for example in encoded:
+        tokens += example.context
+        gaps += [(len(tokens) + start, len(tokens) + stop) for start, stop in example.gaps]
+        tokens += example.target
+    lengths = np.array([(len(example.context), len(example.target)) for example in encoded], np.int32)
+    summary = Summary(paired=True, text_bytes=0, empty=0, too_long=0)
+    return TokenStore(np.array(tokens, np.int32), lengths, summary, np.array(gaps, np.int64).reshape(-1, 2))
+
+
+def _pack(task: Task, lengths: Int[np.ndarray, "examples 2"]) -> Packing:
+    """Rows are a power of two long, so that calls with other texts find their shape compiled."""
+
+    def row_length(sizes: np.ndarray) -> int:
+        return bucket(max(int(sizes.max()), min(int(sizes.sum()), SHORTEST_ROW)), task.max_length)
+
+    contexts, targets = lengths.T
+    if task.translates:
+        return pack_whole(targets, contexts, row_length(targets), row_length(contexts))
+    sizes = contexts + targets - 1  # the last token is only a label
+    length = row_length(sizes)
+    # Only a document can be longer than a row. It is scored in windows, as `evaluate` does.
+    return pack_windows(sizes, length, overhead=0, row_length=length)
+
+
+def _score_packed(model: DeviceModel, data: PackedCorpus) -> Iterator[Score]:
+    """The score of each example of the store, in its order."""
+    shards = sharding.row_shards(model.mesh)
+    rows_needed = -(-len(data) // shards)
+    shard_rows = min(1 << (rows_needed - 1).bit_length(), max(1, SCORING_TOKENS // data.row_length))
+    batches = OrderedBatches(data, shard_rows * shards)
+
+    count = len(data.store.lengths)
+    log_probs = np.zeros(count)
+    tokens = np.zeros(count, np.int64)
+    not_greedy = np.zeros(count, np.int64)
+    with progress_bar("Scoring", len(batches.steps)) as update:
+        for step, batch in zip(batches.steps, device_batches(batches, batches.steps, model.mesh), strict=True):
+            found, is_scored = jax.device_get(_batch_scores(model.module, model.variables, batch))
+            examples = _example_at(data.packing, batches.first_row(step), batches.rows)[is_scored]
+            require_finite(found.log_probs[is_scored])
+            np.add.at(log_probs, examples, found.log_probs[is_scored])
+            np.add.at(tokens, examples, 1)
+            np.add.at(not_greedy, examples, ~found.is_greedy[is_scored])
+            update(step, "batches")
+    return map(Score, log_probs.tolist(), tokens.tolist(), (not_greedy == 0).tolist())
+
+
+def _example_at(packing: Packing, first_row: int, rows: int) -> Int[np.ndarray, "rows length"]:
+    """Which example each position of these rows belongs to. Padding has -1."""
+    examples = np.full((rows, packing.row_length), -1)
+    for row, (start, stop) in enumerate(itertools.pairwise(packing.row_starts[first_row : first_row + rows + 1])):
+        filled = np.repeat(packing.example[start:stop], packing.size[start:stop])
+        examples[row, : len(filled)] = filled
+    return examples
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _batch_scores(module: nn.Module, variables: PyTree, batch: Batch) -> tuple[LabelScores, jax.Array]:
+    """Each label's scores, and whether it counts."""
+    is_scored = jnp.asarray(batch.weights) > 0
+    logits = forward(module, variables, batch.inputs).logits
+    if isinstance(logits, OutputLayer):
+        scores = label_scores(logits.features, logits.table, logits.bias, logits.soft_cap, batch.labels, is_scored)
+    else:
+        scores = plain_label_scores(logits, batch.labels)
+    return sharding.replicate((scores, is_scored))
