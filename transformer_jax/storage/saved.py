@@ -5,12 +5,14 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
+from numpy.typing import DTypeLike
 
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.models import ModelConfig
 from transformer_jax.tokenizers.base import Tokenizer
 
-FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}  # by safetensors' names
+# By their names in a safetensors file.
+FLOAT_TYPES: dict[str, DTypeLike] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 
 
 @dataclasses.dataclass(frozen=True)

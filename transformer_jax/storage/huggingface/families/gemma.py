@@ -32,7 +32,7 @@ class GemmaLike(LlamaLike):
         "tie_word_embeddings": Key("tie_embeddings", True),
     }
     derived_from = window_keys.KEYS
-    nullable_keys = ("sliding_window", "final_logit_softcapping", "attn_logit_softcapping")
+    nullable_keys: ClassVar[tuple[str, ...]] = ("sliding_window", "final_logit_softcapping", "attn_logit_softcapping")
     required_values: ClassVar = LlamaLike.required_values | {
         "attention_bias": False,
         "use_bidirectional_attention": False,
