@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from flax import traverse_util
 import transformer_jax as tj
 from transformer_jax.inference import weights
 from transformer_jax.storage.model_io import export_model, load_model
+from transformer_jax.training.loop import TrainingLoop
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -81,3 +83,16 @@ def test_fine_tuning_keeps_updates_that_are_too_small_for_bfloat16(gemma, comman
     assert 0 < np.median(change) < 1e-4
     export_model(tuned, tmp_path / "export", "huggingface")
     assert json.loads((tmp_path / "export" / "config.json").read_text())["model_type"] == "gemma3_text"
+
+
+@pytest.mark.slow
+def test_a_frozen_base_stays_in_bfloat16_under_lora(command, tmp_path):
+    (tmp_path / "text.txt").write_text("The cat sat on the mat.\n\n" * 50)
+    settings = {"train.init_from": GOLDEN / "gemma3", "data.train": tmp_path / "text.txt", "train.steps": 1}
+    settings |= {"train.lora_rank": 2, "model.dtype": "bfloat16"}
+    overrides = (f"--config.{key}={value}" for key, value in settings.items())
+    with mock.patch.object(TrainingLoop, "run", autospec=True, side_effect=TrainingLoop.run) as run:
+        assert command("train", "--config", "finetune", "--workdir", tmp_path / "run", *overrides)[0] == 0
+    state = run.call_args.args[-1]
+    assert types_of(state.frozen) == ({"float32"}, {"bfloat16"})
+    assert types_of(state.trainable) == (set(), {"float32"})

@@ -155,7 +155,8 @@ class Trainer:
     def _initial_state(self, params: PyTree | None = None) -> TrainState:
         if params is None:
             params = self.initialise(jax.random.key(self.seed))
-        params = jax.tree.map(lambda x: x.astype(jnp.float32), params)  # 16 bits would round small updates away
+        else:  # a pretrained model's may have 16 bits, which would round small updates away
+            params = jax.tree.map(lambda x: x.astype(jnp.float32), params)
         trainable, frozen = split(params, self.is_trainable)
         return TrainState(trainable, frozen, self.optimizer.init(trainable))
 
