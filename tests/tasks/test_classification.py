@@ -17,7 +17,7 @@ from transformer_jax import files
 from transformer_jax.config.schema import Config, DataConfig
 from transformer_jax.data.corpus import Corpus, Example, open_corpus, open_validation
 from transformer_jax.data.example_format import LABELLED_TEXTS
-from transformer_jax.data.labels import find_label, in_order
+from transformer_jax.data.labels import count_labels, find_label, in_order
 from transformer_jax.errors import InputError
 from transformer_jax.models import build
 from transformer_jax.storage.model_io import load_model
@@ -90,6 +90,7 @@ def test_labels_that_are_numbers_or_truth_values_have_one_spelling(tmp_path):
         "true",
         "0.5",
     ]
+    assert count_labels(["Good", "good", "good", "good.", "\uff47ood", "bad"]) == {"good": 5, "bad": 1}
     assert in_order(["10", "2", "-1"]) == ("-1", "2", "10")
     assert find_label("positive", ("NEGATIVE", "POSITIVE")) == find_label("1", ("LABEL_0", "LABEL_1")) == 1
     assert find_label("a", ("A", "a")) == 1

@@ -1,10 +1,13 @@
 """A classifier's labels: how a table spells them, and which of a model's each one is."""
 
+import collections
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(?:\.0+)?", re.ASCII)
 LISTED = 12  # in a message
+FINAL_PERIOD = re.compile(r"(?<=\w)\.$")
 UNNAMED_PREFIX = "label_"  # transformers calls the classes that were given no names LABEL_0, LABEL_1, ...
 
 
@@ -13,6 +16,15 @@ def spelt_plainly(label: str) -> str:
     label = label.strip()
     number = WHOLE_NUMBER.fullmatch(label)
     return number[1] if number else label
+
+
+def count_labels(labels: Iterable[str]) -> collections.Counter[str]:
+    """How often each label occurs. The ways of typing one count together, under the commonest of them."""
+    spellings: dict[str, str] = {}
+    counts: collections.Counter[str] = collections.Counter()
+    for label, count in collections.Counter(labels).most_common():
+        counts[spellings.setdefault(_folded(label), label)] += count
+    return counts
 
 
 def in_order(labels: Iterable[str]) -> tuple[str, ...]:
@@ -24,7 +36,7 @@ def in_order(labels: Iterable[str]) -> tuple[str, ...]:
 
 
 def find_label(label: str, names: Sequence[str]) -> int | None:
-    """Which of a model's labels this is: the one spelt so, or else the only one that differs just in case."""
+    """Which of a model's labels this is: the one spelt so, or else the only one that is typed nearly so."""
     if label in names:
         return names.index(label)
     alike = [index for index, name in enumerate(names) if _folded(name) == _folded(label)]
@@ -39,4 +51,6 @@ def listed(labels: Sequence[str], counts: Mapping[str, int] | None = None) -> st
 
 
 def _folded(label: str) -> str:
-    return label.casefold().removeprefix(UNNAMED_PREFIX)
+    """What the ways of typing one label have in common, as `Good`, `good.` and its full-width form do."""
+    plain = unicodedata.normalize("NFKC", label).casefold()
+    return FINAL_PERIOD.sub("", plain).removeprefix(UNNAMED_PREFIX)

@@ -1,6 +1,5 @@
 """How a run comes to train a classifier: `data.label` asks for the head, and the corpus gives its labels."""
 
-import collections
 import dataclasses
 import logging
 
@@ -11,7 +10,7 @@ from jaxtyping import PyTree
 from transformer_jax.config.draft import ConfigDraft
 from transformer_jax.config.schema import Config
 from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.labels import find_label, in_order, listed
+from transformer_jax.data.labels import count_labels, find_label, in_order, listed
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModuleFactory
 from transformer_jax.storage import modules
@@ -59,7 +58,7 @@ def with_labels(config: Config, corpus: Corpus, base: SavedModel | None) -> Conf
 
 
 def _labels_in(corpus: Corpus) -> tuple[str, ...]:
-    counts = collections.Counter(example.label for example in corpus.read())
+    counts = count_labels(example.label for example in corpus.read())
     labels = in_order(counts)
     if len(labels) < 2:
         raise InputError(f"{corpus.name}: a classifier needs two labels or more, and training has {listed(labels)}")
