@@ -5,7 +5,7 @@ F1       = the mean over the labels of 2 correct / (predicted + actual)
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,7 @@ class Counts(NamedTuple):
 def count_predictions(module: nn.Module, params: PyTree, data: PackedCorpus, rows: int, mesh: Mesh) -> Counts:
     """Classifies `data` in batches of `rows` rows. The counts are the same on every host."""
     batches = OrderedBatches(data, rows)
-    totals = [np.float64(0)] * len(Counts._fields)
+    totals: list[Any] = [np.float64(0)] * len(Counts._fields)
     for batch in device_batches(batches, batches.steps, mesh):
         with jax.set_mesh(mesh):
             sums = _batch_sums(module, params, batch)
