@@ -265,7 +265,7 @@ def test_a_masked_model_becomes_a_classifier_that_resumes_and_exports(train, com
         _, out, _ = command("evaluate", tmp_path / form, tmp_path / "pets.csv", "--label", "animal", "--json")
         assert json.loads(out)["accuracy"] > 0.98
 
-    train("again", "finetune", f"train.init_from={tmp_path}/native train.steps=1")
+    train("again", "finetune", f"train.init_from={tmp_path}/native data.label=animal train.steps=1")
     assert metrics(tmp_path / "again", "val_f1")[0] == (0, 1.0)
 
 
