@@ -66,6 +66,13 @@ def accepts(field_type: Any, value: Any) -> bool:
     return True
 
 
+def in_one_form(field_type: Any, value: Any) -> Any:
+    """Returns a list of names, which may be written in several ways, as the tuple that a field holds it in."""
+    if accepts(field_type, value) and isinstance(held := _validate(field_type, value), tuple):
+        return held
+    return value
+
+
 def describe(field_type: Any) -> str:
     """Returns a type in words, such as "a whole number from 1 or none"."""
     origin = get_origin(field_type)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from transformer_jax.config.draft import ConfigDraft, Values, flatten
 from transformer_jax.config.schema import DEFAULTS, SETTING_TYPES, SHAPE, Config, section_keys
 from transformer_jax.errors import InputError, first_line
-from transformer_jax.field_types import accepts
+from transformer_jax.field_types import accepts, in_one_form
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -72,6 +72,8 @@ def read_draft(source: ConfigSource, overrides: Values | None = None) -> ConfigD
     from_file = {key: values[key] for key in _assigned_keys(given)}
     from_command = {key: _parse(value, SETTING_TYPES[key]) for key, value in overrides.items()}
     for chosen in (from_file, from_command):
+        for key, value in chosen.items():
+            chosen[key] = in_one_form(SETTING_TYPES[key], value)
         if "train.epochs" in chosen:  # `train.steps` overrides epochs, so an inherited value would silence them
             chosen.setdefault("train.steps", None)
     draft = ConfigDraft(DEFAULTS | values, from_file, from_command, getattr(given, "recipe_name", ""))

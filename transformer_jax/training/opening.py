@@ -1,6 +1,7 @@
 """Opening a run: a new one is begun in its folder, and a stored one is checked against the command and resumed."""
 
 import dataclasses
+import json
 import logging
 from typing import Any
 
@@ -163,7 +164,8 @@ def _lora_record(config: Config, parts: Parts, base: SavedModel | None) -> LoraR
 
 def _identity(record: RunRecord) -> tuple[Any, ...]:
     """What two runs have in common if they can share a tokenizer."""
-    return record.fingerprint, record.legacy, [record.settings.get(key) for key in stored_settings.FIXED]
+    fixed = [record.settings.get(key) for key in stored_settings.FIXED]
+    return record.fingerprint, record.legacy, json.loads(json.dumps(fixed))  # as stored, where a tuple is a list
 
 
 def _train_tokenizer(config: Config, corpora: Corpora) -> Tokenizer:
