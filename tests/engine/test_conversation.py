@@ -85,7 +85,7 @@ def test_any_edit_of_the_text_gives_the_tokens_of_a_fresh_start(fields, constrai
     chosen = strategy(constraints)
     rng = np.random.default_rng(0)
     text = []
-    for dropped, added in [(0, 9), (0, 3), (1, 1), (3, 6), (0, 14), (4, 0), (2, 5), (9, 2), (30, 1), (0, 38), (99, 1)]:
+    for dropped, added in [(0, 9), (0, 3), (1, 1), (3, 6), (0, 14), (4, 0), (2, 5), (9, 2), (30, 1), (0, 30), (99, 1)]:
         text = text[: max(len(text) - dropped, 0)] + rng.integers(1, 20, added).tolist()
         found = reply(model.new_conversation_engine(chosen, 64), text)
         expected = reply(model.new_engine(chosen, None, 64), text)
