@@ -96,6 +96,7 @@ def test_the_cache_outlasts_a_call_and_a_dropped_stream_and_changes_no_reply(mod
     assert starts[1] == 0
 
 
+@SLOW
 def test_two_streams_can_take_turns(model):
     asked = [(messages, long_seed(model, messages)) for messages in (turns("Hi"), turns("Ho"))]
     streams = [model.stream_chat(messages, 12, seed=seed) for messages, seed in asked]

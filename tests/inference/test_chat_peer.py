@@ -48,7 +48,6 @@ def test_a_conversation_has_the_ids_the_logits_and_the_greedy_replies_of_transfo
         reply = model.chat(messages, MAX_TOKENS, temperature=0)
         assert seen["prompt"] == expected["prompt"]
         logits = seen["logits"][: len(expected["logits"])]
-        print("DIFF", np.abs(logits - expected["logits"]).max(), repr(reply))
-        np.testing.assert_allclose(logits, expected["logits"], atol=2e-4)
+        np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)
         assert reply == expected["reply"]
         messages.append({"role": "assistant", "content": reply})
