@@ -104,6 +104,20 @@ def test_a_bart_without_its_head_has_no_output_bias(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, params, golden("bart").params | {"head": {"bias": np.zeros(96)}})
 
 
+def test_a_bart_may_lack_the_row_of_its_mask_token(tmp_path):
+    mask = golden("bart").tokenizer.vocab_size - 1
+    folder = edited("bart", tmp_path, vocab_size=mask)
+    assert golden("bart").tokenizer.pieces([mask]) == ["<mask>"]
+    cut = tensors(folder)
+    cut["model.shared.weight"] = cut["model.shared.weight"][:mask]
+    cut["final_logits_bias"] = cut["final_logits_bias"][:, :mask]
+    safetensors.numpy.save_file(cut, folder / "model.safetensors")
+    saved = huggingface.load(folder)
+    for tokenizer in saved.tokenizer, saved.tokenizer.for_new_run():
+        assert max(tokenizer.special_ids) < tokenizer.vocab_size == mask
+        assert max(tokenizer.encode(["a <mask>"])[0]) < mask
+
+
 def test_a_summarisers_unapplied_settings_are_named_once_and_exported(tmp_path, caplog):
     settings = {"length_penalty": 2.0, "min_length": 56, "no_repeat_ngram_size": 3}
     with caplog.at_level(logging.WARNING):

@@ -1,7 +1,7 @@
 """What the tokenizers of Hugging Face models share: their files, and the settings that name their special tokens."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import sentencepiece
@@ -93,8 +93,14 @@ class PretrainedTokenizer(Tokenizer):
         config = self.conventions.config if self.conventions else {}
         return str(self._settings.get("tokenizer_class", config.get("tokenizer_class", ""))).removesuffix("Fast")
 
-    def _set_vocabulary(self, ids: dict[str, int], template: Template | None, special_ids: Iterable[int] = ()) -> None:
+    def _set_vocabulary(
+        self, ids: dict[str, int], template: Template | None, special_ids: Collection[int] = ()
+    ) -> None:
         """Takes the id of each piece, and finds the special tokens among them."""
+        rows = self.conventions.config.get("vocab_size") if self.conventions else None
+        if rows is not None and ids.get("<mask>") == rows and rows in special_ids:  # BART's summarisers dropped its row
+            ids = {piece: i for piece, i in ids.items() if i != rows}
+            special_ids = [i for i in special_ids if i != rows]
         self._ids = ids
         self._pieces = {i: piece for piece, i in ids.items()}
         self.vocab_size = max(ids.values(), default=-1) + 1
@@ -120,7 +126,7 @@ class PretrainedTokenizer(Tokenizer):
             piece = token.get("content", "") if isinstance(token, dict) else token
             return self._ids.get(piece)
         for piece in _USUAL_TOKENS[setting]:
-            if self._may_be_special(piece):
+            if piece in self._ids and self._may_be_special(piece):
                 return self._ids[piece]
         return None
 

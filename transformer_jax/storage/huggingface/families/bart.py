@@ -60,6 +60,7 @@ class Bart(BartLayout):
     model_type = "bart"
     architectures = ("BartForConditionalGeneration", "BartModel")
 
+    kept_keys = (*BartLayout.kept_keys, "vocab_size")  # tells the tokenizer whether its <mask> has a row
     default_decode = DecodeConfig(split_sentences=False)  # its models read whole documents
 
     def unapplied_generation(self, generation: Json) -> Json:
