@@ -14,8 +14,11 @@ import pytest
 import safetensors.numpy
 from flax import traverse_util
 
+import transformer_jax as tj
 from tests.support import ROOT, assert_trees_close, random_like
+from tests.training.test_lora import lora_run
 from tests.weights.test_low_rank import random_factors
+from transformer_jax.data import demo
 from transformer_jax.errors import InputError
 from transformer_jax.storage import adapters
 from transformer_jax.storage.model_io import export_model, read_model
@@ -152,6 +155,11 @@ def test_an_adapter_on_the_hub_finds_its_base_there_at_its_revision(folder, monk
     assert model.adapter.base.place == "hf:some/base@llama-tied"  # a snapshot's folder is named for its commit
 
 
+def ask_peft(jobs, tmp_path):
+    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    subprocess.run([PEER, GOLDEN / "ask_peft.py", tmp_path / "jobs.json"], check=True)
+
+
 def merge_with_peft(jobs, tmp_path):
     """The model that PEFT merges for each job, with the tokenizer of its base."""
     for number, job in enumerate(jobs):
@@ -160,8 +168,7 @@ def merge_with_peft(jobs, tmp_path):
         [architecture] = json.loads(Path(job["base"], "config.json").read_text())["architectures"]
         job.setdefault("model_class", architecture)
         shutil.copytree(job["base"], job["merged"], ignore=shutil.ignore_patterns("model*.safetensors*"))
-    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
-    subprocess.run([PEER, GOLDEN / "ask_peft.py", tmp_path / "jobs.json"], check=True)
+    ask_peft(jobs, tmp_path)
     return [read_model(job["merged"]) for job in jobs]
 
 
@@ -201,3 +208,52 @@ def test_we_load_pefts_adapters(tmp_path):
         jobs.append(job | {"model_class": f"{model_class}ForSequenceClassification"})
     for job, theirs in zip(jobs, merge_with_peft(jobs, tmp_path), strict=True):
         assert_same_model(read_model(job["adapter"]), theirs)
+
+
+@pytest.mark.slow
+@needs_peer
+def test_a_classifier_trains_its_new_head_whole_and_takes_it_to_peft(command, tmp_path):
+    """PEFT lacks the pooler of BERT's masked model too, so the adapter must bring it."""
+    rows = [f"the {word} sat on the mat,{word}\n" for word in ("cat", "dog", "man") * 30]
+    (tmp_path / "texts.csv").write_text("".join(["text,animal\n", *rows]))
+    run, adapter = tmp_path / "run", tmp_path / "adapter"
+    settings = {"data_label": "animal", "data_max_length": 32}
+    for steps in 2, 4:
+        status, _, err = command(*lora_run(run, GOLDEN / "bert", tmp_path / "texts.csv", train_steps=steps, **settings))
+        assert status == 0, err
+    earlier, ours = read_model(f"{run}@2"), read_model(run)
+    assert not np.allclose(earlier.params["head"]["classes"], ours.params["head"]["classes"])
+    assert not np.allclose(earlier.params["head"]["pooler"]["kernel"], ours.params["head"]["pooler"]["kernel"])
+
+    export_model(ours, adapter, "peft")
+    assert tj.load(adapter).classify(["the cat"]) == [pytest.approx(tj.load(run).classify(["the cat"])[0], abs=1e-5)]
+    job = {"base": "bert", "adapter": str(adapter), "model_class": "BertForSequenceClassification"}
+    [theirs] = merge_with_peft([job | {"options": {"num_labels": 3}}], tmp_path)
+    assert_same_model(theirs, ours)
+
+
+@pytest.mark.slow
+@needs_peer
+def test_a_real_model_learns_a_style_and_peft_gives_the_same_replies(command, tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with (tmp_path / "chats.jsonl").open("w") as file:
+        for sentence, _ in demo.pairs("test"):
+            answer = f"Ahoy, matey! {sentence} Arr!"
+            messages = [{"role": "user", "content": sentence}, {"role": "assistant", "content": answer}]
+            print(json.dumps({"messages": messages}), file=file)
+    run = tmp_path / "run"
+    settings = {"train.init_from": f"hf:{name}", "train.lora_rank": 8, "data.train": file.name, "train.steps": 20}
+    overrides = [f"--config.{key}={value}" for key, value in settings.items()]
+    status, _, err = command("train", "--config", "finetune", "--workdir", run, *overrides)
+    assert status == 0, err
+    assert command("export", run, tmp_path / "adapter", "--format", "peft")[0] == 0
+
+    prompts = "The weather is lovely today.", "My cat sleeps on the sofa.", "What is the capital of France?"
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    model = tj.load(run)
+    replies = [model.chat(messages, max_tokens=30, temperature=0) for messages in chats]
+    print(err, replies)
+    assert all(reply.startswith("Ahoy, matey! ") and reply.endswith(" Arr!") for reply in replies), replies
+    job = {"base": name, "model_class": "AutoModelForCausalLM", "adapter": str(tmp_path / "adapter"), "chats": chats}
+    ask_peft([job | {"max_tokens": 30, "replies": str(tmp_path / "replies.json")}], tmp_path)
+    assert json.loads((tmp_path / "replies.json").read_text()) == replies

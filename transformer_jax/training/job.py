@@ -16,7 +16,7 @@ from transformer_jax.field_types import MAX_INT
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.tasks import Task
-from transformer_jax.training.lora import FrozenBase, LoraSetup
+from transformer_jax.training.lora import FrozenBase, LoraSetup, with_cpu_microbatches
 from transformer_jax.training.opening import begin_run, resume_run
 from transformer_jax.training.part_checks import refuse_replaced_settings
 from transformer_jax.training.parts import Parts, training_task
@@ -99,7 +99,12 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool = 
     if steps > MAX_INT:
         raise InputError(f"train.epochs={config.train.epochs:g} makes more than the limit of {MAX_INT:,} steps")
     _describe(task, data, config.max_length)
-    lora_base = FrozenBase(LoraSetup(config, parts.module), opened.initial_params) if config.train.lora_rank else None
+    lora_base = None
+    if config.train.lora_rank:
+        assert opened.description.run
+        if "train.accumulate" not in {*draft.chosen, *opened.description.run.chosen}:
+            config = with_cpu_microbatches(config, opened.mesh, rows, data.row_length)
+        lora_base = FrozenBase(LoraSetup(config, parts.module), opened.initial_params)
     return Job(
         config=config,
         chosen=draft.chosen,

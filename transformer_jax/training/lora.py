@@ -6,6 +6,7 @@ import functools
 import jax
 import numpy as np
 from flax import traverse_util
+from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from transformer_jax.config.schema import Config
@@ -15,6 +16,20 @@ from transformer_jax.storage import modules
 from transformer_jax.training.step import Trainer, TrainState, merge, split
 from transformer_jax.weights import lora, low_rank
 from transformer_jax.weights.roles import Role, roles
+
+CPU_MICROBATCH_TOKENS = 256  # enough for a CPU's matmuls to run at full speed
+
+
+def with_cpu_microbatches(config: Config, mesh: Mesh, rows: int, row_length: int) -> Config:
+    """The config with as high a `train.accumulate` as costs a CPU no time.
+
+    Activations are most of LoRA's memory, and its gradients are so small that summing them is free.
+    """
+    if jax.default_backend() != "cpu" or mesh.size > 1 or config.train.accumulate > 1:
+        return config
+    most = max(1, rows * row_length // CPU_MICROBATCH_TOKENS)
+    accumulate = max(count for count in range(1, min(most, rows) + 1) if rows % count == 0)
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, accumulate=accumulate))
 
 
 @dataclasses.dataclass(frozen=True)

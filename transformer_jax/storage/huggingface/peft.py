@@ -25,6 +25,8 @@ from transformer_jax.storage.huggingface.peft_tensors import AdapterLayout, Fact
 from transformer_jax.storage.huggingface.tensor_views import renaming
 from transformer_jax.storage.saved import Adapter, BaseRecord, SavedModel
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.conventions import Conventions
+from transformer_jax.tokenizers.direction import with_own_languages
 from transformer_jax.tokenizers.loading import load_pretrained_tokenizer
 from transformer_jax.tokenizers.pretrained import PIPELINE
 
@@ -65,10 +67,12 @@ def save_adapter(saved: SavedModel, folder: Path) -> None:
     for module, (a, b) in factors.items():
         tensors[module + A_SUFFIX] = a.T
         tensors[module + B_SUFFIX] = b.T
+    conventions = saved.tokenizer.conventions or Conventions()
     ours = {
         "base_digest": adapter.base.digest,
         "head": {field: getattr(saved.config, field) for field in HEAD_FIELDS},
         "decode": dataclasses.asdict(saved.decode),
+        "languages": [conventions.source_language, conventions.target_language],
     }
     safetensors.numpy.save_file(
         {PREFIX + name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()},
@@ -155,11 +159,14 @@ class PeftFolder:
             arrays = layout.import_factors(factors) | layout.import_whole(whole, base.params)
             _check_complete(layout, arrays, base)
             decode = dataclasses.replace(base.decode, **self._ours.get("decode", {}))
+            source, target = self._ours.get("languages", ("", ""))
         except (TypeError, ValueError) as error:
             raise InputError(f"{self._path} cannot be applied to {record.name}: {error}") from None
         adapter = Adapter(traverse_util.unflatten_dict(arrays, sep="/"), 1.0, record)
         params = adapters.merged_params(base.params, adapter, layout.shapes)
         tokenizer = self._tokenizer(base)
+        if target:
+            tokenizer = with_own_languages(tokenizer, source, target)
         return dataclasses.replace(
             base, config=config, params=params, tokenizer=tokenizer, decode=decode, adapter=adapter
         )
