@@ -15,7 +15,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 import transformer_jax as tj
-from tests.support import ROOT, assert_trees_close, random_like
+from tests.support import ROOT, assert_trees_close, random_like, start
 from tests.training.test_lora import lora_run
 from tests.weights.test_low_rank import random_factors
 from transformer_jax.data import demo
@@ -243,16 +243,18 @@ def test_a_real_model_learns_a_style_and_peft_gives_the_same_replies(command, tm
             print(json.dumps({"messages": messages}), file=file)
     run = tmp_path / "run"
     settings = {"train.init_from": f"hf:{name}", "train.lora_rank": 8, "data.train": file.name, "train.steps": 20}
+    settings |= {"data.max_length": 96, "train.batch_tokens": 768}
     overrides = [f"--config.{key}={value}" for key, value in settings.items()]
-    status, _, err = command("train", "--config", "finetune", "--workdir", run, *overrides)
-    assert status == 0, err
+    training = start("train", "--config", "finetune", "--workdir", run, *overrides)  # on one device
+    _, err = training.communicate()
+    assert training.returncode == 0, err
     assert command("export", run, tmp_path / "adapter", "--format", "peft")[0] == 0
 
     prompts = "The weather is lovely today.", "My cat sleeps on the sofa.", "What is the capital of France?"
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     model = tj.load(run)
     replies = [model.chat(messages, max_tokens=30, temperature=0) for messages in chats]
-    print(err, replies)
+    print(err, replies)  # for pytest -rP
     assert all(reply.startswith("Ahoy, matey! ") and reply.endswith(" Arr!") for reply in replies), replies
     job = {"base": name, "model_class": "AutoModelForCausalLM", "adapter": str(tmp_path / "adapter"), "chats": chats}
     ask_peft([job | {"max_tokens": 30, "replies": str(tmp_path / "replies.json")}], tmp_path)
