@@ -123,9 +123,8 @@ def test_an_encoder_and_unknown_text_are_refused(command):
         tj.load(GOLDEN / "t5").score(["The cat"], ["我喜欢喝茶"])
 
 
-@pytest.mark.parametrize(
-    "name", ["nllb", *(pytest.param(n, marks=pytest.mark.slow) for n in ("bart", "mt5", "mbart-50"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["nllb", "bart", "mt5", "mbart-50"])
 def test_the_command_scores_translations_as_transformers_does(name, command, tmp_path):
     golden = json.loads((GOLDEN / name / "translations.json").read_text())
     pairs = golden.pop("pairs")
