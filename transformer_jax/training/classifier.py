@@ -89,8 +89,10 @@ def starting_params(base: SavedModel, config: Config, module: ModuleFactory) -> 
     if base.config.labels and "classes" in head:
         old_head = base.params["head"]
         head["pooler"] = old_head["pooler"]
+        # A reranker's one score is named LABEL_0, but it is no class: it is high where a corpus would say 1.
+        known = base.config.labels if len(base.config.labels) > 1 else ()
         for index, label in enumerate(labels):
-            if (old_index := find_label(label, base.config.labels)) is not None:
+            if (old_index := find_label(label, known)) is not None:
                 head["classes"][index] = old_head["classes"][old_index]
                 head["bias"][index] = old_head["bias"][old_index]
     return {**base.params, "head": head}
