@@ -109,6 +109,9 @@ def test_labels_that_are_numbers_or_truth_values_have_one_spelling(tmp_path):
         ("a.csv", "text,topic,class\n" + rows("{text},a,{label}"), {}, "not clear which column holds the labels"),
         ("a.csv", "pros,cons,label\n" + rows("{text},{text}!,{label}"), {}, "not clear which text"),
         ("a.csv", "text,label\n" + rows("{text},{label}"), {"label": "text", "columns": "text"}, "both a text and"),
+        ("a.csv", "query,text,label\n" + rows("films,{text},{label}") * 2, {}, "not clear which text"),
+        ("a.csv", "text,hypothesis,label\n" + rows("{text},{text}!,{label}"), {}, "not clear which text"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "label": NaN}\n', {}, "line 2: this row has no label"),
         ("a.csv", "text,label\nFine.,good\nPoor.,\n", {}, "a.csv, line 3: this row has no label"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}\n', {}, "line 2: this row has no label"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', {}, "line 1: .* exactly one label"),
@@ -209,6 +212,16 @@ def test_a_base_keeps_its_head_for_the_same_labels_and_what_it_knows_of_others(b
     assert params["head"]["classes"].shape == (3, model.width)
     assert params["head"]["classes"][2].tolist() == base.params["head"]["classes"][1].tolist()
     assert_trees_close(params["head"]["pooler"], base.params["head"]["pooler"], rtol=0)
+
+
+def test_a_rerankers_score_does_not_become_the_label_0(bert):
+    model = classifier_config(bert, ("LABEL_0",))
+    base = dataclasses.replace(bert, config=model, params=random_params(model))
+    config = with_labels(Config(model=model, data=DataConfig(label="label")), in_memory([("a", "0"), ("b", "1")]), base)
+    head = starting_params(base, config, build)["head"]
+    assert config.model.labels == ("0", "1")
+    assert not np.allclose(head["classes"][0], base.params["head"]["classes"][0])
+    assert_trees_close(head["pooler"], base.params["head"]["pooler"], rtol=0)
 
 
 @pytest.mark.parametrize(

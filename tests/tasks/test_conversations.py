@@ -19,6 +19,7 @@ from transformer_jax.data import packing
 from transformer_jax.data.conversations import as_pair
 from transformer_jax.data.corpus import Corpus, Example, open_corpus, open_validation
 from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS
+from transformer_jax.data.tables import SAMPLE_ROWS
 from transformer_jax.errors import InputError
 from transformer_jax.storage.model_io import load_model
 from transformer_jax.tasks import Conversations
@@ -149,6 +150,8 @@ FORMS = {
     "string.jsonl": json_lines({"messages": json.dumps(CHAT)}) * 2,
     "completion.jsonl": json_lines({"prompt": CHAT[:2], "completion": CHAT[2:]}) * 2,
     "other_name.jsonl": json_lines({"id": 1, "dialogue": CHAT}) * 2,
+    "other_name_and_system.jsonl": json_lines({"system": "be brief", "dialogue": CHAT[1:]}) * 2,
+    "with_answer.jsonl": json_lines({"messages": CHAT, "answer": "hello"}) * 2,
     "alone.csv": as_csv(["messages"], [json.dumps(CHAT)], [json.dumps(CHAT)]),
     "numbered.csv": as_csv(["id", "conversations"], [1, json.dumps(CHAT)], [2, json.dumps(CHAT)]),
 }
@@ -161,6 +164,32 @@ def test_conversations_are_read_as_people_save_them(tmp_path, name):
     as_validation = open_validation(corpus.name, opened(tmp_path / "train.jsonl", FORMS["openai.jsonl"]))
     for each in corpus, again, as_validation:
         assert [example.messages for example in each.read()] == [CHAT, CHAT]
+
+
+def test_a_system_prompt_may_first_appear_in_any_row(tmp_path):
+    rows = json_lines({"messages": CHAT[1:]}) * SAMPLE_ROWS + json_lines({"system": "be brief", "messages": CHAT[1:]})
+    *_, before, last = opened(tmp_path / "a.jsonl", rows).read()
+    assert (before.messages, last.messages) == (CHAT[1:], CHAT)
+
+
+@pytest.mark.parametrize("text", ['[{"from": "Paris", "to": "Rome"}]', '[{"role": "cook"}]', json.dumps(CHAT)])
+def test_json_among_documents_or_as_an_answer_stays_text(tmp_path, text):
+    documents = opened(tmp_path / "a.jsonl", json_lines({"text": text}, {"text": "One."}, {"text": "Two."}))
+    pairs = opened(tmp_path / "b.jsonl", json_lines({"prompt": "List them.", "completion": text}) * 2)
+    assert next(documents.read()).texts == [text]
+    assert next(pairs.read()).texts == ["List them.", text]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", json_lines({"messages": turns("a", "b", "c"), "response": "d"}), "reply seems to be in 'response'"),
+        ("a.csv", as_csv(["messages", "tools"], [json.dumps(CHAT), '[{"name": "add"}]']), "line 2: a list of 'tools'"),
+    ],
+)
+def test_a_part_of_a_conversation_that_would_be_lost_is_refused(tmp_path, name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        list(opened(tmp_path / name, content).read())
 
 
 def test_columns_choose_between_conversations_or_a_text(tmp_path):

@@ -19,16 +19,28 @@ ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
     "bot": "assistant",
     "model": "assistant",
 }
-WRITTEN_OUT = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:""", re.DOTALL)  # in a string, as in a CSV's cell
+# A list of messages may be written out in a string, as in a CSV's cell.
+LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+WRITTEN_KEY = re.compile(r"""["'](\w+)["']\s*:""")
 
 
 def is_conversation(cell: object) -> bool:
     """Whether a cell starts as a list of messages does."""
     if isinstance(cell, str):
-        return bool(WRITTEN_OUT.match(cell))
+        keys = WRITTEN_KEY.findall(cell.casefold()) if LIST_OF_OBJECTS.match(cell) else []
+        return any(role_key in keys and content_key in keys for role_key, content_key in KEYS.items())
     if not (isinstance(cell, list) and cell and isinstance(cell[0], dict)):
         return False
     return any(key.casefold() in KEYS for key in cell[0])
+
+
+def awaits_reply(cell: object) -> bool:
+    """Whether a cell is a conversation that ends with the user's turn."""
+    try:
+        messages = read_messages({"messages": cell}, where="")
+    except InputError:  # which is raised again, with its line, when the row is read
+        return False
+    return bool(messages) and messages[-1]["role"] == "user"
 
 
 def read_messages(cells: Mapping[str, object], where: str) -> list[Message]:

@@ -7,16 +7,18 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from transformer_jax.data.columns import find_column
 from transformer_jax.data.conversations import Message, read_messages
 from transformer_jax.data.json_records import read_json_lines, read_json_values
 from transformer_jax.data.layout import Form, TableLayout
 from transformer_jax.data.lines import read_lines
-from transformer_jax.data.tables import COLUMNS_SETTING, SURROGATE, DelimitedTable, RecordTable, Rows, Table
+from transformer_jax.data.tables import COLUMNS_SETTING, SURROGATE, DelimitedTable, Records, RecordTable, Rows, Table
 from transformer_jax.errors import InputError
 
 DOCUMENT_CHARACTERS = 2**21  # a longer file is read as several documents, which bounds memory
@@ -83,16 +85,23 @@ def read_conversations(table: Table, layout: TableLayout) -> Iterator[tuple[int,
     """The messages in each row."""
     [columns] = layout.picked
     names = [layout.names[column] or f"column {column + 1}" for column in columns]
-    if isinstance(table, RecordTable):
-        for number, fields in table.records():
-            where = f"{table.name}, line {number}"
-            if fields.get("tools") not in (None, "", [], "[]"):
-                raise InputError(f"{where}: a list of 'tools' is not supported; describe them in the system message")
-            yield number, read_messages({name: fields.get(name) for name in names}, where)
-    else:
-        unjoined = dataclasses.replace(layout, picked=tuple((column,) for column in columns))
-        for number, cells in _read_delimited(table, unjoined):
-            yield number, read_messages(dict(zip(names, cells, strict=True)), f"{table.name}, line {number}")
+    records = table.records() if isinstance(table, RecordTable) else _conversation_cells(table, layout, names)
+    for number, fields in records:
+        where = f"{table.name}, line {number}"
+        if fields.get("tools") not in (None, "", [], "[]"):
+            raise InputError(f"{where}: a list of 'tools' is not supported; describe them in the system message")
+        yield number, read_messages({name: fields.get(name) for name in names}, where)
+
+
+def _conversation_cells(table: DelimitedTable, layout: TableLayout, names: Sequence[str]) -> Records:
+    """Each row's picked cells under these names, and any `tools`."""
+    [picked] = layout.picked
+    columns = dict(zip(names, picked, strict=True))
+    if (tools := find_column("tools", layout.names)) is not None:
+        columns["tools"] = tools
+    unjoined = dataclasses.replace(layout, picked=tuple((column,) for column in columns.values()))
+    for number, cells in _read_delimited(table, unjoined):
+        yield number, dict(zip(columns, cells, strict=True))
 
 
 def _read_delimited(table: DelimitedTable, layout: TableLayout) -> Rows:
@@ -157,7 +166,7 @@ def _label_of(fields: dict[str, Any], key: str, where: str) -> str:
     value = fields.get(key)
     if isinstance(value, list):
         raise InputError(f"{where}: the field {key!r} is {value!r:.30}, but a text must have exactly one label")
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is how pandas marks a missing value
         return ""
     return value if isinstance(value, str) else json.dumps(value)
 

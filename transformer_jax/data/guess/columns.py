@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from transformer_jax.data import column_names
 from transformer_jax.data.column_names import language, role, side
 from transformer_jax.data.columns import ReadOptions, find_column, find_columns, spell_columns, split_columns
-from transformer_jax.data.conversations import is_conversation
+from transformer_jax.data.conversations import awaits_reply, is_conversation
 from transformer_jax.data.guess.cells import Cells, text_columns
 from transformer_jax.data.tables import COLUMNS_SETTING, Picked
 from transformer_jax.errors import InputError
@@ -36,7 +36,14 @@ class Columns:
         return next((row[column] for row in self.rows if row[column] not in (None, "")), "")
 
     def holds_conversations(self, column: int) -> bool:
-        return any(is_conversation(row[column]) for row in self.rows)
+        """Whether at least half of a column's cells do. Among documents, one may well be a chat in JSON."""
+        cells = [row[column] for row in self.rows if row[column]]
+        return 2 * sum(map(is_conversation, cells)) >= len(cells) > 0
+
+    def make_conversations(self, picked: Picked) -> bool:
+        """Whether the picked columns are lists of messages, after any system prompt."""
+        lists = [column for parts in picked for column in parts if self.roles[column] != "system"]
+        return bool(lists) and all(map(self.holds_conversations, lists))
 
     def advice(self, setting: str = COLUMNS_SETTING) -> str:
         """The end of a refusal: how to pick columns, with a sample of each."""
@@ -80,16 +87,32 @@ def pick_columns(where: str, columns: Columns, options: ReadOptions) -> Picked:
 
 def _conversation_columns(where: str, columns: Columns) -> Picked | None:
     """A column of messages, after the system prompt's if there is one. Other texts beside it only repeat its parts."""
-    for name in column_names.CONVERSATIONS:
-        column = find_column(name, columns.names)
+    system = columns.with_role("system")
+    candidates = [find_column(name, columns.names) for name in column_names.CONVERSATIONS]
+    texts = [column for column in text_columns(columns.names, columns.rows) if column not in system]
+    if len(texts) == 1:
+        candidates += texts
+    for column in candidates:
         if column is not None and columns.holds_conversations(column):
-            return ((*columns.with_role("system"), column),)
+            _refuse_separate_reply(where, columns, column)
+            return ((*system, column),)
     if sorted(columns.names) == ["content", "role"]:
         raise InputError(
             f'{where}: each row is one message, but a row must be a whole conversation: {{"messages": [...]}}. '
             f"To read the messages as documents, pick their column with {COLUMNS_SETTING}"
         )
     return None
+
+
+def _refuse_separate_reply(where: str, columns: Columns, column: int) -> None:
+    """Refuses conversations that end with a question whose answer is in another column, as that would be lost."""
+    for answer in columns.with_role(*column_names.ANSWERS):
+        for row in columns.rows:
+            if answer != column and row[answer] and awaits_reply(row[column]):
+                raise InputError(
+                    f"{where}: a conversation's last reply seems to be in {columns.names[answer]!r}. Move it into the "
+                    f"list of messages, or leave it out by naming only the list with {COLUMNS_SETTING}"
+                )
 
 
 def _guess(columns: Columns, texts: list[int], options: ReadOptions) -> Picked | None:

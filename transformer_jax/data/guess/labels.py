@@ -49,14 +49,25 @@ def _guess_texts(columns: Columns, label: int) -> Picked | None:
     if len(others) == 1:
         return (tuple(others),)
 
-    # 1. A pair with well-known names. One of its texts may repeat so often that it looks like a label.
+    # A pair with well-known names. One of its texts may repeat so often that it looks like a label.
     for pair in column_names.PAIRS_TO_CLASSIFY:
         picked = find_columns(",".join(pair), names)
         if picked and (label,) not in picked:
             return picked
 
-    # 2. The only text, or two that are numbered or have no names.
-    texts = [column for column in text_columns(names, columns.rows) if column != label]
+    picked = _texts_by_content(columns, others)
+    # A column such as `query` or `hypothesis` is half of a pair, so the other text alone would not do.
+    halves = {name for pair in column_names.PAIRS_TO_CLASSIFY for name in pair} - set(column_names.DOCUMENTS)
+    left_out = [names[column].strip().casefold() for column in others if (column,) not in (picked or ())]
+    return picked if halves.isdisjoint(left_out) else None
+
+
+def _texts_by_content(columns: Columns, others: list[int]) -> Picked | None:
+    """The text or the pair among the columns beside the label, where no well-known pair is named."""
+    names = columns.names
+
+    # 1. The only text, or two that are numbered or have no names.
+    texts = [column for column in text_columns(names, columns.rows) if column in others]
     numbered = [
         column
         for column in others
@@ -67,6 +78,6 @@ def _guess_texts(columns: Columns, label: int) -> Picked | None:
     if len(texts) == 1 or (len(texts) == 2 and column_names.differ_only_in_number(*(names[i] for i in texts))):
         return tuple((column,) for column in texts)
 
-    # 3. A named document, as beside its title.
+    # 2. A named document, as beside its title.
     documents = (find_column(name, names) for name in column_names.DOCUMENTS)
     return next((((column,),) for column in documents if column in texts), None)

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformer_jax.data import column_names
 from transformer_jax.data.columns import ReadOptions
+from transformer_jax.data.conversations import is_conversation
 from transformer_jax.data.guess.cells import Cells, is_prose, padded
 from transformer_jax.data.guess.columns import Columns, pick_columns
 from transformer_jax.data.guess.dialect import guess_dialect
@@ -62,7 +63,7 @@ def _layout_of_columns(where: str, columns: Columns, options: ReadOptions) -> Ta
         label = pick_label(where, columns, options)
         return TableLayout(names, pick_labelled_texts(where, columns, label, options), label=label)
     picked = pick_columns(where, columns, options)
-    if options.example_format.takes_conversations and columns.holds_conversations(picked[-1][-1]):
+    if options.example_format.takes_conversations and columns.make_conversations(picked):
         joined = tuple(column for parts in picked for column in parts)
         return TableLayout(names, (joined,), holds_conversations=True)
     return TableLayout(names, picked)
@@ -87,14 +88,15 @@ def _layout_of_records(table: RecordTable, options: ReadOptions) -> TableLayout 
     if not records:
         return None
     names = _field_names(records)
-    if "+" in options.columns or any(column_names.role(name) in column_names.PROMPT_PARTS for name in names):
+    first_line, first_fields = records[0]
+    has_prompts = any(column_names.role(name) in column_names.PROMPT_PARTS for name in names)
+    if "+" in options.columns or has_prompts or any(map(is_conversation, first_fields.values())):
         names = _field_names(table.records())  # rows may leave out parts of a prompt, so one can first appear anywhere
 
     def as_rows(records: Iterable[tuple[int, dict[str, Any]]]) -> Iterator[Cells]:
         return ([fields.get(name) for name in names] for _, fields in records)
 
     columns = Columns(names, list(as_rows(records)), all_rows=as_rows(table.records()))
-    first_line, _ = records[0]
     return _layout_of_columns(f"{table.name}, line {first_line}", columns, options)
 
 
