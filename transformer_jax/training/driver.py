@@ -79,7 +79,8 @@ def _complete(job: Job, run: RunFolder, callbacks: UserCallbacks) -> None:
 
 def _agreed_status(job: Job, run: RunFolder) -> RunStatus:
     status = read_status(job, run)
-    view = job.config.train, dict(job.mesh.shape), job.description.module, status
+    base_digest = job.description.lora.base.digest if job.description.lora else None
+    view = job.config.train, dict(job.mesh.shape), job.description.module, base_digest, status
     hosts.require_same("settings or view of the run folder", view)
     return status
 
