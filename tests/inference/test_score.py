@@ -12,8 +12,10 @@ from flax import linen as nn
 import transformer_jax as tj
 from tests.support import ROOT, assert_refused, random_like, random_model, small_config, tokenizer
 from transformer_jax.data import demo
-from transformer_jax.data.corpus import Example
+from transformer_jax.data.corpus import Example, open_corpus
+from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS
 from transformer_jax.inference import score, translate
+from transformer_jax.inference.score import line_by_line
 from transformer_jax.kernels import label_scores
 from transformer_jax.models.interface import initial_params
 from transformer_jax.parallel.mesh import make_mesh
@@ -212,6 +214,12 @@ def test_plain_text_is_scored_by_line_and_a_long_line_in_windows(decoder, tmp_pa
         logits = decoder.module.apply({"params": decoder.params}, np.array([window[:-1]]))
         total += plain_score(logits[0], window[1:]).log_prob.expected
     assert len(ids) > 128 and long[:2] == (pytest.approx(total, rel=1e-4), len(ids) - 1)
+
+
+def test_a_row_with_no_text_gets_a_score_so_that_the_rest_line_up(tmp_path):
+    (tmp_path / "a.csv").write_text(f"text,id\n,1\n,2\n{SOURCES[0]},3\n")
+    corpus = open_corpus(str(tmp_path / "a.csv"), DOCUMENTS_OR_PROMPTS)
+    assert [list(example.texts) for example in line_by_line(corpus).read()] == [[""], [""], [SOURCES[0]]]
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from transformer_jax.data.describe import log_layout
 from transformer_jax.data.example_format import ExampleFormat
 from transformer_jax.data.guess.corpus import guess_corpus_layout
 from transformer_jax.data.labels import spelt_plainly
-from transformer_jax.data.layout import CorpusLayout, Form, Json, TableLayout
+from transformer_jax.data.layout import CorpusLayout, FileLayout, Form, Json, TableLayout
 from transformer_jax.data.lines import check_encoding
 from transformer_jax.data.locations import DATASET_PREFIXES, Location, locate
 from transformer_jax.data.tables import LABEL_SETTING, Rows, Table
@@ -89,6 +89,17 @@ class Corpus:
             return None
         picked = ReadOptions(self.options.example_format, bound=trained_on).find_by_name(names)
         return ",".join(reversed(names)) if picked == ((1,), (0,)) else None
+
+    def with_every_row(self) -> "Corpus":
+        """The corpus as it was opened, with the rows of its tables that are empty or repeat the header."""
+        assert self.location and self.options
+        files = tuple(
+            FileLayout(file.form, file.table and dataclasses.replace(file.table, skips_stray_rows=False))
+            for file in self.layout.files
+        )
+        layout = dataclasses.replace(self.layout, files=files)
+        read = functools.partial(_read_examples, self.location, layout, self.options)
+        return dataclasses.replace(self, read=read, layout=layout)
 
     def with_prefix(self, prefix: str) -> "Corpus":
         """The same pairs, with `prefix` before each source that is not empty."""

@@ -57,8 +57,8 @@ def corpus_of_pairs(task: Task, contexts: Sequence[str], continuations: Sequence
 
 
 def line_by_line(corpus: Corpus) -> Corpus:
-    """The corpus with an example for each line of plain text or aligned files, so that scores line up with them."""
-    return dataclasses.replace(corpus, read=functools.partial(_examples_by_line, corpus))
+    """The corpus with an example for each row of a table and each line of other files, so that scores line up."""
+    return dataclasses.replace(corpus, read=functools.partial(_examples_by_line, corpus.with_every_row()))
 
 
 def _examples_by_line(corpus: Corpus) -> Iterator[Example]:
