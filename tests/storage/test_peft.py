@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -21,8 +22,10 @@ from tests.weights.test_low_rank import random_factors
 from transformer_jax.data import demo
 from transformer_jax.errors import InputError
 from transformer_jax.storage import adapters
+from transformer_jax.storage.huggingface import PeftFolder
 from transformer_jax.storage.model_io import export_model, read_model
 from transformer_jax.storage.saved import Adapter
+from transformer_jax.tokenizers.direction import with_own_languages
 
 GOLDEN = ROOT / "tests" / "golden"
 ALL_GOLDEN = sorted({str(path.parent.relative_to(GOLDEN)) for path in GOLDEN.rglob("model*.safetensors")})
@@ -153,6 +156,37 @@ def test_an_adapter_on_the_hub_finds_its_base_there_at_its_revision(folder, monk
     model = read_model("hf:some/adapter")
     assert_same_model(model, adapted("llama-tied"))
     assert model.adapter.base.place == "hf:some/base@llama-tied"  # a snapshot's folder is named for its commit
+
+
+def test_an_adapter_that_names_no_base_asks_the_hub_for_none(folder):
+    edit_config(folder, base_model_name_or_path=None)
+    assert not PeftFolder(folder).base_record(is_download=True).place
+
+
+@pytest.mark.slow
+def test_an_adapter_may_bring_a_tokenizer_with_the_token_that_its_family_has_no_row_for(tmp_path):
+    export_model(adapted("gemma3"), tmp_path, "peft")
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(GOLDEN / "gemma3" / name, tmp_path)
+    assert read_model(tmp_path).tokenizer.vocab_size == adapted("gemma3").config.vocab_size
+
+
+@pytest.mark.slow
+def test_an_adapter_reads_its_sources_as_its_run_did(tmp_path, caplog):
+    model = adapted("nllb")
+    tokenizer = with_own_languages(model.tokenizer.for_new_run(), "eng_Latn", "deu_Latn")
+    export_model(dataclasses.replace(model, tokenizer=tokenizer), tmp_path, "peft")
+    with caplog.at_level(logging.INFO, "transformer_jax"):
+        loaded = read_model(tmp_path).tokenizer
+    assert loaded.conventions == tokenizer.conventions
+    assert loaded.clean_source("soft\u00adware") == "software"
+    assert "learns" not in caplog.text
+
+
+def test_an_adapter_beside_a_whole_model_is_not_left_out_in_silence(folder, caplog):
+    shutil.copytree(GOLDEN / "llama-tied", folder, dirs_exist_ok=True)
+    assert read_model(folder).adapter is None
+    assert "The adapter is not applied" in caplog.text
 
 
 def ask_peft(jobs, tmp_path):

@@ -147,6 +147,11 @@ def _load_huggingface(name: str, moved_to: str | None, needed_by: tuple[str, ...
         saved = adapter.on_base(*read_base(adapter.base_record(is_download), moved_to, (*needed_by, place)))
     else:
         saved = huggingface.load(folder)
+        if (folder / huggingface.ADAPTER_CONFIG).exists():
+            log.warning(
+                f"{name} holds a whole model and a PEFT adapter. The adapter is not applied, as it may be merged in "
+                "already. To apply it, load a folder with the adapter's files alone, and name its base with --base."
+            )
     return dataclasses.replace(saved, place=place)
 
 
@@ -229,7 +234,10 @@ def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = 
             save(saved, Path(folder))
     except BaseException:
         for path in folder.iterdir():
-            path.unlink()
+            if path.is_dir():
+                path.rmtree()
+            else:
+                path.unlink()
         if not existed:
             folder.rmdir()
         raise

@@ -3,15 +3,12 @@
 import copy
 import dataclasses
 import difflib
-import logging
 from collections.abc import Collection
 
 from transformer_jax.errors import InputError
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import Conventions
 from transformer_jax.tokenizers.languages import TAG, Languages
-
-log = logging.getLogger(__name__)
 
 NAMED_LANGUAGES = 5  # at most this many are listed in a message
 _HOW_TO_CHOOSE = "--{side}-language, {side}_language= in Python, or data.{side}_language in training"
@@ -106,7 +103,6 @@ def with_own_languages(tokenizer: Tokenizer, source: str, target: str) -> Tokeni
     direction = choose_direction(tokenizer, source, target)
     if not direction.target:
         return tokenizer
-    log.info(f"This run learns to translate {direction.source or 'its sources'} into {direction.target}.")
     directed = copy.copy(tokenizer)
     directed.conventions = dataclasses.replace(
         tokenizer.conventions or Conventions(), source_language=direction.source, target_language=direction.target

@@ -20,7 +20,7 @@ from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import task_class
 from transformer_jax.tokenizers.base import Tokenizer
-from transformer_jax.tokenizers.direction import with_own_languages
+from transformer_jax.tokenizers.direction import trained_direction, with_own_languages
 from transformer_jax.training import resolve, stored_settings
 from transformer_jax.training.classifier import starting_params, with_labels
 from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
@@ -72,7 +72,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
     if base:
         tokenizer = base.tokenizer.for_new_run()
         if task_class(config.model).translates:
-            tokenizer = with_own_languages(tokenizer, config.data.source_language, config.data.target_language)
+            tokenizer = _in_direction_of_run(tokenizer, config)
     else:
         if stored and is_begun and not native.altered_tokenizer_files(run.path, stored):
             tokenizer = native.read_tokenizer(run.path, stored)
@@ -133,6 +133,14 @@ def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descrip
     module = modules.record_module(parts.module, config.model)  # which may have a new name
     description = dataclasses.replace(stored, decode=config.decode, module=module, run=record)
     return OpenRun(config, description, mesh, corpora, tokenizer, initial_params)
+
+
+def _in_direction_of_run(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+    tokenizer = with_own_languages(tokenizer, config.data.source_language, config.data.target_language)
+    direction = trained_direction(tokenizer)
+    if direction.target:
+        log.info(f"This run learns to translate {direction.source or 'its sources'} into {direction.target}.")
+    return tokenizer
 
 
 def _columns_in_direction_of_base(config: Config, corpora: Corpora, base: SavedModel | None) -> str | None:

@@ -18,7 +18,7 @@ from transformer_jax.storage.huggingface.tensor_views import import_params
 from transformer_jax.storage.huggingface.tokenizer_export import original_files
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tokenizers.base import Tokenizer
-from transformer_jax.tokenizers.conventions import IMPORTED
+from transformer_jax.tokenizers.conventions import IMPORTED, Conventions
 from transformer_jax.tokenizers.loading import load_pretrained_tokenizer
 from transformer_jax.tokenizers.pretrained import PIPELINE
 from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
@@ -50,6 +50,14 @@ def load(folder: Path) -> SavedModel:
     except (TypeError, ValueError) as error:
         raise InputError(f"{folder}: its decoding settings cannot be used: {error}") from None
 
+    tokenizer = read_tokenizer(family, config, folder, conventions)
+    config, params = import_params(family, config, folder)
+    saved = SavedModel(config, params, tokenizer, decode)
+    return family.finish_import(saved, folder, is_our_export=DECODE_KEY in config_json)
+
+
+def read_tokenizer(family: Family, config: ModelConfig, folder: Path, conventions: Conventions | None) -> Tokenizer:
+    """The tokenizer in a model's or an adapter's folder. One that does not fit the model is refused."""
     tokenizer = load_pretrained_tokenizer(epath.Path(folder), conventions)
     if tokenizer.vocab_size > config.vocab_size:
         tokenizer = _without_added_tokens(tokenizer, family.tokens_without_rows, folder)
@@ -57,10 +65,7 @@ def load(folder: Path) -> SavedModel:
         _check_tokenizer(family, config, tokenizer)
     except ValueError as error:
         raise InputError(f"{folder}: {error}") from None
-
-    config, params = import_params(family, config, folder)
-    saved = SavedModel(config, params, tokenizer, decode)
-    return family.finish_import(saved, folder, is_our_export=DECODE_KEY in config_json)
+    return tokenizer
 
 
 def _read_chat_templates(folder: Path) -> dict[str, str]:

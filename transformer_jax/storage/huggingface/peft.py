@@ -20,6 +20,7 @@ from transformer_jax.storage.huggingface.families import FAMILIES
 from transformer_jax.storage.huggingface.families.family import Family, Json
 from transformer_jax.storage.huggingface.family_choice import choose_family
 from transformer_jax.storage.huggingface.folder_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, json_bytes
+from transformer_jax.storage.huggingface.importing import read_tokenizer
 from transformer_jax.storage.huggingface.peft_config import PeftConfig, read_peft_config
 from transformer_jax.storage.huggingface.peft_tensors import AdapterLayout, Factors
 from transformer_jax.storage.huggingface.tensor_views import renaming
@@ -27,7 +28,6 @@ from transformer_jax.storage.saved import Adapter, BaseRecord, SavedModel
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import Conventions
 from transformer_jax.tokenizers.direction import with_own_languages
-from transformer_jax.tokenizers.loading import load_pretrained_tokenizer
 from transformer_jax.tokenizers.pretrained import PIPELINE
 
 log = logging.getLogger(__name__)
@@ -72,6 +72,7 @@ def save_adapter(saved: SavedModel, folder: Path) -> None:
         "base_digest": adapter.base.digest,
         "head": {field: getattr(saved.config, field) for field in HEAD_FIELDS},
         "decode": dataclasses.asdict(saved.decode),
+        "clean_sources": conventions.clean_sources,
         "languages": [conventions.source_language, conventions.target_language],
     }
     safetensors.numpy.save_file(
@@ -144,8 +145,8 @@ class PeftFolder:
     def base_record(self, is_download: bool) -> BaseRecord:
         """The base that it names: a model on the Hub or, unless the adapter itself is from there, a local path."""
         name = self._settings.base
-        is_path = not name or Path(name).is_absolute() or name.startswith(".") or Path(name).is_dir()
-        if is_download or not is_path:
+        is_path = Path(name).is_absolute() or name.startswith(".") or Path(name).is_dir()
+        if name and (is_download or not is_path):
             name = f"hf:{name}@{self._settings.revision}" if self._settings.revision else f"hf:{name}"
         return BaseRecord(name, name, str(self._ours.get("base_digest", "")))
 
@@ -159,14 +160,11 @@ class PeftFolder:
             arrays = layout.import_factors(factors) | layout.import_whole(whole, base.params)
             _check_complete(layout, arrays, base)
             decode = dataclasses.replace(base.decode, **self._ours.get("decode", {}))
-            source, target = self._ours.get("languages", ("", ""))
+            tokenizer = self._tokenizer(family, base)
         except (TypeError, ValueError) as error:
             raise InputError(f"{self._path} cannot be applied to {record.name}: {error}") from None
         adapter = Adapter(traverse_util.unflatten_dict(arrays, sep="/"), 1.0, record)
         params = adapters.merged_params(base.params, adapter, layout.shapes)
-        tokenizer = self._tokenizer(base)
-        if target:
-            tokenizer = with_own_languages(tokenizer, source, target)
         return dataclasses.replace(
             base, config=config, params=params, tokenizer=tokenizer, decode=decode, adapter=adapter
         )
@@ -223,14 +221,15 @@ class PeftFolder:
         a, b = self._tensors[module + A_SUFFIX], self._tensors[module + B_SUFFIX]
         return Factors(a.T, self._settings.scale_of(module) * b.T)
 
-    def _tokenizer(self, base: SavedModel) -> Tokenizer:
-        """The adapter's own, which may have a new chat template, or else the base's."""
-        if not (self._folder / PIPELINE).exists():
-            return base.tokenizer
-        tokenizer = load_pretrained_tokenizer(epath.Path(self._folder), base.tokenizer.conventions)
-        if tokenizer.vocab_size > max(base.config.vocab_size, base.tokenizer.vocab_size):
-            raise InputError(f"{self._folder}: its tokenizer has added tokens, for which the base has no rows")
-        return tokenizer
+    def _tokenizer(self, family: Family, base: SavedModel) -> Tokenizer:
+        """The adapter's own, which may have a new chat template, or else the base's. It reads text as its run did."""
+        tokenizer = base.tokenizer
+        if (self._folder / PIPELINE).exists():
+            tokenizer = read_tokenizer(family, base.config, self._folder, tokenizer.conventions)
+        if self._ours.get("clean_sources"):
+            tokenizer = tokenizer.for_new_run()
+        source, target = self._ours.get("languages", ("", ""))
+        return with_own_languages(tokenizer, source, target) if target else tokenizer
 
 
 def _check_complete(layout: AdapterLayout, adapter: Tensors, base: SavedModel) -> None:
