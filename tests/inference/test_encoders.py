@@ -130,3 +130,8 @@ def test_a_mesh_gives_the_same_scores():
     expected = answers("roberta-classifier")
     model = tj.load(GOLDEN / "roberta-classifier", mesh={"data": 2, "fsdp": 2, "tensor": 2})
     assert model.classify(expected["texts"]) == [pytest.approx(of_text, abs=1e-6) for of_text in expected["scores"]]
+
+
+def test_a_classifier_gives_no_hidden_states_for_only_part_of_a_text():
+    with pytest.raises(ValueError, match=r"line 2: .* but the model has room for 30 tokens"):
+        golden("roberta-classifier").hidden_states(["the cat", "the cat " * 20])

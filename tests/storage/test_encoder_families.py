@@ -15,9 +15,11 @@ import safetensors.numpy
 from transformer_jax.errors import InputError
 from transformer_jax.models import build
 from transformer_jax.storage import huggingface
+from transformer_jax.storage.huggingface import sentence_files
 from transformer_jax.storage.huggingface.family_choice import choose_family
 from transformer_jax.storage.huggingface.sentence_files import settings_of
 from transformer_jax.storage.model_io import export_model, load_model
+from transformer_jax.tasks.encoder_inputs import encoder_inputs
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "encoders"
 NAMES = sorted(folder.name for folder in GOLDEN.iterdir())
@@ -119,3 +121,45 @@ def test_a_classifier_made_from_a_model_stays_in_its_family(name):
     family = choose_family(config, saved.tokenizer)
     assert family.model_type == name.removesuffix("-headless")
     assert family.architectures[0].endswith("ForSequenceClassification")
+
+
+def test_a_tokenizer_class_that_only_config_json_names_counts(tmp_path):
+    """Japanese BERT's vocab.txt needs a word splitter that we lack, and XLM-R's tokenizer also serves some BERTs."""
+    japanese = edited("distilbert-classifier", tmp_path, tokenizer_class="BertJapaneseTokenizer")
+    (japanese / "tokenizer_config.json").write_text('{"do_lower_case": false}')
+    with pytest.raises(InputError, match="BertJapaneseTokenizer needs a tokenizer"):
+        huggingface.load(japanese)
+
+    saved = huggingface.load(edited("roberta", tmp_path, tokenizer_class="XLMRobertaTokenizer"))
+    export_model(saved, tmp_path / "out", "huggingface")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["tokenizer_class"] == "XLMRobertaTokenizer"
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("tokenizer_config.json", {"truncation_side": "left"}),
+        ("tokenizer.json", {"truncation": {"direction": "Left", "max_length": 9, "strategy": "LongestFirst"}}),
+    ],
+)
+def test_a_tokenizer_that_truncates_on_the_left_keeps_the_end_of_a_text(file, settings, tmp_path):
+    tokenizer = huggingface.load(edited("bert-classifier", tmp_path, file, **settings)).tokenizer
+    long_text = "a " * 1000 + "the cat sat on the mat"
+    long_ids, short_ids = tokenizer.encode([long_text, "a"])
+    single, pair = encoder_inputs(tokenizer, [(long_text,), ("a", long_text)], max_length=8)
+    assert single.tokens[1:-1] == long_ids[-6:]
+    assert pair.first[1:-1] == short_ids
+    assert pair.second[:-1] == long_ids[-4:]
+
+
+def test_a_failed_export_leaves_no_subfolder_behind(tmp_path, monkeypatch):
+    write = sentence_files.write
+
+    def write_and_fail(files, folder):
+        write(files, folder)
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(sentence_files, "write", write_and_fail)
+    with pytest.raises(OSError, match="No space left"):
+        export_model(golden("roberta-headless"), tmp_path / "out", "huggingface")
+    assert not (tmp_path / "out").exists()

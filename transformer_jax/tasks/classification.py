@@ -27,8 +27,8 @@ from transformer_jax.errors import InputError
 from transformer_jax.tasks import encoder_inputs
 from transformer_jax.tasks.accuracy import count_predictions
 from transformer_jax.tasks.samples import document_lines, tokenizer_sample
-from transformer_jax.tasks.task import Prompt, Task
-from transformer_jax.tasks.texts import Where
+from transformer_jax.tasks.task import FRAME_TOKENS, Prompt, Task
+from transformer_jax.tasks.texts import Where, encode_within
 from transformer_jax.tasks.tokenizing import Encoded
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
@@ -67,8 +67,11 @@ class Classification(Task):
         return framed.first, framed.second
 
     def prompts(self, texts: Sequence[str], where: Where, new_tokens: int = 0) -> list[Prompt]:
-        framed = encoder_inputs.encoder_inputs(self.tokenizer, [(text,) for text in texts], self.max_length)
-        return [Prompt(text.tokens, None, ()) for text in framed]
+        """These are for results with a row for each token, so a text that is too long is refused, and not cut."""
+        encoded = encode_within(self.tokenizer, texts, self.max_length - FRAME_TOKENS, where)
+        return [
+            Prompt(encoder_inputs.frame(self.tokenizer, [ids], self.max_length).tokens, None, ()) for ids in encoded
+        ]
 
     def check_tokenizer(self) -> None:
         super().check_tokenizer()

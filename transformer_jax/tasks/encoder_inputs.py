@@ -6,10 +6,12 @@ types       0     0 0 0     1 1           0   0 0 0    0    0 0
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from transformer_jax.tasks.texts import MAX_TOKEN_CHARACTERS
 from transformer_jax.tokenizers.base import Tokenizer
+
+TextOrIds = TypeVar("TextOrIds", str, list[int])
 
 
 class EncoderInput(NamedTuple):
@@ -25,9 +27,9 @@ class EncoderInput(NamedTuple):
 
 
 def encoder_inputs(tokenizer: Tokenizer, examples: Sequence[Sequence[str]], max_length: int) -> list[EncoderInput]:
-    """Tokenises and frames examples of one or two texts each. One that is too long loses the end of its text."""
+    """Tokenises and frames examples of one or two texts each. One that is too long is cut."""
     most_characters = max_length * MAX_TOKEN_CHARACTERS  # so that a whole book is not tokenised for its first page
-    encoded = iter(tokenizer.encode([text[:most_characters] for texts in examples for text in texts]))
+    encoded = iter(tokenizer.encode([_cut(tokenizer, text, most_characters) for texts in examples for text in texts]))
     inputs = []
     for texts in examples:
         framed = frame(tokenizer, [next(encoded) for _ in texts], max_length)
@@ -41,14 +43,21 @@ def frame(tokenizer: Tokenizer, ids: Sequence[list[int]], max_length: int) -> En
     end = [tokenizer.end_id]
     if len(ids) == 1:
         room = max_length - len(start + end)
-        return EncoderInput(start + ids[0][:room] + end, [], is_cut=len(ids[0]) > room)
+        return EncoderInput(start + _cut(tokenizer, ids[0], room) + end, [], is_cut=len(ids[0]) > room)
 
     first, second = ids
     separator = end if tokenizer.pair_separator is None else list(tokenizer.pair_separator)
     room = max_length - len(start + separator + end)
     first_length, second_length = _share_room(len(first), len(second), room)
     is_cut = len(first) + len(second) > room
-    return EncoderInput(start + first[:first_length] + separator, second[:second_length] + end, is_cut)
+    first = _cut(tokenizer, first, first_length)
+    second = _cut(tokenizer, second, second_length)
+    return EncoderInput(start + first + separator, second + end, is_cut)
+
+
+def _cut(tokenizer: Tokenizer, text: TextOrIds, length: int) -> TextOrIds:
+    """The first `length` characters or tokens, or the last if the tokenizer says so."""
+    return text[max(len(text) - length, 0) :] if tokenizer.cuts_start else text[:length]
 
 
 def _share_room(first: int, second: int, room: int) -> tuple[int, int]:

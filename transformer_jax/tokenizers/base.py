@@ -36,6 +36,7 @@ class Tokenizer(abc.ABC):
     sources_need_end: bool = True
     pair_separator: tuple[int, ...] | None = None  # between the two texts of an encoder's pair; if None, `end_id`
     second_text_type: int = 0  # the token type of such a pair's second text
+    cuts_start: bool = False  # whether an encoder's text that is too long loses its start, and not its end
 
     # Text and ids.
 

@@ -38,7 +38,9 @@ def load_pretrained_tokenizer(folder: epath.Path, conventions: Conventions | Non
     if (folder / PIPELINE).exists():
         return PipelineTokenizer(_read_files(folder, PIPELINE), folder, conventions)
     if (folder / WORD_PIECES).exists():
-        files = word_piece.with_pipeline(_read_files(folder, WORD_PIECES), folder)
+        files = word_piece.with_pipeline(
+            _read_files(folder, WORD_PIECES), folder, conventions.config if conventions else {}
+        )
         return PipelineTokenizer(files, folder, conventions)
     if (folder / T5_MODEL).exists() or (folder / FAIRSEQ_MODEL).exists():
         names = [name for name in (T5_MODEL, FAIRSEQ_MODEL, VOCABULARY, ADDED_WORDS) if (folder / name).exists()]

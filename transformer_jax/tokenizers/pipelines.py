@@ -76,6 +76,12 @@ def pair_template(spec: Spec) -> tuple[tuple[int, ...] | None, int]:
     return None, 0
 
 
+def truncation_side(spec: Spec, settings: dict[str, Any]) -> str:
+    """The side on which a text is cut, "left" or "right". tokenizer_config.json overrules the pipeline."""
+    of_pipeline = (spec.get("truncation") or {}).get("direction", "Right")
+    return settings.get("truncation_side", of_pipeline.lower())
+
+
 def apply_settings(spec: Spec, settings: dict[str, Any]) -> None:
     """Lets tokenizer_config.json overrule the parts of `spec` that it does in a family's class in transformers."""
     class_name = (settings.get("tokenizer_class") or "").removesuffix("Fast")

@@ -29,6 +29,7 @@ class PipelineTokenizer(PretrainedTokenizer):
             lost_its_template = original_names and not conventions  # as a unigram model did in format 2
             template = None if lost_its_template else pipelines.template(spec)
             self.pair_separator, self.second_text_type = pipelines.pair_template(spec)
+            self.cuts_start = pipelines.truncation_side(spec, self._settings) == "left"
             self._pipeline, self._encode_options = pipelines.compiled(spec)
             ids = {original_names.get(piece, piece): i for piece, i in self._pipeline.get_vocab().items()}
         except Exception as error:  # the library raises nothing narrower

@@ -20,9 +20,12 @@ _SPECIAL_TOKENS = {
 }
 
 
-def with_pipeline(files: dict[str, bytes], folder: epath.Path) -> dict[str, bytes]:
-    """A tokenizer's files, with a `tokenizer.json` in place of its `vocab.txt`."""
-    settings: Spec = {}
+def with_pipeline(files: dict[str, bytes], folder: epath.Path, model_config: Spec) -> dict[str, bytes]:
+    """A tokenizer's files, with a `tokenizer.json` in place of its `vocab.txt`.
+
+    `model_config` is from config.json, which names the tokenizer's class if the tokenizer's own settings do not.
+    """
+    settings: Spec = {key: value for key, value in model_config.items() if key == "tokenizer_class"}
     for name in OLD_SETTINGS, SETTINGS:
         if name in files:
             stated = parse_json(files[name], folder / name)
@@ -36,9 +39,9 @@ def with_pipeline(files: dict[str, bytes], folder: epath.Path) -> dict[str, byte
     special = {key: _spelling(settings.get(key, usual)) for key, usual in _SPECIAL_TOKENS.items()}
 
     needs_pipeline = f"needs a {PIPELINE}, which transformers writes with save_pretrained"
-    class_name = settings.get("tokenizer_class", _CLASSES[0])
+    class_name = str(settings.get("tokenizer_class", _CLASSES[0]))
     if class_name.removesuffix("Fast") not in _CLASSES:
-        raise InputError(f"{folder / SETTINGS}: the tokenizer_class {class_name} {needs_pipeline}")
+        raise InputError(f"{folder}: the tokenizer_class {class_name} {needs_pipeline}")
     added = [*settings.get("added_tokens_decoder", {}).values(), *settings.get("additional_special_tokens", ())]
     if (folder / ADDED_WORDS).exists() or set(map(_spelling, added)) - set(special.values()):
         raise InputError(f"{folder}: a tokenizer with added tokens {needs_pipeline}")

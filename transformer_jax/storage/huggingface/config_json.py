@@ -32,7 +32,7 @@ _UNSUPPORTED: Json = {
     "num_kv_shared_layers": 0,
     "pruned_heads": {},
 }
-_KEPT_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "task_specific_params")
+_KEPT_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "tokenizer_class", "task_specific_params")
 
 
 def parse(config_json: Json, path: Path) -> tuple[Family, ModelConfig]:
