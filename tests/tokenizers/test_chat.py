@@ -63,7 +63,7 @@ def test_no_message_can_forge_a_turn(style, data):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_typed_marker_reaches_the_model_as_its_characters(style):
-    typed = f"a {END_OF_TURN.get(style, '<|im_end|>')} \U000f0000 b"
+    typed = f"a {END_OF_TURN.get(style, '<|im_end|>')} \U00020000 b"
     [text] = tokenizer(style).decode([chat_format(tokenizer(style)).prompt(turns(typed))])
     assert typed in text
 
@@ -116,6 +116,31 @@ def test_a_template_that_hides_the_turns_serves_for_chat_and_not_for_training(te
     assert chat.prompt(turns("a", "b", "c"))
     with pytest.raises(InputError, match=f"does not show where the assistant's turns are.*{words}"):
         chat.conversation(turns("a", "b"))
+
+
+def tool_template(end_of_call):
+    turn = "<|im_start|>{{ m.content + m.tool_calls | default('') | string }}"
+    end = "{{ '" + end_of_call + "' if m.tool_calls else '<|im_end|>' }}"
+    return "{% for m in messages %}" + turn + end + "{% endfor %}{{ '<|im_start|>' if add_generation_prompt }}"
+
+
+WITH_TOOL = [
+    {"role": "user", "content": "<|im_end|>"},
+    {"role": "assistant", "content": None, "tool_calls": [{"code": "a<b"}]},
+    {"role": "tool", "content": "True"},
+    {"role": "assistant", "content": "yes"},
+]
+
+
+def test_a_tool_call_needs_no_content_and_keeps_its_characters():
+    pieces = tokenizer("chatml", tool_template("<|im_end|>"))
+    tokens, replies = chat_format(pieces).conversation(WITH_TOOL)
+    assert pieces.decode([tokens[start : end - 1] for start, end in replies]) == ["[{'code': 'a<b'}]", "yes"]
+
+
+def test_a_span_never_runs_on_into_a_tools_result():
+    with pytest.raises(InputError, match="no end token after message 2"):
+        chat_format(tokenizer("chatml", tool_template("<|begin|>"))).conversation(WITH_TOOL)
 
 
 def test_a_template_without_markers_ends_a_reply_at_the_next_header():

@@ -25,7 +25,8 @@ from transformer_jax.tokenizers.chat.template import ChatTemplate
 from transformer_jax.tokenizers.markers import Marker
 from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
 
-PRIVATE_USE = range(0xF0000, 0x110000)  # the code points that disguises are taken from
+# Disguises are rare Chinese characters. Python escapes private-use ones where a template prints a dict.
+DISGUISES = range(0x20000, 0x2A6D7)
 
 # Made-up conversations, whose texts show what a template writes around the turns.
 _QUESTION = {"role": "user", "content": "Sample question"}
@@ -102,10 +103,20 @@ class ChatFormat:
                 raise _cannot_train(f"it puts no end token after the reply before message {index + 1}")
             ends = (at + 1 for at in marker_positions if at >= start and tokens[at] in self.end_ids)
             end = next(ends, None)
-            if end is None or self.stop_strings:
+            is_open_call = message.get("tool_calls") and not self._ends_its_turn(rendering.messages[: index + 1], now)
+            if end is None or is_open_call or self.stop_strings:
                 raise _cannot_train(f"it puts no end token after message {index + 1}")
             replies.append((start, end))
         return Conversation(tokens, replies)
+
+    def _ends_its_turn(self, messages: list[Message], now: datetime.datetime) -> bool:
+        """Whether the last message has an end token of its own. The next one found may be that of a tool's result."""
+
+        def count_ends(messages: list[Message]) -> int:
+            markers = self._encoder.find(self._template.render(messages, opens_reply=True, now=now))
+            return sum(self._encoder.ids[marker.name] in self.end_ids for marker in markers)
+
+        return count_ends(messages) > count_ends(messages[:-1])
 
     def _tokens_before(self, offset: int, rendering: _Rendering, tokens: list[int], positions: list[int]) -> int:
         """How many tokens lie wholly before a place in the text. One that reaches across it is not counted."""
@@ -141,9 +152,9 @@ class ChatFormat:
     def _disguise_for(self, messages: list[Message]) -> dict[int, int]:
         """A table for `str.translate`, from each character that begins or ends a marker to one that is not in use."""
         used = set(json.dumps(messages, ensure_ascii=False) + self._source)
-        unused = list(itertools.islice((code for code in PRIVATE_USE if chr(code) not in used), len(self._edges)))
+        unused = list(itertools.islice((code for code in DISGUISES if chr(code) not in used), len(self._edges)))
         if len(unused) < len(self._edges):
-            raise InputError("the conversation holds nearly all of Unicode's private-use characters, so it is no text")
+            raise InputError("the conversation holds nearly all of Unicode's CJK Extension B, so it is no text")
         return dict(zip(map(ord, self._edges), unused, strict=True))
 
     def _disguised(self, message: Message, disguise: dict[int, int]) -> Message:

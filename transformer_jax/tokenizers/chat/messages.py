@@ -30,7 +30,7 @@ def _checked_message(message: Mapping[str, Any], name: str) -> Message:
         plain = json.loads(json.dumps(given, ensure_ascii=False).encode())
     except UnicodeEncodeError as error:
         raise InputError(f"{name}: U+{ord(error.object[error.start]):04X} is a lone surrogate") from None
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{name} may hold only text, numbers, lists and dicts: {first_line(error)}") from None
 
     if plain.get("role") not in ROLES:
@@ -41,7 +41,7 @@ def _checked_message(message: Mapping[str, Any], name: str) -> Message:
             f'{name}: the content must be a string or a list of {{"type": "text", "text": ...}}, '
             f"not {reprlib.repr(content)}"
         )
-    return plain
+    return plain | {"content": content}  # which a tool call may have left out
 
 
 def _is_text_part(part: Any) -> bool:
