@@ -12,7 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from tests.support import MICRO, ROOT, assert_refused, assert_trees_close, metrics, random_model, random_params
+from tests.support import (
+    MICRO,
+    ROOT,
+    assert_refused,
+    assert_trees_close,
+    metrics,
+    random_model,
+    random_params,
+    small_config,
+)
 from transformer_jax import files
 from transformer_jax.config.schema import Config, DataConfig
 from transformer_jax.data.corpus import Corpus, Example, open_corpus, open_validation
@@ -23,6 +32,7 @@ from transformer_jax.models import build
 from transformer_jax.storage.model_io import load_model
 from transformer_jax.tasks import task_for
 from transformer_jax.training.classifier import starting_params, with_labels
+from transformer_jax.training.corpora import open_corpora
 
 BERT = ROOT / "tests" / "golden" / "bert"
 TEXTS = ["It is a fine film.", "What a waste of time!", "I would see it again.", "Nobody should see it."]
@@ -106,6 +116,8 @@ def test_labels_that_are_numbers_or_truth_values_have_one_spelling(tmp_path):
             {"label": "mood"},
             "line 1: there is no single column 'mood'",
         ),
+        ("a.csv", "Nr,Kritik,Urteil\n" + rows("{n},{text},{label}"), {"label": "Note"}, "no single column 'Note'"),
+        ("a.csv", "Nr,Kritik,Urteil\n" + rows("{n},{text},{label}"), {}, "a header, name the column of labels"),
         ("a.csv", "text,topic,class\n" + rows("{text},a,{label}"), {}, "not clear which column holds the labels"),
         ("a.csv", "pros,cons,label\n" + rows("{text},{text}!,{label}"), {}, "not clear which text"),
         ("a.csv", "text,label\n" + rows("{text},{label}"), {"label": "text", "columns": "text"}, "both a text and"),
@@ -235,6 +247,12 @@ def test_a_column_that_holds_no_classes_is_refused(bert, labels, cause):
 def test_only_an_encoder_takes_a_label(command, tmp_path):
     arguments = "--workdir", tmp_path / "run", "--config.data.train=a.csv", "--config.data.label=label"
     assert_refused(command("train", "--config", MICRO, *arguments), "data.label", "encoder")
+
+
+def test_a_headless_model_asks_for_the_label_before_its_table_is_read():
+    config = Config(model=small_config(kind="encoder", encoder_layers=1, head="none"), data=DataConfig(train="a.csv"))
+    with pytest.raises(InputError, match=r"has no head.*data\.label"):
+        open_corpora(config)
 
 
 @pytest.fixture

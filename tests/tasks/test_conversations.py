@@ -18,7 +18,7 @@ from transformer_jax import files
 from transformer_jax.data import packing
 from transformer_jax.data.conversations import as_pair
 from transformer_jax.data.corpus import Corpus, Example, open_corpus, open_validation
-from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS
+from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS
 from transformer_jax.data.tables import SAMPLE_ROWS
 from transformer_jax.errors import InputError
 from transformer_jax.storage.model_io import load_model
@@ -190,6 +190,12 @@ def test_json_among_documents_or_as_an_answer_stays_text(tmp_path, text):
 def test_a_part_of_a_conversation_that_would_be_lost_is_refused(tmp_path, name, content, cause):
     with pytest.raises(InputError, match=cause):
         list(opened(tmp_path / name, content).read())
+
+
+def test_a_translator_says_what_conversations_need(tmp_path):
+    (tmp_path / "a.jsonl").write_text(FORMS["openai.jsonl"])
+    with pytest.raises(InputError, match=r"holds conversations.*train\.init_from"):
+        open_corpus(str(tmp_path / "a.jsonl"), TRANSLATION_PAIRS)
 
 
 def test_columns_choose_between_conversations_or_a_text(tmp_path):

@@ -32,11 +32,6 @@ def with_classifier_head(draft: ConfigDraft) -> ConfigDraft:
 def with_labels(config: Config, corpus: Corpus, base: SavedModel | None) -> Config:
     """A classifier's config with its labels: those that the user gave, or the base's if the corpus has the same."""
     model = config.model
-    if model.head == "none":
-        raise InputError(
-            "this encoder has no head, so it cannot be trained on masked text. To train a classifier, name the column "
-            "of labels with --config.data.label=COLUMN"
-        )
     if model.head != "classifier":
         return config
     if model.problem_type != "single_label":

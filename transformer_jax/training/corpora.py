@@ -24,6 +24,11 @@ def open_corpora(config: Config, resumed: RunRecord | None = None, chosen: Colle
     data = config.data
     if not data.train:
         raise InputError("this config has no corpus of its own: give one with --config.data.train=CORPUS")
+    if config.model.head == "none":
+        raise InputError(
+            "this encoder has no head, so it cannot be trained on masked text. To train a classifier, name the column "
+            "of labels with --config.data.label=COLUMN"
+        )
     absolute_names = {}
     layouts = {}
     stored_layouts = resumed.layouts if resumed else {}

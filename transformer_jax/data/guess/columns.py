@@ -77,6 +77,11 @@ def pick_columns(where: str, columns: Columns, options: ReadOptions) -> Picked:
     names = columns.names
     texts = text_columns(names, columns.rows)
     picked = _guess(columns, texts, options)
+    if not (picked or options.example_format.takes_conversations) and any(map(columns.holds_conversations, texts)):
+        raise InputError(
+            f"{where}: the table holds conversations, which need a decoder with a chat template, and this model is "
+            "none. In training, name one with train.init_from"
+        )
     if not picked:
         raise InputError(f"{where}: {_what_is_unclear(texts, options)}. {columns.advice()}")
     if options.contradicts(spell_columns(picked, names)):

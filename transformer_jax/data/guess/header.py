@@ -18,7 +18,7 @@ from transformer_jax.data.guess.cells import (
     suggests_header,
     text_columns,
 )
-from transformer_jax.data.tables import COLUMNS_SETTING, HEADER_SETTING, TOP_ROWS, Row
+from transformer_jax.data.tables import COLUMNS_SETTING, HEADER_SETTING, LABEL_SETTING, TOP_ROWS, Row
 from transformer_jax.errors import InputError
 
 
@@ -57,9 +57,9 @@ def find_start(table_name: str, rows: list[Row], options: ReadOptions) -> Start:
     top_rows = _top_rows_without_language_codes(sample)
     if (row := _find_row_of_names(sample, top_rows, options)) is not None:
         return Start(row, is_header=True)
-    if options.header:
+    if options.header or not is_by_number(options.label):  # a label's name that is not there is refused later
         return Start(sample.first_full_row, is_header=True)
-    return Start(0, is_header=_is_first_row_a_header(sample, top_rows[0]))
+    return Start(0, is_header=_is_first_row_a_header(sample, top_rows[0], options))
 
 
 def _has_pandas_names(sample: _Sample) -> bool:
@@ -125,7 +125,7 @@ def _telling_names(sample: _Sample, options: ReadOptions) -> list[str]:
     return names
 
 
-def _is_first_row_a_header(sample: _Sample, cells: Cells) -> bool:
+def _is_first_row_a_header(sample: _Sample, cells: Cells, options: ReadOptions) -> bool:
     """With both of two weaker signs the first row is a header, and with no sign an example. All else is refused."""
     if sample.starts_with_sentence:
         return False
@@ -136,9 +136,12 @@ def _is_first_row_a_header(sample: _Sample, cells: Cells) -> bool:
     mentions_a_side = any(column_names.mentions_a_side(cell) and not is_prose(cell) for cell in cells)
     may_be_title = sample.first_full_row > 0
     if has_known_name or stands_out or mentions_a_side or may_be_title:
+        advice = f"Say whether the table has a header with {HEADER_SETTING}"
+        if options.example_format.needs_label:
+            advice = f"If it is a header, name the column of labels with {LABEL_SETTING}; if not, set data.header=false"
         raise InputError(
             f"{sample.table_name}, line {sample.lines[0]}: {filled(sample.rows[0])} may be a title, a header or an "
-            f"example. Say whether the table has a header with {HEADER_SETTING}"
+            f"example. {advice}"
         )
     return False
 
