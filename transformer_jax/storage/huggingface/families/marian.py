@@ -57,7 +57,12 @@ class MarianLayout(EncoderDecoderFamily):
         "num_attention_heads": "encoder_attention_heads",
         "num_hidden_layers": "encoder_layers",
     }
-    kept_keys = ("activation_dropout", "encoder_layerdrop", "decoder_layerdrop", "classifier_dropout")
+    kept_keys: ClassVar[tuple[str, ...]] = (
+        "activation_dropout",
+        "encoder_layerdrop",
+        "decoder_layerdrop",
+        "classifier_dropout",
+    )
 
     layer_names: ClassVar = {
         "attention/query": "self_attn.q_proj",
