@@ -189,6 +189,27 @@ def test_an_adapter_beside_a_whole_model_is_not_left_out_in_silence(folder, capl
     assert "The adapter is not applied" in caplog.text
 
 
+@pytest.mark.slow
+def test_a_new_classifier_that_saved_no_pooler_takes_that_in_the_files_of_its_base(tmp_path):
+    base = GOLDEN / "encoders" / "bert-headless"
+    pooler = safetensors.numpy.load_file(base / "model.safetensors")["pooler.dense.weight"]
+    width = len(pooler)
+    shapes = {
+        "bert.encoder.layer.0.attention.self.query.lora_A.weight": (2, width),
+        "bert.encoder.layer.0.attention.self.query.lora_B.weight": (width, 2),
+        "classifier.weight": (3, width),
+        "classifier.bias": (3,),
+    }
+    tensors = {f"base_model.model.{name}": np.ones(shape, np.float32) for name, shape in shapes.items()}
+    safetensors.numpy.save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"task_type": "SEQ_CLS", "r": 2}')
+    np.testing.assert_array_equal(read_model(tmp_path, base=str(base)).params["head"]["pooler"]["kernel"], pooler.T)
+
+    export_model(read_model(base), tmp_path / "no_pooler", "huggingface")
+    with pytest.raises(InputError, match=r"its head needs bert\.pooler"):
+        read_model(tmp_path, base=str(tmp_path / "no_pooler"))
+
+
 def ask_peft(jobs, tmp_path):
     (tmp_path / "jobs.json").write_text(json.dumps(jobs))
     subprocess.run([PEER, GOLDEN / "ask_peft.py", tmp_path / "jobs.json"], check=True)
@@ -240,6 +261,9 @@ def test_we_load_pefts_adapters(tmp_path):
         lora = {"task_type": "SEQ_CLS", "target_modules": "all-linear"}
         job = {"base": f"encoders/{name}", "adapter": str(tmp_path / name), "lora": lora, "options": {"num_labels": 3}}
         jobs.append(job | {"model_class": f"{model_class}ForSequenceClassification"})
+    lora = {"task_type": "SEQ_CLS"}  # it saves no pooler, and takes that of the base's files
+    job = {"base": "encoders/bert-headless", "adapter": str(tmp_path / "pooled"), "lora": lora}
+    jobs.append(job | {"model_class": "BertForSequenceClassification"})
     for job, theirs in zip(jobs, merge_with_peft(jobs, tmp_path), strict=True):
         assert_same_model(read_model(job["adapter"]), theirs)
 

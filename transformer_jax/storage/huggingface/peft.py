@@ -20,9 +20,11 @@ from transformer_jax.storage.huggingface.families import FAMILIES
 from transformer_jax.storage.huggingface.families.family import Family, Json
 from transformer_jax.storage.huggingface.family_choice import choose_family
 from transformer_jax.storage.huggingface.folder_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, json_bytes
+from transformer_jax.storage.huggingface.hub import download
 from transformer_jax.storage.huggingface.importing import read_tokenizer
 from transformer_jax.storage.huggingface.peft_config import PeftConfig, read_peft_config
 from transformer_jax.storage.huggingface.peft_tensors import AdapterLayout, Factors
+from transformer_jax.storage.huggingface.safetensors_files import StoredTensors
 from transformer_jax.storage.huggingface.tensor_views import renaming
 from transformer_jax.storage.saved import Adapter, BaseRecord, SavedModel
 from transformer_jax.tokenizers.base import Tokenizer
@@ -82,19 +84,19 @@ def save_adapter(saved: SavedModel, folder: Path) -> None:
     )
     shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)  # safetensors makes its file private
 
-    if not _is_huggingface(adapter.base):
+    if not _is_huggingface(adapter.base.place):
         log.info(f"PEFT cannot open the base, {adapter.base.place}: export that too, with --format huggingface.")
 
 
-def _is_huggingface(base: BaseRecord) -> bool:
-    return base.place.startswith("hf:") or (epath.Path(base.place) / CONFIG).exists()
+def _is_huggingface(place: str) -> bool:
+    return place.startswith("hf:") or (epath.Path(place) / CONFIG).exists()
 
 
 def _family(config: ModelConfig, tokenizer: Tokenizer, base: BaseRecord) -> Family:
     """The family whose names PEFT sees: that of an export, unless the base is in one that we only import."""
     imported_as = tokenizer.conventions.config.get("model_type") if tokenizer.conventions else None
     for family in FAMILIES:
-        if family.model_type == imported_as and not family.exports and _is_huggingface(base):
+        if family.model_type == imported_as and not family.exports and _is_huggingface(base.place):
             return family
     return choose_family(config, tokenizer)
 
@@ -157,6 +159,7 @@ class PeftFolder:
             family = _family(config, base.tokenizer, record)
             layout = AdapterLayout(family, config)
             factors, whole = self._sorted_tensors(family, layout, config)
+            whole = _stored_pooler(base, family, config) | whole
             arrays = layout.import_factors(factors) | layout.import_whole(whole, base.params)
             _check_complete(layout, arrays, base)
             decode = dataclasses.replace(base.decode, **self._ours.get("decode", {}))
@@ -230,6 +233,17 @@ class PeftFolder:
             tokenizer = tokenizer.for_new_run()
         source, target = self._ours.get("languages", ("", ""))
         return with_own_languages(tokenizer, source, target) if target else tokenizer
+
+
+def _stored_pooler(base: SavedModel, family: Family, config: ModelConfig) -> Tensors:
+    """The pooler in the files of a base that was imported without it. PEFT's new classifier reads it, unsaved."""
+    gets_classifier = config.head == "classifier" and base.config.head != "classifier"
+    if not gets_classifier or base.adapter or not _is_huggingface(base.place):
+        return {}
+    folder = download(base.place.removeprefix("hf:")) if base.place.startswith("hf:") else Path(base.place)
+    stored = StoredTensors(folder, renaming(family, config))
+    pooler = family.tensor_names(config)["head/pooler"]
+    return {name: stored.read(name) for name in stored.names if _module_of(name) == pooler}
 
 
 def _check_complete(layout: AdapterLayout, adapter: Tensors, base: SavedModel) -> None:
