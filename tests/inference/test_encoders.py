@@ -86,12 +86,14 @@ def test_given_words_are_scored_as_they_stand_in_the_text():
 @pytest.mark.parametrize(
     ("name", "call", "message"),
     [
-        ("roberta", lambda model: model.classify(["a"]), "needs model.head=classifier"),
+        ("roberta", lambda model: model.classify(["a"]), "needs model.head=classifier.*data.label"),
         ("roberta", lambda model: model.fill_masks(["a"], 0), "candidates must be"),
         ("roberta-headless", lambda model: model.fill_masks(["a"]), "not model.head=none"),
         ("roberta-headless", lambda model: model.embed(["a", None]), "line 2: None is not a string"),
         ("bert-classifier", lambda model: model.classify([("a", "b", "c")]), "line 1: .* nor a pair"),
         ("bert-classifier", lambda model: model.classify(["a", ("a", 1)]), "line 2: 1 is not a string"),
+        ("bert-classifier", lambda model: model.classify(("a", "b")), "one pair or two texts"),
+        ("bert-classifier", lambda model: model.classify([np.array(1)]), "line 1: .* is not a string"),
         ("bert-classifier", lambda model: model.classify({"text": ["a"]}), "not a dict"),
     ],
 )

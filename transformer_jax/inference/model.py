@@ -241,7 +241,10 @@ class Model:
     def classify(self, texts: Iterable[str | Sequence[str]]) -> list[dict[str, float]]:
         """`{label: probability}` for each text, or pair of texts. One that is too long is cut, with a warning."""
         if self.config.head != "classifier":
-            raise InputError(f"classifying needs model.head=classifier, and this model's is {self.config.head}")
+            raise InputError(
+                f"classifying needs model.head=classifier, and this model's is {self.config.head}. To get a "
+                "classifier, fine-tune an encoder on labelled texts with --config.data.label=COLUMN"
+            )
         examples = whole_texts.checked_examples(texts, line_number)
         with self._computing() as model:
             return whole_texts.classify(model, self.config, self.tokenizer, examples, line_number)

@@ -81,9 +81,11 @@ def checked_examples(texts: Iterable[str | Sequence[str]], where: Where) -> list
     if (hasattr(texts, "keys") and getattr(texts, "ndim", None) != 1) or not isinstance(texts, Iterable):
         # A dict or a whole table would give the names of its columns.
         raise InputError(f"give a list of strings or of pairs, not a {type(texts).__name__}")
+    if isinstance(texts, tuple) and len(texts) == 2 and all(isinstance(text, str) for text in texts):
+        raise InputError("a tuple of two strings may be one pair or two texts: write [(a, b)] or [a, b]")
     examples = []
     for index, item in enumerate(texts):
-        is_pair = isinstance(item, tuple | list | np.ndarray)
+        is_pair = isinstance(item, tuple | list) or (isinstance(item, np.ndarray) and item.ndim > 0)
         if is_pair and len(item) != 2:
             raise InputError(f"{where(index)}: {reprlib.repr(item)} is neither a string nor a pair of strings")
         parts = item if is_pair else [item]
