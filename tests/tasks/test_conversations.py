@@ -268,3 +268,25 @@ def test_a_run_learns_its_replies_resumes_and_exports(command, chat_model, tmp_p
     model = tj.load(tmp_path / "out")
     assert model.evaluate(tmp_path / "chats.jsonl")["perplexity"] < 1.1
     assert model.chat(turns("zz"), temperature=0) == "yes."
+
+
+@pytest.mark.slow
+def test_a_mesh_and_accumulation_change_no_loss(command, chat_model, tmp_path):
+    """The replies differ in length, so the devices and the microbatches skip different numbers of tokens."""
+    rows = [{"messages": turns("q" * (1 + index % 5), "ab" * (1 + index % 9))} for index in range(60)]
+    corpus = tmp_path / "chats.jsonl"
+    corpus.write_text(json_lines(*rows))
+
+    def losses(name, layout):
+        settings = f"train.init_from={chat_model} data.train={corpus} data.val={corpus} train.steps=3 {layout}"
+        settings += " optimizer.learning_rate=0.01 optimizer.schedule=constant optimizer.warmup=1"
+        options = [f"--config.{setting}" for setting in f"{settings} train.batch_tokens=1024".split()]
+        status, _, err = command("train", "--config", "finetune", "--workdir", tmp_path / name, *options)
+        assert status == 0, err
+        return [loss for key in ("loss", "val_loss") for _, loss in metrics(tmp_path / name, key)]
+
+    plain = losses("plain", "")
+    assert losses("split", "mesh.fsdp=2 mesh.context=2 mesh.tensor=2 train.accumulate=2") == pytest.approx(plain, 1e-3)
+    first_val_loss = plain[-2]
+    log_probs, tokens, _ = np.transpose(list(tj.load(chat_model).score_corpus(corpus)))
+    assert first_val_loss == pytest.approx(-log_probs.sum() / tokens.sum(), 1e-4)
