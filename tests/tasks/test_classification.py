@@ -293,7 +293,7 @@ def test_a_masked_model_becomes_a_classifier_that_resumes_and_exports(train, com
     for form in "native", "huggingface":
         assert command("export", tmp_path / "whole", tmp_path / form, "--format", form)[0] == 0
         assert tj.load(tmp_path / form).config.labels == ("cat", "dog")
-        _, out, _ = command("evaluate", tmp_path / form, tmp_path / "pets.csv", "--label", "animal", "--json")
+        _, out, _ = command("evaluate", tmp_path / form, tmp_path / "pets.csv", "--json")
         assert json.loads(out)["accuracy"] > 0.98
 
     train("again", "finetune", f"train.init_from={tmp_path}/native data.label=animal train.steps=1")
@@ -301,13 +301,15 @@ def test_a_masked_model_becomes_a_classifier_that_resumes_and_exports(train, com
 
 
 @pytest.mark.slow
-def test_lora_trains_a_new_head_on_a_headless_model(train, tmp_path):
+def test_lora_trains_a_new_head_on_a_headless_model(train, command, tmp_path):
     base = ROOT / "tests" / "golden" / "encoders" / "bert-headless"
     settings = f"train.init_from={base} optimizer.learning_rate=0.01 data.label=animal train.lora_rank=4"
     train("run", "finetune", f"{settings} train.steps=40")
     train("run", "finetune", f"{settings} train.steps=100")
     [scores] = tj.load(tmp_path / "run").classify(["the dog sat on the mat"])
     assert scores["dog"] > 0.9
+    assert command("export", tmp_path / "run", tmp_path / "peft", "--format", "peft")[0] == 0
+    assert tj.load(tmp_path / "peft").columns == tj.load(tmp_path / "run").columns == "text||animal"
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from transformer_jax.storage.huggingface.families.family import Family, Json
 from transformer_jax.storage.huggingface.family_choice import choose_family
 from transformer_jax.storage.huggingface.folder_layout import (
     CHAT_TEMPLATES,
+    COLUMNS_KEY,
     CONFIG,
     DECODE_KEY,
     GENERATION_CONFIG,
@@ -70,4 +71,5 @@ def _config_json(family: Family, saved: SavedModel, conventions: Conventions) ->
         **generation_settings.special_token_ids(family, config, saved.tokenizer, kept),
         DECODE_KEY: dataclasses.asdict(saved.decode),
         TEXT_KEY: {name: getattr(conventions, name) for name in _TEXT_CONVENTIONS},
+        COLUMNS_KEY: saved.columns,
     }

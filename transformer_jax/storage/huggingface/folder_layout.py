@@ -16,6 +16,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # The keys that our exports add to config.json, for the settings that transformers has no words for.
 DECODE_KEY = "transformer_jax_decode"
 TEXT_KEY = "transformer_jax_text"
+COLUMNS_KEY = "transformer_jax_columns"
 
 
 def is_adapter(folder: Path) -> bool:

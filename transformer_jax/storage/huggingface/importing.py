@@ -13,7 +13,14 @@ from transformer_jax.reading import read_bytes, read_json
 from transformer_jax.storage.huggingface import generation_settings, sentence_files
 from transformer_jax.storage.huggingface.config_json import kept_for_export, parse
 from transformer_jax.storage.huggingface.families.family import Family, Json
-from transformer_jax.storage.huggingface.folder_layout import CHAT_TEMPLATES, CONFIG, DECODE_KEY, TEXT_KEY, json_bytes
+from transformer_jax.storage.huggingface.folder_layout import (
+    CHAT_TEMPLATES,
+    COLUMNS_KEY,
+    CONFIG,
+    DECODE_KEY,
+    TEXT_KEY,
+    json_bytes,
+)
 from transformer_jax.storage.huggingface.tensor_views import import_params
 from transformer_jax.storage.huggingface.tokenizer_export import original_files
 from transformer_jax.storage.saved import SavedModel
@@ -52,7 +59,7 @@ def load(folder: Path) -> SavedModel:
 
     tokenizer = read_tokenizer(family, config, folder, conventions)
     config, params = import_params(family, config, folder)
-    saved = SavedModel(config, params, tokenizer, decode)
+    saved = SavedModel(config, params, tokenizer, decode, columns=str(config_json.get(COLUMNS_KEY) or ""))
     return family.finish_import(saved, folder, is_our_export=DECODE_KEY in config_json)
 
 

@@ -74,6 +74,7 @@ def save_adapter(saved: SavedModel, folder: Path) -> None:
         "base_digest": adapter.base.digest,
         "head": {field: getattr(saved.config, field) for field in HEAD_FIELDS},
         "decode": dataclasses.asdict(saved.decode),
+        "columns": saved.columns,
         "clean_sources": conventions.clean_sources,
         "languages": [conventions.source_language, conventions.target_language],
     }
@@ -168,8 +169,9 @@ class PeftFolder:
             raise InputError(f"{self._path} cannot be applied to {record.name}: {error}") from None
         adapter = Adapter(traverse_util.unflatten_dict(arrays, sep="/"), 1.0, record)
         params = adapters.merged_params(base.params, adapter, layout.shapes)
+        columns = str(self._ours.get("columns", base.columns))
         return dataclasses.replace(
-            base, config=config, params=params, tokenizer=tokenizer, decode=decode, adapter=adapter
+            base, config=config, params=params, tokenizer=tokenizer, decode=decode, columns=columns, adapter=adapter
         )
 
     def _model_config(self, base: SavedModel) -> ModelConfig:
