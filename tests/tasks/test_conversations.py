@@ -151,6 +151,8 @@ FORMS = {
     "completion.jsonl": json_lines({"prompt": CHAT[:2], "completion": CHAT[2:]}) * 2,
     "other_name.jsonl": json_lines({"id": 1, "dialogue": CHAT}) * 2,
     "other_name_and_system.jsonl": json_lines({"system": "be brief", "dialogue": CHAT[1:]}) * 2,
+    "camel_case.jsonl": json_lines({"systemPrompt": "be brief", "messages": CHAT[1:]}) * 2,
+    "system_message.jsonl": json_lines({"system_message": "be brief", "messages": CHAT[1:]}) * 2,
     "with_answer.jsonl": json_lines({"messages": CHAT, "answer": "hello"}) * 2,
     "alone.csv": as_csv(["messages"], [json.dumps(CHAT)], [json.dumps(CHAT)]),
     "numbered.csv": as_csv(["id", "conversations"], [1, json.dumps(CHAT)], [2, json.dumps(CHAT)]),

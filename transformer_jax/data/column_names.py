@@ -19,6 +19,7 @@ ASSISTANTS = ("assistant", "bot")
 PROMPT_PARTS = (  # in the order in which they are joined
     "system", "instruction", "context", "passage", "input", "question", "query", "problem", "prompt", *USERS,
 )
+SYSTEM_PROMPTS = ("systemprompt", "systemmessage", "systeminstruction")
 ANSWERS = ("output", "response", "answer", "completion", "solution", *ASSISTANTS)
 SOURCES = ("source", "src", "original")
 TARGETS = ("target", "tgt", "trg", "translation", "reference", "summary")
@@ -74,7 +75,7 @@ def is_known(name: str) -> bool:
 def role(name: str) -> str:
     """The word that matters in a name: `source` for `Source text`, `id` for `question_id`. It may have none."""
     words = [word for word in _words(name) if word not in FILLERS]
-    if words == ["system", "prompt"]:
+    if "".join(words) in SYSTEM_PROMPTS:  # joined, since a JSON field's name has lost its capitals
         return "system"
     return words[-1] if words else ""
 
