@@ -194,6 +194,11 @@ def test_a_part_of_a_conversation_that_would_be_lost_is_refused(tmp_path, name, 
         list(opened(tmp_path / name, content).read())
 
 
+def test_fine_tuning_asks_for_its_base_before_it_reads_the_corpus(command, tmp_path):
+    arguments = "--workdir", tmp_path / "run", "--config.data.train=missing.jsonl"
+    assert_refused(command("train", "--config", "finetune", *arguments), "needs a trained model", "train.init_from")
+
+
 def test_a_translator_says_what_conversations_need(tmp_path):
     (tmp_path / "a.jsonl").write_text(FORMS["openai.jsonl"])
     with pytest.raises(InputError, match=r"holds conversations.*train\.init_from"):

@@ -40,6 +40,8 @@ def for_new_run(
         draft = draft.without(SHAPE).inheriting(_settings_of_base(base))
         if restarted:
             draft = draft.inheriting({key: restarted.settings[key] for key in restarted.chosen if key not in SHAPE})
+    elif command == "train" and draft.recipe == "finetune" and not restarted and draft.chosen.keys().isdisjoint(SHAPE):
+        raise InputError("the finetune recipe needs a trained model: name one with --config.train.init_from=MODEL")
     draft = with_classifier_head(draft)
     config = draft.config()
     refuse_ignored(draft, config, command)
