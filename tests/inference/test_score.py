@@ -216,6 +216,12 @@ def test_plain_text_is_scored_by_line_and_a_long_line_in_windows(decoder, tmp_pa
     assert len(ids) > 128 and long[:2] == (pytest.approx(total, rel=1e-4), len(ids) - 1)
 
 
+def test_a_table_may_name_its_fields_as_score_does(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"continuation": " mat", "context": "The cat sat on the"}\n')
+    [example] = open_corpus(str(tmp_path / "a.jsonl"), DOCUMENTS_OR_PROMPTS).read()
+    assert list(example.texts) == ["The cat sat on the", " mat"]
+
+
 def test_a_row_with_no_text_gets_a_score_so_that_the_rest_line_up(tmp_path):
     (tmp_path / "a.csv").write_text(f"text,id\n,1\n,2\n{SOURCES[0]},3\n")
     corpus = open_corpus(str(tmp_path / "a.csv"), DOCUMENTS_OR_PROMPTS)

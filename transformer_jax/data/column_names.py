@@ -20,7 +20,7 @@ PROMPT_PARTS = (  # in the order in which they are joined
     "system", "instruction", "context", "passage", "input", "question", "query", "problem", "prompt", *USERS,
 )
 SYSTEM_PROMPTS = ("systemprompt", "systemmessage", "systeminstruction")
-ANSWERS = ("output", "response", "answer", "completion", "solution", *ASSISTANTS)
+ANSWERS = ("output", "response", "answer", "completion", "continuation", "solution", *ASSISTANTS)
 SOURCES = ("source", "src", "original")
 TARGETS = ("target", "tgt", "trg", "translation", "reference", "summary")
 DOCUMENTS = ("text", "content", "document", "body")
