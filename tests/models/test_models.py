@@ -115,7 +115,7 @@ def test_ids_or_positions_past_their_table_are_not_clamped():
         method(config)(np.ones((1, 5), int))
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("axis_type", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit])
 @pytest.mark.parametrize("variant", ["learned", "rope, grouped, windowed", "relative"])
 def test_models_run_on_a_mesh_that_is_not_ours(axis_type, variant):
     config = small_config(**VARIANTS[variant], encoder_layers=1, decoder_layers=1)

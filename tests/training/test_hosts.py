@@ -94,7 +94,8 @@ def test_two_hosts_validate_each_example_once(corpus, tmp_path, uninterrupted, t
     assert metrics(tmp_path, "val_bleu")[0][1] == pytest.approx(metrics(uninterrupted, "val_bleu")[0][1])
 
 
-@pytest.mark.parametrize("kind", ["encoder-decoder", pytest.param("decoder", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["encoder-decoder", "decoder"])
 def test_two_hosts_benchmark_decoding_together(two_hosts, kind):
     settings = f"--config.model.kind={kind}", "--config.mesh.tensor=2"
     both = two_hosts("benchmark", "decode", "--config", MICRO, *settings, "--batch", 4, "--json")
