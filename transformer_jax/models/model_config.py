@@ -57,7 +57,7 @@ class ModelConfig(LayerConfig):
         super().__post_init__()
         if not ZERO_VECTOR <= self.start_token < self.vocab_size:
             raise ValueError(f"start_token must be -1 or a token below {self.vocab_size}, not {self.start_token}")
-        if not self.predicts_tokens and self.kind != "encoder":
+        if not self.predicts_tokens and "decoder" in self.stacks:
             raise ValueError(f"head={self.head} needs model.kind=encoder")
         if self.labels and len(set(self.labels)) < len(self.labels):
             raise ValueError(f"labels must all differ, not {list(self.labels)}")
