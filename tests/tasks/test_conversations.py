@@ -186,6 +186,8 @@ def test_json_among_documents_or_as_an_answer_stays_text(tmp_path, text):
     ("name", "content", "cause"),
     [
         ("a.jsonl", json_lines({"messages": turns("a", "b", "c"), "response": "d"}), "reply seems to be in 'response'"),
+        ("a.jsonl", json_lines({"messages": turns("a", "b", "c"), "response": CHAT[-1]}), "reply seems to be in"),
+        ("a.jsonl", json_lines({"instructions": "be brief", "messages": CHAT[1:]}), "may be a system prompt"),
         ("a.csv", as_csv(["messages", "tools"], [json.dumps(CHAT), '[{"name": "add"}]']), "line 2: a list of 'tools'"),
     ],
 )

@@ -100,6 +100,7 @@ def _conversation_columns(where: str, columns: Columns) -> Picked | None:
     for column in candidates:
         if column is not None and columns.holds_conversations(column):
             _refuse_separate_reply(where, columns, column)
+            _refuse_separate_instructions(where, columns)
             return ((*system, column),)
     if sorted(columns.names) == ["content", "role"]:
         raise InputError(
@@ -111,13 +112,25 @@ def _conversation_columns(where: str, columns: Columns) -> Picked | None:
 
 def _refuse_separate_reply(where: str, columns: Columns, column: int) -> None:
     """Refuses conversations that end with a question whose answer is in another column, as that would be lost."""
-    for answer in columns.with_role(*column_names.ANSWERS):
+    # A reply that is a message object gives the columns `role` and `content`.
+    message = columns.with_role("content") if "role" in columns.names else []
+    for answer in [*columns.with_role(*column_names.ANSWERS), *message]:
         for row in columns.rows:
             if answer != column and row[answer] and awaits_reply(row[column]):
                 raise InputError(
                     f"{where}: a conversation's last reply seems to be in {columns.names[answer]!r}. Move it into the "
                     f"list of messages, or leave it out by naming only the list with {COLUMNS_SETTING}"
                 )
+
+
+def _refuse_separate_instructions(where: str, columns: Columns) -> None:
+    """Refuses a field that is a system prompt in some exports, and a note on the row in others."""
+    column = find_column("instructions", columns.names)
+    if column is not None and columns.first_value(column):
+        raise InputError(
+            f"{where}: {columns.names[column]!r} may be a system prompt. If it is, rename it 'system'. "
+            f"If not, leave it out by naming only the list of messages with {COLUMNS_SETTING}"
+        )
 
 
 def _guess(columns: Columns, texts: list[int], options: ReadOptions) -> Picked | None:
