@@ -11,8 +11,7 @@ from transformer_jax.errors import InputError
 
 def hashable(module: nn.Module) -> nn.Module:
     """An unbound copy whose fields hold tuples for lists, and frozen dicts for dicts, as Flax's own binding does."""
-    names = [field.name for field in dataclasses.fields(module) if field.init and field.name not in ("parent", "name")]
-    fields = {name: _frozen(getattr(module, name)) for name in names}
+    fields = {name: _frozen(value) for name, value in module_fields(module).items()}
     for name, value in fields.items():
         try:
             hash(value)
@@ -22,6 +21,12 @@ def hashable(module: nn.Module) -> nn.Module:
                 "Make it a tuple, or a function that returns the value"
             ) from None
     return module.copy(parent=None, **fields)
+
+
+def module_fields(module: nn.Module) -> dict[str, Any]:
+    """The fields that a module was built with, without Flax's own `parent` and `name`."""
+    names = [field.name for field in dataclasses.fields(module) if field.init]
+    return {name: getattr(module, name) for name in names if name not in ("parent", "name")}
 
 
 def _frozen(value: Any) -> Any:

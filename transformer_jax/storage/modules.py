@@ -16,6 +16,7 @@ from flax import traverse_util
 from jaxtyping import PRNGKeyArray, PyTree
 
 from transformer_jax.errors import InputError
+from transformer_jax.layers.hashable import module_fields
 from transformer_jax.models import ModelConfig, ModuleFactory, build, build_with, interface, is_builtin
 from transformer_jax.tasks import task_class
 
@@ -42,11 +43,6 @@ def takes(function: Any, *arguments: Any, **keywords: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _fields(module: nn.Module) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(module) if field.init]
-    return {name: getattr(module, name) for name in names if name not in ("parent", "name")}
 
 
 def initial_params(module: ModuleFactory, config: ModelConfig, key: PRNGKeyArray) -> PyTree:
@@ -100,7 +96,7 @@ def describe(code: Any) -> str:
     elif isinstance(code, nn.Module):
         name = type(code).__name__
         defaults = {field.name: field.default for field in dataclasses.fields(code)}
-        arguments = {key: value for key, value in _fields(code).items() if value != defaults[key]}
+        arguments = {key: value for key, value in module_fields(code).items() if value != defaults[key]}
         arguments = {key: value for key, value in arguments.items() if callable(value) or _is_plain(value)}
     else:
         return getattr(code, "__name__", type(code).__name__)
