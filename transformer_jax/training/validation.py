@@ -8,7 +8,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from transformer_jax.config.schema import Config
+from transformer_jax.config.schema import Config, DecodeConfig
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.errors import memory_advice
 from transformer_jax.inference.model import Model
@@ -17,6 +17,19 @@ from transformer_jax.parallel import hosts, sharding
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import Task
 from transformer_jax.weights import lora
+
+# Stored identities list these `decode` settings by position, so this must not change.
+POSITIONAL_SETTINGS = ("beams", "alpha", "extra_length", "lookahead", "split_sentences")
+
+
+def search_identity(decode: DecodeConfig) -> list[str]:
+    """What tells one search from another. A newer setting counts only away from its default, as older runs lack it."""
+    identity = [str(getattr(decode, name)) for name in POSITIONAL_SETTINGS]
+    for field in dataclasses.fields(decode):
+        value = getattr(decode, field.name)
+        if field.name not in POSITIONAL_SETTINGS and value != field.default:
+            identity.append(f"{field.name}={value}")
+    return identity
 
 
 class Validator:
@@ -37,7 +50,7 @@ class Validator:
         self._references = [example.texts[1] for example in translated]
         self._scorer = task.output_scorer(self._references, config.train.bleu_tokenizer) if translated else None
 
-        search = dataclasses.astuple(config.decode) if translated else ()
+        search = search_identity(config.decode) if translated else []
         # Scores can be compared only where this is the same.
         self.identity = "/".join(map(str, (corpus.fingerprint, len(translated), *search)))
         # The score that picks the best checkpoint.
