@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from transformer_jax.data import readers
 from transformer_jax.data.columns import (
@@ -15,30 +15,19 @@ from transformer_jax.data.columns import (
     split_columns,
     texts_of_binding,
 )
-from transformer_jax.data.conversations import Message, as_pair
+from transformer_jax.data.conversations import as_pair
 from transformer_jax.data.describe import log_layout
+from transformer_jax.data.example import Example as Example
+from transformer_jax.data.example import Examples
 from transformer_jax.data.example_format import ExampleFormat
 from transformer_jax.data.guess.corpus import guess_corpus_layout
 from transformer_jax.data.labels import spelt_plainly
 from transformer_jax.data.layout import CorpusLayout, FileLayout, Form, Json, TableLayout
 from transformer_jax.data.lines import check_encoding
 from transformer_jax.data.locations import DATASET_PREFIXES, Location, locate
+from transformer_jax.data.shards import Shard, ShardedExamples, Transform, key_of
 from transformer_jax.data.tables import LABEL_SETTING, Rows, Table
 from transformer_jax.errors import InputError
-
-
-class Example(NamedTuple):
-    """The texts of one example, and where it starts."""
-
-    texts: Sequence[str]  # a pair, or one document
-    origin: str
-    line: int
-    label: str = ""  # a classifier's
-    messages: Sequence[Message] = ()  # a conversation's, whose `texts` are these `as_pair`
-
-    @property
-    def where(self) -> str:
-        return f"{self.origin}, line {self.line}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +40,13 @@ class Corpus:
     options: ReadOptions | None = None
     layout: CorpusLayout = dataclasses.field(default_factory=lambda: CorpusLayout(files=(), columns=""))
     fingerprint_values: tuple[object, ...] = ()  # all that decides the examples, apart from the files' content
+
+    @functools.cached_property
+    def shards(self) -> tuple[Shard, ...]:
+        """The parts that `read` gives one after another. A corpus in memory is one shard."""
+        if isinstance(self.read, ShardedExamples):
+            return self.read.shards
+        return (Shard.of_examples(self.name, self.read),)
 
     @property
     def absolute_name(self) -> str:
@@ -98,18 +94,30 @@ class Corpus:
             for file in self.layout.files
         )
         layout = dataclasses.replace(self.layout, files=files)
-        read = functools.partial(_read_examples, self.location, layout, self.options)
+        read = _sharded_examples(self.location, layout, self.options)
         return dataclasses.replace(self, read=read, layout=layout)
+
+    def view(self, transform: Transform, settings: object) -> "Corpus":
+        """The corpus with `transform` applied to the examples of each shard.
+
+        `settings` are plain values that name the transform and all that decides it. They enter the shards' keys and
+        the fingerprint.
+        """
+        shards = tuple(shard.view(transform, settings) for shard in self.shards)
+        fingerprint_values = (self.fingerprint_values, key_of(settings))
+        return dataclasses.replace(self, read=ShardedExamples(shards), fingerprint_values=fingerprint_values)
 
     def with_prefix(self, prefix: str) -> "Corpus":
         """The same pairs, with `prefix` before each source that is not empty."""
+        if not prefix:
+            return self
+        return self.view(functools.partial(_prefixed, prefix), ("prefix", prefix))
 
-        def read() -> Iterator[Example]:
-            for example in self.read():
-                source, target = example.texts
-                yield example._replace(texts=(prefix + source if source else "", target))
 
-        return dataclasses.replace(self, read=read)
+def _prefixed(prefix: str, examples: Examples) -> Examples:
+    for example in examples:
+        source, target = example.texts
+        yield example._replace(texts=(prefix + source if source else "", target))
 
 
 def open_corpus(
@@ -175,7 +183,7 @@ def _open(name: str, options: ReadOptions, stored: Json | None, train: CorpusLay
     layout = _restore_layout(location, options, stored) or guess_corpus_layout(location, options, train)
     if not location.is_demo:
         log_layout(location, layout, options)
-    read = functools.partial(_read_examples, location, layout, options)
+    read = _sharded_examples(location, layout, options)
     return Corpus(name, read, location, options, layout, _fingerprint_values(location, layout, options))
 
 
@@ -220,22 +228,37 @@ def _fingerprint_values(location: Location, layout: CorpusLayout, options: ReadO
     return values
 
 
-def _read_examples(location: Location, layout: CorpusLayout, options: ReadOptions) -> Iterator[Example]:
-    """The examples of each file, pair of aligned files, or dataset."""
-    encoding = options.encoding
+def _sharded_examples(location: Location, layout: CorpusLayout, options: ReadOptions) -> ShardedExamples:
+    """A shard for each file, pair of aligned files, or dataset."""
+    digests = dict(zip(location.files, location.digests, strict=True))
+    settings = (options.encoding, options.example_format.strips)
+    shards = []
     if location.is_aligned:
         for source, target in location.aligned_pairs:
-            yield from _texts(f"{source},{target}", readers.read_aligned(source, target, encoding), options)
+            read = functools.partial(_aligned_examples, source, target, options)
+            shards.append(Shard(f"{source},{target}", read, key_of(digests[source], digests[target], settings)))
     elif location.dataset:
         if table_layout := layout.files[0].table:
-            yield from _table_examples(location.name, location.dataset, table_layout, options)
+            read = functools.partial(_table_examples, location.name, location.dataset, table_layout, options)
+            shards.append(Shard(location.name, read, key_of(location.name, table_layout.to_json(), settings)))
     else:
         for path, file in zip(location.files, layout.files, strict=True):
-            table = readers.open_table(path, file.form, encoding)
-            if table is None:
-                yield from _texts(str(path), readers.read_running_text(path, encoding), options)
-            elif file.table:
-                yield from _table_examples(str(path), table, file.table, options)
+            read = functools.partial(_file_examples, path, file, options)
+            key = key_of(digests[path], file.form.value, file.table and file.table.to_json(), settings)
+            shards.append(Shard(str(path), read, key))
+    return ShardedExamples(tuple(shards))
+
+
+def _aligned_examples(source: Path, target: Path, options: ReadOptions) -> Examples:
+    return _texts(f"{source},{target}", readers.read_aligned(source, target, options.encoding), options)
+
+
+def _file_examples(path: Path, file: FileLayout, options: ReadOptions) -> Examples:
+    table = readers.open_table(path, file.form, options.encoding)
+    if table is None:
+        yield from _texts(str(path), readers.read_running_text(path, options.encoding), options)
+    elif file.table:
+        yield from _table_examples(str(path), table, file.table, options)
 
 
 def _texts(origin: str, rows: Rows, options: ReadOptions) -> Iterator[Example]:

@@ -41,13 +41,17 @@ class Location:
         return list(zip(self.files[:half], self.files[half:], strict=True))
 
     @functools.cached_property
-    def file_digests(self) -> bytes:
-        """The SHA-256 of each file, one after another."""
+    def digests(self) -> list[bytes]:
+        """The SHA-256 of each file."""
         digests = []
         for path in self.files:
             with path.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").digest())
-        return b"".join(digests)
+        return digests
+
+    @property
+    def file_digests(self) -> bytes:
+        return b"".join(self.digests)
 
 
 def locate(name: str, legacy: bool = False) -> Location:
