@@ -164,6 +164,7 @@ CASES = {
     "mesh.fsdp": Case(2),
     "mesh.tensor": Case(2),
     "mesh.context": Case(2),
+    "mesh.expert": Case(2),
     "kernels.tune": Case(False),
     "kernels.repeatable": Case(True),
 }

@@ -20,8 +20,9 @@ from transformer_jax.training.costs import decoding_flops, step_flops
 needs_gpu_interpreter = pytest.mark.skipif(gpu.uninterpretable() is not None, reason=f"{gpu.uninterpretable()}")
 KERNELS = ["tpu", pytest.param("gpu", marks=needs_gpu_interpreter)]
 ALONE = [{"data": 8}, {"fsdp": 8}, {"tensor": 4}, {"context": 4}]
-PAIRS = [{a: 2, b: 2} for i, a in enumerate(AXES) for b in AXES[:i]]
-TRIPLES = [{axis: 2 for axis in AXES if axis != left_out} for left_out in AXES]
+DENSE_AXES = [axis for axis in AXES if axis != "expert"]
+PAIRS = [{a: 2, b: 2} for i, a in enumerate(DENSE_AXES) for b in DENSE_AXES[:i]]
+TRIPLES = [{axis: 2 for axis in DENSE_AXES if axis != left_out} for left_out in DENSE_AXES]
 
 
 def make_config(rows=8, train=(), optimizer="adam", **model):

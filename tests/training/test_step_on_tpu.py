@@ -21,7 +21,7 @@ from transformer_jax.tools.benchmark.train import trainer_for
 
 def lowered_step(config):
     device = AbstractDevice("TPU v5 lite", 1, "tpu")
-    mesh = AbstractMesh((1, 2, 1, 2), AXES, (AxisType.Auto,) * 4, abstract_device=device)
+    mesh = AbstractMesh((1, 2, 1, 1, 2), AXES, (AxisType.Auto,) * 5, abstract_device=device)
     batch = synthetic.training_batch(config)
     rows = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, sharding.ROWS)), batch

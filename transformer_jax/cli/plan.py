@@ -57,7 +57,7 @@ def _summary(config: "Config", needs: dict[str, Any]) -> str:
 def _advice(config: "Config", needs: dict[str, Any]) -> str:
     """Names the settings that would shrink the part that is too large, and that the job does not use yet."""
     mesh = needs["mesh"]
-    batch_shards = mesh["data"] * mesh["fsdp"]
+    batch_shards = mesh["data"] * mesh["fsdp"] * mesh["expert"]
     settings = []
     largest_fsdp = math.gcd(config.model.width, batch_shards)
     if largest_fsdp > mesh["fsdp"]:

@@ -119,6 +119,7 @@ class MeshConfig(Settings):
     fsdp: Axis = 1
     tensor: Axis = 1
     context: Axis = 1
+    expert: Axis = 1
 
 
 @dataclasses.dataclass(frozen=True)

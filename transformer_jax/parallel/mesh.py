@@ -10,18 +10,24 @@ from jax.sharding import AxisType, Mesh
 
 from transformer_jax.errors import InputError
 
-AXES = ("data", "fsdp", "context", "tensor")  # the last ones talk most, so they get the nearest devices
+AXES = ("data", "fsdp", "expert", "context", "tensor")  # the last ones talk most, so they get the nearest devices
 
 
 def make_mesh(
-    data: int = -1, fsdp: int = 1, context: int = 1, tensor: int = 1, devices: Sequence[Any] | None = None
+    data: int = -1,
+    fsdp: int = 1,
+    context: int = 1,
+    tensor: int = 1,
+    devices: Sequence[Any] | None = None,
+    expert: int = 1,
 ) -> Mesh:
     """A mesh over all devices. One axis may be -1, which takes the devices that the others leave."""
     devices = jax.devices() if devices is None else devices
-    shape = _mesh_shape({"data": data, "fsdp": fsdp, "context": context, "tensor": tensor}, len(devices))
+    sizes = {"data": data, "fsdp": fsdp, "expert": expert, "context": context, "tensor": tensor}
+    shape = _mesh_shape(sizes, len(devices))
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices > 1 and shape[0] % slices == 0:  # only the data axis crosses the slow network between TPU slices
-        grid = mesh_utils.create_hybrid_device_mesh([shape[0] // slices, *shape[1:]], [slices, 1, 1, 1], devices)
+        grid = mesh_utils.create_hybrid_device_mesh([shape[0] // slices, *shape[1:]], [slices, 1, 1, 1, 1], devices)
     else:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
@@ -35,7 +41,7 @@ def _mesh_shape(sizes: dict[str, int], device_count: int) -> list[int]:
         return shape
 
     asked = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size != 1) or "a mesh of 1"
-    model_shards = sizes["fsdp"] * sizes["context"] * sizes["tensor"]
+    model_shards = sizes["fsdp"] * sizes["expert"] * sizes["context"] * sizes["tensor"]
     others_fit = model_shards > 0 and device_count % model_shards == 0
     fix = "mesh.data=-1" if others_fit else "mesh.data=-1 with the other axes at 1"
     raise InputError(f"{asked} does not fit {device_count} device(s): the axes must multiply to that. Try {fix}.")

@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 
 from transformer_jax.parallel.mesh import AXES
 
-BATCH = ("data", "fsdp")
+BATCH = ("data", "fsdp", "expert")  # outside the experts, the devices of "expert" have rows of their own
 
 # The mesh axes that split each logical axis of an array.
 MESH_AXES: dict[str, str | tuple[str, ...]] = {
@@ -22,6 +22,7 @@ MESH_AXES: dict[str, str | tuple[str, ...]] = {
     "heads": "tensor",
     "mlp": "tensor",  # the feed-forward width
     "vocab": "tensor",
+    "experts": "expert",
 }
 
 
