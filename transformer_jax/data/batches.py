@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -48,29 +48,102 @@ class Rows(Protocol):
         """The rows with these numbers. Those past the end are all padding."""
 
 
+@runtime_checkable
+class GroupedRows(Protocol):
+    """Rows that are too many for memory. They lie in groups, which are loaded one at a time."""
+
+    @property
+    def group_rows(self) -> tuple[int, ...]:
+        """How many rows each group has. The rows are numbered through all the groups in turn."""
+
+    def prefetch(self, group: int) -> None:
+        """Starts to load a group that will soon be needed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ShuffledRows:
+    """An endless stream of rows. Epochs follow each other with no gap, each in a new order.
+
+    An epoch takes the groups in a random order, and each group's rows in a random order. Most corpora are one group.
+    """
+
+    data: Rows
+    seed: int
+
+    def batch(self, places: RowNumbers) -> Batch:
+        """The rows at these places of the stream, which are counted from 0."""
+        batch = self.data.batch(self.row_numbers(places))
+        if isinstance(self.data, GroupedRows) and len(places):
+            half_a_group = min(self.data.group_rows) // 2
+            _, [group], _ = self._locate(places.max(keepdims=True) + half_a_group)
+            self.data.prefetch(int(group))
+        return batch
+
+    def row_numbers(self, places: RowNumbers) -> RowNumbers:
+        """The numbers, in the data, of the rows at these places of the stream."""
+        epochs, groups, ranks = self._locate(places)
+        first_rows = self._group_rows.cumsum() - self._group_rows
+        numbers = first_rows[groups]
+        for epoch, group in sorted(set(zip(epochs.tolist(), groups.tolist(), strict=True))):
+            is_here = (epochs == epoch) & (groups == group)
+            numbers[is_here] += self._row_order(epoch, group)[ranks[is_here]]
+        return numbers
+
+    def _locate(self, places: RowNumbers) -> tuple[RowNumbers, RowNumbers, RowNumbers]:
+        """Each place's epoch, its group, and how many of that group's rows have come before it."""
+        epochs, ranks = np.divmod(np.asarray(places, np.int64), len(self.data))
+        groups = np.zeros_like(ranks)
+        if len(self._group_rows) == 1:
+            return epochs, groups, ranks
+        for epoch in np.unique(epochs).tolist():
+            order = np.random.default_rng([self.seed, epoch]).permutation(len(self._group_rows))
+            sizes = self._group_rows[order]
+            starts = sizes.cumsum() - sizes
+            is_here = epochs == epoch
+            turns = np.searchsorted(starts, ranks[is_here], side="right") - 1
+            groups[is_here] = order[turns]
+            ranks[is_here] -= starts[turns]
+        return epochs, groups, ranks
+
+    @functools.cached_property
+    def _group_rows(self) -> Int[np.ndarray, " groups"]:
+        return np.array(self.data.group_rows if isinstance(self.data, GroupedRows) else [len(self.data)], np.int64)
+
+    @functools.cached_property
+    def _row_order(self) -> Callable[[int, int], RowNumbers]:
+        """The order of a group's rows in an epoch. Each stream keeps its own latest ones."""
+        seed = self.seed
+        group_rows = self._group_rows
+
+        def row_order(epoch: int, group: int) -> RowNumbers:
+            entropy = [seed, epoch] if len(group_rows) == 1 else [seed, epoch, group + 1]
+            return np.random.default_rng(entropy).permutation(int(group_rows[group]))
+
+        return functools.lru_cache(maxsize=2)(row_order)
+
+
 @dataclasses.dataclass(frozen=True)
 class ShuffledBatches:
-    """The batches of training. Epochs follow each other with no gap, each in a new order."""
+    """The batches of training on one corpus: `rows` at a time from its shuffled stream."""
 
     data: Rows
     rows: int
     seed: int
 
     def batch(self, step: int, rows: RowNumbers | None = None) -> Batch:
-        numbers = self.row_numbers(step)
-        return self.data.batch(numbers if rows is None else numbers[rows])
+        places = self._places(step)
+        return self._stream.batch(places if rows is None else places[rows])
 
     def row_numbers(self, step: int) -> RowNumbers:
         """The rows of the data that make up a step's batch."""
-        total = len(self.data)
-        epochs, places = np.divmod((step - 1) * self.rows + np.arange(self.rows), total)
-        parts = [_epoch_order(self.seed, int(epoch), total)[places[epochs == epoch]] for epoch in np.unique(epochs)]
-        return np.concatenate(parts)
+        return self._stream.row_numbers(self._places(step))
 
+    def _places(self, step: int) -> RowNumbers:
+        return (step - 1) * self.rows + np.arange(self.rows)
 
-@functools.lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, total: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(total)
+    @functools.cached_property
+    def _stream(self) -> ShuffledRows:
+        return ShuffledRows(self.data, self.seed)
 
 
 @dataclasses.dataclass(frozen=True)
