@@ -1,5 +1,6 @@
 import os
 import tempfile
+import threading
 
 # Set before JAX loads: no accelerator, and no search for a cloud metadata server.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -36,3 +37,22 @@ def command(capsys):
         return main(list(map(str, arguments))), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    """A stand-in for Google Cloud Storage. This process and its children reach no other from here on."""
+    from tests.storage_emulator import Emulator
+
+    with Emulator() as server:
+        os.environ.update(server.environment(tmp_path_factory.mktemp("no-credentials")))
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def bucket(emulator, tmp_path, monkeypatch):
+    """An empty bucket, with `url`, `put(name, content)` and `get(name)`. Copies of its objects go to `tmp_path`."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache-home"))
+    return emulator.new_bucket()

@@ -1,17 +1,25 @@
-"""Writing and mapping files that may be local or in a bucket."""
+"""Finding, writing and mapping files that may be local or in a bucket."""
 
 import contextlib
 import glob
+import hashlib
 import os
 import re
+import secrets
 import shutil
-import tempfile
+import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
+
+from transformer_jax.errors import InputError
+from transformer_jax.places import cache_folder
+
+UNUSED_COPY_SECONDS = 7 * 24 * 3600
 
 
 def is_local(path: epath.PathLike) -> bool:
@@ -25,24 +33,80 @@ class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
         return super(_LiteralPath, _LiteralPath(glob.escape(os.fspath(self)))).glob(pattern)
 
 
+def _buckets() -> ModuleType:
+    """Google's client libraries are slow to import and search for credentials, so local work never loads them."""
+    from transformer_jax import buckets
+
+    return buckets
+
+
 def absolute(path: str | os.PathLike) -> epath.Path:
-    """Returns a path that Orbax can use: it refuses a relative one, and one with `..` in it."""
-    return _LiteralPath(Path(path).expanduser().resolve() if is_local(path) else path)
+    """The path for a name that a user gave. A bucket that cannot be read is refused.
+
+    Orbax can use the result: it refuses a relative path, and one with `..` in it.
+    """
+    name = os.fspath(path)
+    if is_local(name):
+        return _LiteralPath(Path(name).expanduser().resolve())
+    if not name.startswith("gs://"):
+        raise InputError(f"{name}: only local paths and gs:// buckets are supported. Mount it, or copy it to a disk")
+    return _buckets().checked_path(name)
+
+
+class StoredObject(NamedTuple):
+    """A file in a bucket, as a listing describes it."""
+
+    path: epath.Path
+    size: int
+    checksum: str  # changes with the content
+
+
+def matching_objects(pattern: str) -> list[StoredObject]:
+    """The objects whose URLs match a glob pattern, in order, from one listing. `**` stands for any depth."""
+    absolute(re.split(r"[*?\[]", pattern)[0])
+    found = sorted(_buckets().client().glob(pattern, detail=True).items())
+    return [_stored_object(details) for name, details in found if details["type"] == "file" and not name.endswith("/")]
+
+
+def stored_object(path: epath.Path) -> StoredObject:
+    return _stored_object(_buckets().client().info(os.fspath(path)))
+
+
+def _stored_object(details: dict[str, Any]) -> StoredObject:
+    if details["type"] != "file":
+        raise IsADirectoryError(f"gs://{details['name']} is a folder")
+    # Every object has a CRC, but one that was uploaded in parts has no MD5.
+    checksum = f"{details['size']}-{details['crc32c']}-{details.get('md5Hash', '')}"
+    return StoredObject(absolute(f"gs://{details['name']}"), details["size"], checksum)
+
+
+def read_range(path: epath.Path, start: int, stop: int) -> bytes:
+    """The bytes from `start` up to `stop`, or fewer where the file ends. A bucket gets one request for just those."""
+    if stop <= start:
+        return b""
+    if not is_local(path):
+        return _buckets().read_range(path, start, stop)
+    with Path(path).open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
 
 
 @contextlib.contextmanager
 def replacing(path: epath.Path) -> Iterator[Any]:
-    """Opens a binary file that takes the place of `path` only once it is whole."""
-    if is_local(path) and not path.parent.is_dir():
+    """Opens a binary file that takes the place of `path` only once it is whole. In a bucket it cannot seek."""
+    if not is_local(path):
+        with _buckets().uploading(path) as file:
+            yield file
+        return
+    if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{secrets.randbits(48)}.partial")  # two hosts may have one process id
     try:
         with partial.open("wb") as file:
             yield file
-            if is_local(path):
-                file.flush()
-                os.fsync(file.fileno())
-        if is_local(path) and path.exists():
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
             shutil.copymode(path, partial)
         partial.replace(path)
     finally:
@@ -69,11 +133,49 @@ def append(path: epath.Path, data: bytes) -> None:
         path.write_bytes(path.read_bytes() + data)
 
 
-def memory_map(path: epath.Path, dtype: np.dtype) -> np.ndarray:
-    """Maps a file read-only. One in a bucket is first copied to a temporary file."""
+def create(path: epath.Path, data: bytes) -> bool:
+    """Writes a file unless it exists, and says whether it did. Of several processes that try, one succeeds."""
     if is_local(path):
-        return np.asarray(np.memmap(os.fspath(path), dtype, "r"))
-    with tempfile.TemporaryFile() as local, path.open("rb") as remote:
-        shutil.copyfileobj(remote, local)
-        local.flush()
-        return np.asarray(np.memmap(local, dtype, "r"))
+        with contextlib.suppress(FileExistsError), Path(path).open("xb") as file:
+            file.write(data)
+            return True
+    else:
+        with _buckets().explained(f"cannot write in {path.parent}"), contextlib.suppress(FileExistsError):
+            _buckets().client().pipe_file(os.fspath(path), data, mode="create")
+            return True
+    return False
+
+
+def local_copy(path: epath.Path) -> Path:
+    """A file on this host's disk with the content of `path`.
+
+    An object is downloaded to the cache folder once, for all of the host's processes and for later runs.
+    """
+    if is_local(path):
+        return Path(path)
+    import filelock
+
+    folder = cache_folder() / "buckets"
+    folder.mkdir(parents=True, exist_ok=True)
+    copy = folder / hashlib.sha256(f"{path} {stored_object(path).checksum}".encode()).hexdigest()
+    with filelock.FileLock(copy.with_suffix(".lock")):
+        if not copy.exists():
+            _remove_unused_copies(folder)
+            remove_partial(epath.Path(folder), [copy.name])
+            with path.open("rb") as remote, replacing(epath.Path(copy)) as local:
+                shutil.copyfileobj(remote, local, 2**24)
+        copy.touch()
+    return copy
+
+
+def _remove_unused_copies(folder: Path) -> None:
+    """Deletes what no run has opened for a week. A process that still maps such a file keeps it."""
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # another process was quicker
+            if time.time() - path.stat().st_mtime > UNUSED_COPY_SECONDS:
+                path.unlink()
+
+
+def memory_map(path: epath.Path, dtype: np.dtype) -> np.ndarray:
+    """Maps a file read-only."""
+    return np.asarray(np.memmap(local_copy(path), dtype, "r"))

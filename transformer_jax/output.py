@@ -19,7 +19,7 @@ def open_output(path: str | os.PathLike) -> contextlib.AbstractContextManager[Bi
     /dev/stdout is written to directly.
     """
     if not files.is_local(path):
-        return files.replacing(epath.Path(path))
+        return files.replacing(files.absolute(path))
     path = Path(path)
     try:
         mode = path.stat().st_mode
