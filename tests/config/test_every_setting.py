@@ -379,11 +379,6 @@ def test_a_copy_of_a_recipe_is_not_refused(command, tmp_path, name):
     assert_refused(command("train", "--config", tmp_path / "copy.py", "--workdir", tmp_path / "run"), "no such file")
 
 
-def test_fsdp_that_would_shard_nothing_is_refused(command, corpus, tmp_path):
-    result = command(*train_arguments(corpus, tmp_path, model_width=12, mesh_fsdp=8))
-    assert_refused(result, "mesh.fsdp=8 must divide the model's width of 12", "Try mesh.fsdp=4")
-
-
 @pytest.mark.slow
 def test_plan_refuses_such_fsdp_and_advises_only_what_is_left_to_try():
     def plan(*settings, status=0):

@@ -12,7 +12,7 @@ import transformer_jax as tj
 from tests.support import assert_refused, assert_trees_close, contents, metrics, train_arguments
 from transformer_jax.errors import memory_advice
 from transformer_jax.kernels.attention import interpret, tpu
-from transformer_jax.storage import checkpoints
+from transformer_jax.storage import checkpoint_weights, checkpoints
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training.fit import MEMORY_ADVICE
 from transformer_jax.training.step import Trainer
@@ -138,8 +138,8 @@ def test_export_averages_and_refuses_to_overwrite(finished, command, tmp_path):
 
 
 def test_averaging_is_in_high_precision():
-    trees = ({"w": np.array(value, jnp.bfloat16)} for value in (256, 1, 1, 1, 1))
-    assert checkpoints.mean(trees)["w"] == 52
+    arrays = (np.array([value], jnp.bfloat16) for value in (256, 1, 1, 1, 1))
+    assert checkpoint_weights.mean(arrays) == 52
 
 
 def test_fine_tuning_starts_from_the_other_models_weights(finished, command, corpus, tmp_path):

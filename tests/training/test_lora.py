@@ -24,7 +24,7 @@ from tests.support import (
 from tests.training.test_fine_tuning import begun, fine_tune
 from transformer_jax.config import load_config, recipe
 from transformer_jax.parallel.mesh import make_mesh
-from transformer_jax.storage.checkpoints import average_params
+from transformer_jax.storage.checkpoint_weights import average_params
 from transformer_jax.storage.model_io import read_model
 from transformer_jax.tools import synthetic
 from transformer_jax.tools.benchmark.train import trainer_for

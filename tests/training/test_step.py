@@ -44,7 +44,7 @@ def setup(mesh=(), rows=8, **settings):
 
 
 def params_for(trainer, scale=0.4):
-    return random_like(trainer.abstract_state.params, scale=scale)
+    return random_like(trainer.state_shapes.params, scale=scale)
 
 
 def loss_curve(trainer, batch):

@@ -16,6 +16,7 @@ from transformer_jax.engine.requests import Request
 from transformer_jax.engine.runners import Runner, set_rows
 from transformer_jax.engine.strategies import RowInputs, RowResults, State, Strategy
 from transformer_jax.parallel import sharding
+from transformer_jax.weights.padding import unpadded
 
 
 class Program(NamedTuple):
@@ -93,7 +94,7 @@ def row_inputs(requests: Sequence[Request], limits: Sequence[int], shape: BatchS
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _start(program: Program, steps: int, variables: PyTree, inputs: RowInputs) -> State:
-    return sharding.constrain_decoding(program.strategy.start(program.runner, variables, inputs, steps))
+    return sharding.constrain_decoding(program.strategy.start(program.runner, unpadded(variables), inputs, steps))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -130,7 +131,7 @@ def _advance(
     until_done: Array,
     max_steps: Array,
 ) -> tuple[State, RowResults]:
-    extend = functools.partial(program.strategy.extend, program.runner, variables)
+    extend = functools.partial(program.strategy.extend, program.runner, unpadded(variables))
     state = state._replace(done=state.done | is_free)  # this is how a cancelled request stops
     state = loop.advance(extend, state, until_done, max_steps)
     return sharding.constrain_decoding(state), sharding.replicate(program.strategy.results(state))

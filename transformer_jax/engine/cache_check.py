@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, PyTree
 from transformer_jax.engine.runners import KVCacheRunner, PytreeCacheRunner, Runner, UncachedRunner
 from transformer_jax.layers.kv_cache import KVCache
 from transformer_jax.parallel import sharding
+from transformer_jax.weights.padding import unpadded
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +86,8 @@ def _runner_for_cache(uncached: UncachedRunner, variables: PyTree) -> Runner:
 
     def make_cache(variables: PyTree, tokens: Array) -> PyTree:
         if uncached.reads_source:
-            return module.apply(variables, tokens, tokens, 1, 1, method="start")
-        return module.apply(variables, tokens, tokens[:, 0], 1, method="prefill")[1]
+            return module.apply(unpadded(variables), tokens, tokens, 1, 1, method="start")
+        return module.apply(unpadded(variables), tokens, tokens[:, 0], 1, method="prefill")[1]
 
     rows = 3 * sharding.row_shards()
     cache = jax.eval_shape(make_cache, variables, jax.ShapeDtypeStruct((rows, 1), jnp.int32))
@@ -137,14 +138,14 @@ def _log_probs(
 ) -> Float[Array, "texts vocab"]:
     """Does to a cache what the engine does: beams change places, and a row starts afresh while the others go on."""
     steps, rows, beams = new_tokens.shape
-    started = runner.start(variables, tokens, lengths, beams, steps)
+    started = runner.start(unpadded(variables), tokens, lengths, beams, steps)
     last_row = jax.tree.map(lambda x: x[-1:] if x.ndim else x, started.cache)
     swapped = jnp.broadcast_to(jnp.arange(beams)[::-1], (rows, beams))
 
     def step(cache: PyTree, index: Array) -> tuple[PyTree, Array]:
         refilled = runner.replace_rows(cache, jnp.array([0]), last_row)
         cache = jax.tree.map(functools.partial(jnp.where, index == steps // 2), refilled, cache)
-        logits, cache = runner.step(variables, new_tokens[index], cache)
+        logits, cache = runner.step(unpadded(variables), new_tokens[index], cache)
         return runner.follow(cache, swapped), logits[..., :vocab_size]
 
     cache = started.cache

@@ -21,6 +21,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from transformer_jax.layers.kv_cache import KeyValues, KVCache
 from transformer_jax.parallel import sharding
 from transformer_jax.tokenizers.base import common_length
+from transformer_jax.weights.padding import unpadded
 
 # Tokens that are read at once. A chunk costs the same however full it is, and on a CPU that cost grows with its length.
 SHORT_CHUNK = 64
@@ -101,7 +102,9 @@ def _extend(
     """Reads the first `length` of the tokens, in place of all that the cache holds from `start` on."""
     rows = len(tokens)
     cache = cache.truncated(jnp.full(rows, start))
-    extended: Any = module.apply(variables, tokens, jnp.full(rows, length), cache, cache.ring.slots, method="extend")
+    extended: Any = module.apply(
+        unpadded(variables), tokens, jnp.full(rows, length), cache, cache.ring.slots, method="extend"
+    )
     return sharding.constrain_decoding(extended)
 
 
@@ -132,7 +135,7 @@ def _resized(module: nn.Module, slots: int, variables: PyTree, cache: KVCache, l
 def _cache_shapes(module: nn.Module, slots: int, rows: int, variables: PyTree) -> KVCache:
     def prefill(variables: PyTree) -> Any:
         one_token = jnp.zeros((rows, 1), jnp.int32)
-        return module.apply(variables, one_token, jnp.ones(rows, jnp.int32), slots - 1, method="prefill")
+        return module.apply(unpadded(variables), one_token, jnp.ones(rows, jnp.int32), slots - 1, method="prefill")
 
     _, shapes = jax.eval_shape(prefill, variables)
     return shapes

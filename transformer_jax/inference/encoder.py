@@ -17,6 +17,7 @@ from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.tasks import Task
 from transformer_jax.tasks.encoder_inputs import EncoderInput
 from transformer_jax.tasks.texts import Where
+from transformer_jax.weights.padding import unpadded
 
 BATCH_TOKENS = 4096
 CPU_BATCH_TOKENS = 1024  # enough for fast matmuls, and a larger batch only pays for more memory traffic
@@ -128,4 +129,4 @@ def _lay_out(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _apply(module: nn.Module, method: str, variables: PyTree, inputs: dict[str, Any]) -> Any:
-    return module.apply(variables, **inputs, method=method)
+    return module.apply(unpadded(variables), **inputs, method=method)

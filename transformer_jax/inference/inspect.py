@@ -17,6 +17,7 @@ from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.shapes import padded
 from transformer_jax.tasks import Prompt, Task
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.weights.padding import unpadded
 
 BROKEN = "\ufffd"  # what a part of a character decodes to
 LONGEST_RUN = 12  # the most tokens in a row that can each end within a character
@@ -76,7 +77,7 @@ def _inputs(task: Task, sequences: Sequence[list[int]]) -> dict[str, np.ndarray]
 
 @functools.partial(jax.jit, static_argnums=0)
 def _intermediates(module: nn.Module, variables: PyTree, inputs: dict[str, Any]) -> Any:
-    _, state = module.apply(variables, **inputs, mutable="intermediates")
+    _, state = module.apply(unpadded(variables), **inputs, mutable="intermediates")
     return state.get("intermediates", {})
 
 

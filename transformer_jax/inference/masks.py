@@ -15,6 +15,7 @@ from transformer_jax.models.interface import has_output_layer
 from transformer_jax.tasks import MaskedLanguageModel
 from transformer_jax.tasks.texts import Where
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.weights.padding import unpadded
 
 Logits = Float[np.ndarray, "masks vocab"]
 
@@ -79,10 +80,11 @@ def _mask_logits(
     """Each text's index and the logits at its masks. A module that can make only those logits makes no others."""
     module = model.module
     has_head = has_output_layer(module) and hasattr(module, "logits")
+    head_variables = unpadded(model.variables)
     inputs = encoder.whole_inputs(task, texts, where)
     for index, output in encoder.run(model, "hidden" if has_head else "__call__", inputs, task.max_length):
         at_masks = output[np.equal(inputs[index].tokens, task.tokenizer.mask_id)]
-        logits = np.asarray(module.apply(model.variables, at_masks, method="logits")) if has_head else at_masks
+        logits = np.asarray(module.apply(head_variables, at_masks, method="logits")) if has_head else at_masks
         require_finite(logits)
         yield index, logits
 

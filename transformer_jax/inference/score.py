@@ -29,6 +29,7 @@ from transformer_jax.parallel import sharding
 from transformer_jax.progress import progress_bar
 from transformer_jax.tasks import Task
 from transformer_jax.tasks.tokenizing import Encoded
+from transformer_jax.weights.padding import unpadded
 
 SHORTEST_ROW = 128  # shorter rows would end in more padding, and longer ones spend more on attention
 PAIRS_NAME = "the pairs"  # what messages call the texts that a caller gives
@@ -155,7 +156,7 @@ def _example_at(packing: Packing, first_row: int, rows: int) -> Int[np.ndarray, 
 def _batch_scores(module: nn.Module, variables: PyTree, batch: Batch) -> tuple[LabelScores, jax.Array]:
     """Each label's scores, and whether it counts."""
     is_scored = jnp.asarray(batch.weights) > 0
-    logits = forward(module, variables, batch.inputs).logits
+    logits = forward(module, unpadded(variables), batch.inputs).logits
     if isinstance(logits, OutputLayer):
         scores = label_scores(logits.features, logits.table, logits.bias, logits.soft_cap, batch.labels, is_scored)
     else:

@@ -14,9 +14,11 @@ from jaxtyping import PyTree
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.loss import VOCABULARY_MULTIPLE
 from transformer_jax.layers.layer_runner import unstack
-from transformer_jax.parallel import sharding
-from transformer_jax.weights.partitioning import state_shardings
-from transformer_jax.weights.roles import Role, roles
+from transformer_jax.weights.lazy import LazyArray
+from transformer_jax.weights.padding import Padded
+from transformer_jax.weights.partitioning import device_layout
+from transformer_jax.weights.placement import computed, place
+from transformer_jax.weights.roles import roles
 
 Shapes = dict[str, tuple[int, ...] | None]  # by path
 
@@ -38,44 +40,61 @@ def check_shapes(params: PyTree, needed: Shapes) -> None:
             raise InputError(f"params needs an array of the shape {needed[path]} at {path}, but {problem}")
 
 
-def weak_references(params: PyTree) -> Mapping[str, np.ndarray]:
-    """The NumPy arrays by path. One that a user replaces is not kept in memory by this."""
+def weak_references(params: PyTree) -> Mapping[str, Any]:
+    """The arrays by path. One that a user replaces is not kept in memory by this."""
     by_path = traverse_util.flatten_dict(params, sep="/")
-    return weakref.WeakValueDictionary({path: x for path, x in by_path.items() if isinstance(x, np.ndarray)})
+    array_types = np.ndarray, jax.Array, LazyArray, Padded
+    return weakref.WeakValueDictionary({path: x for path, x in by_path.items() if isinstance(x, array_types)})
 
 
-def replaced(params: PyTree, originals: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def replaced(params: PyTree, originals: Mapping[str, Any]) -> dict[str, Any]:
     """By path, the arrays that are not among the `originals`."""
     return {path: x for path, x in traverse_util.flatten_dict(params, sep="/").items() if x is not originals.get(path)}
 
 
 def cast_on_mesh(params: PyTree, matmul_dtype: Any, mesh: Mesh) -> PyTree:
     """The variables of one of our models, with a tree per layer, and each array in the type that it is used in."""
-
-    def unstacked(part: dict[str, PyTree]) -> dict[str, PyTree]:
-        return part | {"layers": unstack(part["layers"])} if "layers" in part else part
-
-    def cast_and_put(array: np.ndarray, role: Role, where: jax.NamedSharding) -> jax.Array:
-        """One array at a time, so that the host never holds a second copy of the model."""
-        return sharding.put(np.asarray(array, matmul_dtype if role.in_matmul else np.float32), where)
-
-    params = jax.tree.map(np.asarray, params)
-    variables = {"params": {name: unstacked(part) for name, part in params.items()}}
-    return jax.tree.map(cast_and_put, variables, roles(variables), state_shardings(variables, mesh))
+    if _is_split_over(mesh, params):
+        return computed(_cast, mesh, params, (matmul_dtype,))
+    variables = _by_layer(jax.tree.map(lambda x: x if isinstance(x, LazyArray) else np.asarray(x), params))
+    types = _types_in_use(variables, matmul_dtype)
+    shapes = jax.tree.map(lambda x, dtype: jax.ShapeDtypeStruct(x.shape, dtype), variables, types)
+    return place(variables, device_layout(shapes, mesh))
 
 
 def on_mesh(params: PyTree, mesh: Mesh) -> PyTree:
     """A module's variables, of which each device holds its part."""
     variables = {"params": params}
-    return sharding.put(variables, state_shardings(variables, mesh))
+    return variables if _is_split_over(mesh, params) else place(variables, device_layout(variables, mesh))
 
 
 def with_output_matrix(variables: PyTree, tie_embeddings: bool, mesh: Mesh) -> PyTree:
     """Adds our models' output table as `[width, a round vocabulary]`, so that no step has to transpose or pad it."""
     params = variables["params"]
     table = params["embedding"]["tokens"] if tie_embeddings else params["head"]["unembedding"]
-    shardings = state_shardings(jax.eval_shape(_output_matrix, table), mesh)
-    return variables | {"decoding": jax.jit(_output_matrix, out_shardings=shardings)(table)}
+    return variables | {"decoding": computed(_output_matrix, mesh, table)}
+
+
+def _is_split_over(mesh: Mesh, params: PyTree) -> bool:
+    """Whether the parameters are on this mesh of several devices already, as those of a run in training are."""
+    meshes = [getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(params)]
+    return mesh.size > 1 and all(found == mesh for found in meshes)
+
+
+def _by_layer(params: PyTree) -> PyTree:
+    def unstacked(part: dict[str, PyTree]) -> dict[str, PyTree]:
+        return part | {"layers": unstack(part["layers"])} if "layers" in part else part
+
+    return {"params": {name: unstacked(part) for name, part in params.items()}}
+
+
+def _types_in_use(variables: PyTree, matmul_dtype: Any) -> PyTree:
+    return jax.tree.map(lambda role: matmul_dtype if role.in_matmul else np.float32, roles(variables))
+
+
+def _cast(params: PyTree, matmul_dtype: Any) -> PyTree:
+    variables = _by_layer(params)
+    return jax.tree.map(jnp.astype, variables, _types_in_use(variables, matmul_dtype))
 
 
 def _output_matrix(table: jax.Array) -> PyTree:

@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator
 from concurrent import futures
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,9 +18,13 @@ from jaxtyping import PyTree
 from transformer_jax import files
 from transformer_jax.errors import InputError, first_line
 from transformer_jax.storage.native import reading
+from transformer_jax.weights.lazy import matrix_stack_axes
+from transformer_jax.weights.padding import is_padded, unwrapped
 
 ITEMS = ("params", "optimizer")
 DELETED = ".deleted"
+TRUE_SHAPES = "true_shapes"  # in an item's own metadata: the shape of each array that is stored with padding
+LARGE_LAYER = 2**20  # elements. A stack of such layers is stored layer by layer, so that one can be read alone
 
 
 def saved_steps(directory: epath.Path) -> list[int]:
@@ -57,9 +63,7 @@ class CheckpointWriter:
     def save(self, step: int, params: PyTree, optimizer: PyTree, keep: Collection[int]) -> None:
         """Starts a checkpoint. Once it is whole and opens, those other than it and `keep` are deleted."""
         self.wait()
-        items = ocp.args.Composite(
-            params=ocp.args.StandardSave(params), optimizer=ocp.args.StandardSave(_never_empty(optimizer))
-        )
+        items = ocp.args.Composite(params=_save_arguments(params), optimizer=_save_arguments(_never_empty(optimizer)))
         with self._writing():
             self._manager.save(step, args=items, force=True)
         self._pending = self._thread.submit(self._delete_when_saved, step, keep)
@@ -113,6 +117,22 @@ class CheckpointWriter:
             ) from None
 
 
+def _save_arguments(tree: PyTree) -> ocp.args.StandardSave:
+    def chunking(array: jax.Array) -> ocp.SaveArgs:
+        shape = np.shape(array)
+        is_large = math.prod(shape[-2:]) >= LARGE_LAYER
+        return ocp.SaveArgs(shard_axes=tuple(range(matrix_stack_axes(shape))) if is_large else ())
+
+    padded = {path: list(node.shape) for path, node in _by_path(tree).items() if is_padded(node)}
+    arrays = unwrapped(tree)
+    return ocp.args.StandardSave(arrays, jax.tree.map(chunking, arrays), {TRUE_SHAPES: padded} if padded else None)
+
+
+def _by_path(tree: PyTree) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_padded)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
 def _never_empty(tree: PyTree) -> PyTree:
     """Orbax cannot store a tree with no array in it, such as the state of plain SGD."""
     return tree if jax.tree.leaves(tree) else {"empty": 0}
@@ -128,14 +148,35 @@ def _reader() -> ocp.PyTreeCheckpointHandler:
     return ocp.PyTreeCheckpointHandler(multiprocessing_options=_this_host_alone())
 
 
+def stored_shapes(item: epath.Path) -> dict[str, tuple[int, ...]]:
+    """The shapes of the arrays in the folder of one of a checkpoint's ITEMS, by path and without any padding."""
+    metadata = _reader().metadata(item)
+    shapes = {path: array.shape for path, array in _by_path(metadata.tree).items()}
+    shapes |= (metadata.custom_metadata or {}).get(TRUE_SHAPES, {})
+    return {path: tuple(shape) for path, shape in shapes.items()}
+
+
+def open_store(item: epath.Path) -> tensorstore.KvStore:
+    """The store of the chunks in the folder of one of a checkpoint's ITEMS."""
+    base = {"driver": "file", "path": f"{item}/"} if files.is_local(item) else f"{item}/"
+    return tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
+
+
 def restore(directory: epath.Path, step: int, item: str, like: PyTree) -> PyTree:
-    """One of a checkpoint's ITEMS, in the shapes and shardings of `like`, whatever mesh wrote it."""
+    """One of a checkpoint's ITEMS, in the shapes, shardings and padding of `like`, whatever mesh wrote it."""
     if not jax.tree.leaves(like):
         return like
-    abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like)
+    abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), unwrapped(like))
     handler = ocp.StandardCheckpointHandler(multiprocessing_options=_this_host_alone())
+    folder = directory / str(step) / item
     with reading(directory / str(step)):
-        return handler.restore(directory / str(step) / item, args=ocp.args.StandardRestore(abstract))
+        stored = stored_shapes(folder)
+        for path, array in _by_path(like).items():
+            if stored.get(path, array.shape) != array.shape:
+                raise ValueError(f"{path} is stored as {stored[path]} and needed as {array.shape}")
+        # Where the shapes still differ, it is by padding, which Orbax then adds or cuts off.
+        arrays = handler.restore(folder, args=ocp.args.StandardRestore(abstract, strict=False))
+    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(arrays))
 
 
 def opens(directory: epath.Path, step: int) -> bool:
@@ -144,8 +185,7 @@ def opens(directory: epath.Path, step: int) -> bool:
         for path in (directory / str(step) / item for item in ITEMS):
             with reading(path):
                 _reader().metadata(path)
-                base = {"driver": "file", "path": f"{path}/"} if files.is_local(path) else f"{path}/"
-                store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
+                store = open_store(path)
                 for key in store.list().result():
                     store.read(key).result()
     except InputError:
@@ -159,26 +199,3 @@ def set_aside(directory: epath.Path, step: int) -> epath.Path:
     aside = next(path for path in names if not path.exists())
     (directory / str(step)).rename(aside)
     return aside
-
-
-def average_params(directory: epath.Path, steps: Sequence[int]) -> PyTree:
-    """The mean of those checkpoints' parameters, read on this host alone."""
-    reader = _reader()
-
-    def read(step: int) -> PyTree:
-        path = directory / str(step) / "params"
-        with reading(path):
-            as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), reader.metadata(path).tree)
-            return reader.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
-
-    return read(steps[0]) if len(steps) == 1 else mean(map(read, steps))
-
-
-def mean(trees: Iterator[PyTree]) -> PyTree:
-    """The float32 mean of some trees. They are summed in float64, one at a time."""
-    total = jax.tree.map(lambda x: np.array(x, np.float64), next(trees))
-    count = 1
-    for tree in trees:
-        jax.tree.map(lambda sum_, x: np.add(sum_, x, out=sum_), total, tree)
-        count += 1
-    return jax.tree.map(lambda sum_: np.asarray(sum_ / count, np.float32), total)

@@ -17,6 +17,7 @@ from transformer_jax.storage import adapters, modules, native
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder, averaged_steps
 from transformer_jax.storage.saved import Adapter, BaseRecord, SavedModel
+from transformer_jax.weights import lazy
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +170,7 @@ def _run_params(run: RunFolder, description: Description, step: int | None, aver
         if step not in steps:
             raise InputError(f"{run.name} has no checkpoint of step {step}; it keeps {_listed(steps) or 'none'}")
         steps = [earlier for earlier in steps if earlier <= step]
-    params = run.average_params(_steps_to_read(run, description, steps, average or 1))
+    params = lazy.in_memory(run.average_params(_steps_to_read(run, description, steps, average or 1)))
     native.check_described(params, description, run.checkpoints / str(steps[-1]))
 
     if step is None and (not run.weights.exists() or run.superseded_step()):

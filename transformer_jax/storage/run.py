@@ -16,7 +16,7 @@ from transformer_jax.storage import native
 from transformer_jax.storage.native import Description, Finish, reading
 from transformer_jax.storage.validations import Validations
 from transformer_jax.tokenizers.base import Tokenizer
-from transformer_jax.weights import lora
+from transformer_jax.weights import lazy, lora
 
 
 def averaged_steps(last: int, count: int, every: int) -> list[int]:
@@ -88,11 +88,12 @@ class RunFolder:
         return checkpoints.saved_steps(self.checkpoints)
 
     def average_params(self, steps: list[int]) -> PyTree:
-        from transformer_jax.storage import checkpoints
+        """The mean of those checkpoints' parameters, still unread. A LoRA run's, which are small, are in memory."""
+        from transformer_jax.storage.checkpoint_weights import average_params
 
         if native.read_description(self.path).lora:
-            return lora.mean([checkpoints.average_params(self.checkpoints, [step]) for step in steps])
-        return checkpoints.average_params(self.checkpoints, steps)
+            return lora.mean([lazy.in_memory(average_params(self.checkpoints, [step])) for step in steps])
+        return average_params(self.checkpoints, steps)
 
     def has_trained(self) -> bool:
         """Whether anything here would be lost to another run."""

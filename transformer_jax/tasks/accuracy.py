@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, PyTree
 from transformer_jax.data.batches import Batch, OrderedBatches, device_batches
 from transformer_jax.data.packed import PackedCorpus
 from transformer_jax.tasks.label_smoothing import smoothed_cross_entropy
+from transformer_jax.weights.padding import unpadded
 
 
 class Counts(NamedTuple):
@@ -57,7 +58,7 @@ def count_predictions(module: nn.Module, params: PyTree, data: PackedCorpus, row
 @functools.partial(jax.jit, static_argnums=0)
 def _batch_sums(module: nn.Module, params: PyTree, batch: Batch) -> tuple[Array, Array, Array, Array]:
     """The fields of `Counts` for one batch."""
-    logits = jnp.asarray(module.apply({"params": params}, **batch.inputs), jnp.float32)
+    logits = jnp.asarray(module.apply({"params": unpadded(params)}, **batch.inputs), jnp.float32)
     actual = jax.nn.one_hot(batch.labels, logits.shape[-1]) * batch.weights[..., None]
     predicted = jax.nn.one_hot(logits.argmax(axis=-1), logits.shape[-1]) * batch.weights[..., None]
     log_loss = (smoothed_cross_entropy(logits, batch.labels, 0.0) * batch.weights).sum()

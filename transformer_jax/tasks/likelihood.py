@@ -15,6 +15,7 @@ from jaxtyping import Array, PyTree
 from transformer_jax.data.batches import Batch, OrderedBatches, device_batches
 from transformer_jax.data.packed import PackedCorpus
 from transformer_jax.kernels.dropout import fold
+from transformer_jax.weights.padding import unpadded
 
 if TYPE_CHECKING:
     from transformer_jax.tasks.task import Task
@@ -62,4 +63,4 @@ def likelihood(
 def _batch_sums(task: "Task", module: nn.Module, params: PyTree, batch: Batch, first_row: Array) -> tuple[Array, Array]:
     row_seeds = fold(jnp.uint32(0), first_row + jnp.arange(len(batch.labels)))
     batch = task.augment(batch, row_seeds)
-    return task.loss(module, params, batch).log_loss, batch.weights.sum()
+    return task.loss(module, unpadded(params), batch).log_loss, batch.weights.sum()

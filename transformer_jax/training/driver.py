@@ -92,8 +92,8 @@ def _run_loop(
     row_lengths = job.data.row_length, job.data.source_length
     fit.check_fit(job.config, job.mesh, job.rows, row_lengths, resuming=status.step > 0)
     if job.parts.optimizer is None:
-        part_checks.check_muon(job.config, job.chosen, trainer.abstract_state.trainable)
-    _describe(job, trainer.abstract_state, status.step)
+        part_checks.check_muon(job.config, job.chosen, trainer.state_shapes.trainable)
+    _describe(job, trainer.state_shapes, status.step)
     fit.check_state_fits(trainer.abstract_state)
     train_step = compile_tuned(trainer, job, run)
     hosts.on_leader(lambda: run.update(job.description))

@@ -4,17 +4,18 @@ import dataclasses
 import functools
 
 import jax
-import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from transformer_jax.config.schema import Config
 from transformer_jax.models import ModuleFactory, is_builtin
-from transformer_jax.parallel import sharding
 from transformer_jax.storage import modules
 from transformer_jax.training.step import Trainer, TrainState, merge, split
 from transformer_jax.weights import lora, low_rank
+from transformer_jax.weights.padding import padded_like, unpadded
+from transformer_jax.weights.partitioning import shardings_of
+from transformer_jax.weights.placement import place
 from transformer_jax.weights.roles import Role, roles
 
 CPU_MICROBATCH_TOKENS = 256  # enough for a CPU's matmuls to run at full speed
@@ -74,7 +75,7 @@ class LoraSetup:
     def for_module(self, params: PyTree) -> PyTree:
         """The parameters as the module takes them. A user's layers may not use our `matmul`, so they get arrays."""
         weights = lora.attached(params, self.scale)
-        return weights if self._is_builtin else low_rank.merged(weights)
+        return weights if self._is_builtin else low_rank.merged(unpadded(weights))
 
     def _as_held(self, array: Array, role: Role) -> Array | tuple[Array, ...]:
         """A frozen weight in the form in which a step reads it, or else each step would make a copy of the base."""
@@ -93,7 +94,7 @@ class LoraSetup:
 
 
 class FrozenBase:
-    """The base of a LoRA run. Its weights move to the devices one by one, and the host keeps no copy."""
+    """The base of a LoRA run. Its weights move from their files to the devices, and the host keeps no copy."""
 
     def __init__(self, setup: LoraSetup, params: PyTree) -> None:
         self.setup = setup
@@ -108,24 +109,21 @@ class FrozenBase:
 
     def initial_state(self, trainer: Trainer) -> TrainState:
         """The state before the first step."""
-        whole, _ = split(trainer.abstract_state.trainable, lambda path: not lora.is_factor(path))
+        abstract = trainer.abstract_state
+        whole, _ = split(abstract.trainable, lambda path: not lora.is_factor(path))
+        layout = abstract.trainable, abstract.optimizer
 
         def start(whole: PyTree) -> tuple[PyTree, PyTree]:
-            trainable = merge(whole, self.setup.new_factors(jax.random.key(trainer.seed)))
-            return trainable, trainer.optimizer.init(trainable)
+            trainable = merge(unpadded(whole), self.setup.new_factors(jax.random.key(trainer.seed)))
+            return padded_like((trainable, trainer.optimizer.init(trainable)), layout)
 
-        shardings = trainer.shardings.trainable, trainer.shardings.optimizer
-        trainable, optimizer = jax.jit(start, out_shardings=shardings)(self._move(whole))
+        trainable, optimizer = jax.jit(start, out_shardings=shardings_of(layout))(self._move(whole))
         return TrainState(trainable, self.frozen(trainer), optimizer)
 
-    def _move(self, abstract: PyTree) -> PyTree:
-        """The weights that `abstract` lists, on the devices, in its types and shardings."""
-
-        def put(array: np.ndarray, like: jax.ShapeDtypeStruct) -> Array:
-            return jax.block_until_ready(sharding.put(np.asarray(array, like.dtype), like.sharding))
-
+    def _move(self, layout: PyTree) -> PyTree:
+        """The weights that `layout` lists, on the devices."""
         moved = {}
-        for path, like in traverse_util.flatten_dict(abstract, sep="/").items():
+        for path, like in traverse_util.flatten_dict(layout, sep="/").items():
             array = self._on_host.pop(path)
-            moved[path] = tuple(map(put, array, like)) if isinstance(like, tuple) else put(array, like)
+            moved[path] = place(tuple(array) if isinstance(like, tuple) else array, like)
         return traverse_util.unflatten_dict(moved, sep="/")

@@ -6,7 +6,7 @@ It knows no model and no config. `training.parts.make_trainer` hands it all that
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,9 @@ from transformer_jax.kernels.devices import compiler_options
 from transformer_jax.kernels.dropout import Seeds, fold
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.parallel import sharding
-from transformer_jax.weights.partitioning import state_shardings
+from transformer_jax.weights.padding import padded_like, unpadded, unwrapped
+from transformer_jax.weights.partitioning import device_layout, shardings_of
+from transformer_jax.weights.placement import place
 
 Scalar = Float[Array, ""]
 
@@ -116,7 +118,7 @@ class Trainer:
     def update(self, state: TrainState, batch: Batch, step: Array) -> tuple[TrainState, Metrics]:
         """One training step."""
         loss, gradients = self.gradients(state.params, batch, step)
-        gradients = lax.with_sharding_constraint(gradients, self.shardings.trainable)
+        gradients = lax.with_sharding_constraint(gradients, unwrapped(self.shardings.trainable))
 
         def loss_at(trainable: PyTree) -> Scalar:
             # A line search differentiates this. The loss that `gradients` gives would need second derivatives for it.
@@ -140,7 +142,12 @@ class Trainer:
         replicated = NamedSharding(self.mesh, PartitionSpec())
         abstract_batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_row), batch)
         abstract_step = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
-        update = jax.jit(self.update, donate_argnums=0, out_shardings=(self.shardings, replicated))
+
+        @functools.partial(jax.jit, donate_argnums=0, out_shardings=(self.shardings, replicated))
+        def update(state: TrainState, *arguments: Any) -> tuple[TrainState, Metrics]:
+            updated, metrics = self.update(unpadded(state), *arguments)
+            return padded_like(updated, state)._replace(frozen=state.frozen), metrics
+
         trace = functools.partial(update.trace, self.abstract_state, abstract_batch, abstract_step)
         with jax.set_mesh(self.mesh):
             traced = tuner.traced(trace) if tuner else trace()
@@ -148,25 +155,31 @@ class Trainer:
 
     def initial_state(self, params: PyTree | None = None) -> TrainState:
         """The state before the first step, from these parameters or new ones. No device holds more than its part."""
-        if params is not None:
-            params = sharding.put(params, self.shardings.params)
-        return jax.jit(self._initial_state, out_shardings=self.shardings)(params)
+        if params is not None:  # in float32, as a pretrained model's 16 bits would round small updates away
+            params = place(params, self.abstract_state.params)
+
+        @functools.partial(jax.jit, donate_argnums=0, out_shardings=self.shardings)
+        def start(params: PyTree | None) -> TrainState:
+            return padded_like(self._initial_state(unpadded(params)), self.abstract_state)
+
+        return start(params)
 
     def _initial_state(self, params: PyTree | None = None) -> TrainState:
         if params is None:
             params = self.initialise(jax.random.key(self.seed))
-        else:  # a pretrained model's may have 16 bits, which would round small updates away
-            params = jax.tree.map(lambda x: x.astype(jnp.float32), params)
         trainable, frozen = split(params, self.is_trainable)
         return TrainState(trainable, frozen, self.optimizer.init(trainable))
 
     @functools.cached_property
+    def state_shapes(self) -> TrainState:
+        """The shape and type of each array of the state, as `update` sees it."""
+        return jax.eval_shape(self._initial_state)
+
+    @functools.cached_property
     def abstract_state(self) -> TrainState:
-        """The shape, type and sharding of each array of the state."""
-        shapes = jax.eval_shape(self._initial_state)
-        shardings = state_shardings(shapes, self.mesh)
-        return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
+        """The shape, type and sharding of each array of the state, as the devices hold it. Some may be `Padded`."""
+        return device_layout(self.state_shapes, self.mesh)
 
     @functools.cached_property
     def shardings(self) -> TrainState:
-        return jax.tree.map(lambda x: x.sharding, self.abstract_state)
+        return shardings_of(self.abstract_state)

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 
 import jax
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
@@ -17,6 +16,7 @@ from transformer_jax.parallel import hosts, sharding
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import Task
 from transformer_jax.weights import lora
+from transformer_jax.weights.placement import computed
 
 # Stored identities list these `decode` settings by position, so this must not change.
 POSITIONAL_SETTINGS = ("beams", "alpha", "extra_length", "lookahead", "split_sentences")
@@ -44,6 +44,7 @@ class Validator:
         # No attention kernel has had a trial at validation's shapes.
         self._model_config = dataclasses.replace(config.model, attention="xla")
         self._module = module
+        self._has_lora = bool(config.train.lora_rank)
 
         translated = list(itertools.islice(corpus.read(), config.train.bleu_sentences)) if task.translates else []
         self._sources = [example.texts[0] for example in translated]
@@ -63,18 +64,28 @@ class Validator:
         module = self._module(self._model_config)
         scores = self._task.validation_scores(module, params, self._data, rows, mesh)
         if self._scorer:
-            with memory_advice("Validation BLEU needs the whole model on one device: train.bleu_sentences=0 skips it."):
-                scores |= self._translation_scores(params)
+            with memory_advice("train.bleu_sentences=0 skips the translations of validation."):
+                scores |= self._translation_scores(params, mesh)
         return {f"val_{name}": score for name, score in scores.items()}
 
-    def _translation_scores(self, params: PyTree) -> dict[str, float]:
-        """Each host translates its share, and the scores come from the sum of their n-gram counts."""
+    def _translation_scores(self, params: PyTree, mesh: Mesh) -> dict[str, float]:
+        """BLEU and chrF, from the sum of the n-gram counts of each host's share of the sentences.
+
+        A host that holds the whole model translates its share alone. Otherwise all translate together, on the mesh.
+        """
         assert self._scorer
-        params = jax.tree.map(lambda x: multihost_utils.process_allgather(x, tiled=True), params)
-        params = lora.as_plain_arrays(params)
-        model = Model(SavedModel(self._model_config, params, self._task.tokenizer, self._decode), module=self._module)
         share = slice(jax.process_index(), None, jax.process_count())
-        translations = model.translate(self._sources[share], warn=False)
+        if all(array.is_fully_replicated for array in jax.tree.leaves(params)):
+            model = self._model(lora.as_plain_arrays(jax.device_get(params)))
+            translations = model.translate(self._sources[share], warn=False)
+        else:
+            plain = computed(lora.as_plain_arrays, mesh, params) if self._has_lora else params
+            translations = self._model(plain, mesh).translate(self._sources, warn=False)[share]
         statistics = self._scorer.statistics(translations, self._references[share])
         scores = self._scorer.scores(hosts.total(statistics))
         return {"bleu": scores["bleu"], "chrf": scores["chrf"], "sentences": len(self._sources)}
+
+    def _model(self, params: PyTree, mesh: Mesh | None = None) -> Model:
+        return Model(
+            SavedModel(self._model_config, params, self._task.tokenizer, self._decode), mesh, module=self._module
+        )

@@ -4,6 +4,7 @@ The factors of ".../query/kernel" lie beside it, as ".../query/lora_a" and ".../
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,12 +80,15 @@ def attached(params: PyTree, scale: float) -> PyTree:
 
 
 def as_plain_arrays(params: PyTree) -> PyTree:
-    """A training step's weights, once on the host, as a loaded model has them: stacked, and with the factors merged."""
+    """A training step's weights as a loaded model has them: stacked, and with the factors merged."""
 
     def is_by_layer(weight: object) -> bool:
         return isinstance(weight, tuple)
 
-    return merged(jax.tree.map(lambda x: np.stack(x) if is_by_layer(x) else x, params, is_leaf=is_by_layer))
+    def stacked(layers: tuple[Any, ...]) -> Any:
+        return np.stack(layers) if isinstance(layers[0], np.ndarray) else jnp.stack(layers)
+
+    return merged(jax.tree.map(lambda x: stacked(x) if is_by_layer(x) else x, params, is_leaf=is_by_layer))
 
 
 def mean(adapters: Sequence[PyTree]) -> PyTree:

@@ -1,14 +1,13 @@
 """How parameters are split over a mesh: from their logical axes to the mesh's."""
 
-import math
 from collections.abc import Mapping
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from transformer_jax.errors import InputError
 from transformer_jax.parallel import sharding
+from transformer_jax.weights.padding import Padded, unwrapped
 from transformer_jax.weights.roles import Role, roles
 
 MeshAxes = Mapping[str, str | tuple[str, ...] | None]
@@ -38,19 +37,29 @@ def partition_specs(params: PyTree, mesh_axes: MeshAxes) -> PyTree[PartitionSpec
     return jax.tree.map(spec, params, roles(params))
 
 
-def state_shardings(state: PyTree, mesh: Mesh) -> PyTree[NamedSharding]:
-    """A sharding on our own mesh for each array of some parameters, or of an optimizer state over them."""
+def device_layout(state: PyTree, mesh: Mesh) -> PyTree:
+    """How our own mesh holds some parameters, or an optimizer state over them: each array's shape, type and sharding.
+
+    An array whose width `mesh.fsdp` does not divide is `Padded`.
+    """
+
+    def layout(array: jax.Array, spec: PartitionSpec) -> jax.ShapeDtypeStruct | Padded:
+        shape = list(array.shape)
+        if "fsdp" in spec:
+            axis = spec.index("fsdp")
+            shape[axis] += -shape[axis] % mesh.shape["fsdp"]
+        held = jax.ShapeDtypeStruct(shape, array.dtype, sharding=NamedSharding(mesh, sharding.fit(spec, shape, mesh)))
+        return held if held.shape == array.shape else Padded(held, array.shape)
+
     wanted = partition_specs(state, {axis: sharding.MESH_AXES[axis] for axis in PARAMETER_AXES})
-    _check_fsdp(state, wanted, mesh)
-    return jax.tree.map(lambda x, spec: NamedSharding(mesh, sharding.fit(spec, x.shape, mesh)), state, wanted)
+    return jax.tree.map(layout, state, wanted)
 
 
-def _check_fsdp(state: PyTree, specs: PyTree[PartitionSpec], mesh: Mesh) -> None:
-    """Refuses an FSDP axis that would cut nothing."""
-    pairs = zip(jax.tree.leaves(state), jax.tree.leaves(specs), strict=True)
-    widths = [array.shape[spec.index("fsdp")] for array, spec in pairs if "fsdp" in spec]
-    if widths and all(width % mesh.shape["fsdp"] for width in widths):
-        raise InputError(
-            f"mesh.fsdp={mesh.shape['fsdp']} must divide the model's width of {widths[0]}. "
-            f"Try mesh.fsdp={math.gcd(widths[0], sharding.row_shards(mesh))} with mesh.data=-1."
-        )
+def shardings_of(layout: PyTree) -> PyTree[NamedSharding]:
+    """The shardings in a `device_layout`."""
+    return jax.tree.map(lambda array: array.sharding, layout)
+
+
+def state_shardings(state: PyTree, mesh: Mesh) -> PyTree[NamedSharding]:
+    """The shardings of `device_layout` for arrays in their true shapes, inside a program."""
+    return unwrapped(shardings_of(device_layout(state, mesh)))
