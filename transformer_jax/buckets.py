@@ -7,6 +7,7 @@ listings for ever, so that one host would never see what another wrote.
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
@@ -22,7 +23,10 @@ from transformer_jax.errors import InputError, first_line
 
 SIGN_IN = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
 
+SECONDS_BETWEEN_WRITES = 1.0  # to one name, which is Cloud Storage's limit
+
 _reachable: set[str] = set()
+_written_at: dict[str, float] = {}  # the objects that this process wrote last
 
 
 class _Client(gcsfs.GCSFileSystem):
@@ -112,4 +116,15 @@ def uploading(path: epath.Path) -> Iterator[Any]:
             file.discard()
         file.closed = True  # closing it, as the garbage collector does, would publish the part that was written
         raise
+    _wait_for_turn(os.fspath(path))
     file.close()
+    _written_at[os.fspath(path)] = time.monotonic()
+
+
+def _wait_for_turn(url: str) -> None:
+    for other, written_at in _written_at.copy().items():
+        seconds_left = written_at + SECONDS_BETWEEN_WRITES - time.monotonic()
+        if seconds_left <= 0:
+            _written_at.pop(other, None)
+        elif other == url:
+            time.sleep(seconds_left)

@@ -34,7 +34,7 @@ class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
 
 
 def _buckets() -> ModuleType:
-    """Google's client libraries are slow to import and search for credentials, so local work never loads them."""
+    """gcsfs is slow to import and searches for credentials, so local work never loads it."""
     from transformer_jax import buckets
 
     return buckets
@@ -123,14 +123,6 @@ def remove_partial(folder: epath.Path, names: Collection[str]) -> None:
 def write(path: epath.Path, data: bytes) -> None:
     with replacing(path) as file:
         file.write(data)
-
-
-def append(path: epath.Path, data: bytes) -> None:
-    if is_local(path):
-        with path.open("ab") as file:
-            file.write(data)
-    else:  # an object in a bucket cannot grow
-        path.write_bytes(path.read_bytes() + data)
 
 
 def create(path: epath.Path, data: bytes) -> bool:

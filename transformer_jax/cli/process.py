@@ -42,10 +42,10 @@ def set_up() -> None:
     logger.propagate = False
     logger.setLevel(logging.INFO)
     _silence_orbax()
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback with each error that it raises
 
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder()))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
-    os.environ.setdefault("NO_GCE_CHECK", "true")
 
 
 def interpreter() -> contextlib.AbstractContextManager[None]:

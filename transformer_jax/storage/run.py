@@ -7,13 +7,14 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import filelock
 from jaxtyping import PyTree
 
 from transformer_jax import files
 from transformer_jax.errors import InputError
 from transformer_jax.storage import native
 from transformer_jax.storage.native import Description, Finish, reading
+from transformer_jax.storage.reports import BucketReports, Reports
+from transformer_jax.storage.run_lock import FLOCK, RunLock
 from transformer_jax.storage.validations import Validations
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.weights import lazy, lora
@@ -40,7 +41,8 @@ class RunFolder:
         self.curves = self.path / "curves.png"
         self.kernels = self.path / "kernels.json"
         self.weights = self.path / native.WEIGHTS
-        self._lock = self.path / ".lock"
+        self.lock = RunLock(self.path, self.name)
+        self.reports = (Reports if files.is_local(self.path) else BucketReports)(self.lock.check)
 
     @property
     def _written_names(self) -> list[str]:
@@ -51,7 +53,8 @@ class RunFolder:
     def description(self) -> Description | None:
         """The description of the run that is here, or None if one may begin here. Any other folder is refused."""
         if not (self.path / native.DESCRIPTION).exists():
-            users_lock = [self._lock.name] if self._lock.exists() and self._lock.stat().length else []
+            flock = self.path / FLOCK
+            users_lock = [FLOCK] if flock.exists() and flock.stat().length else []
             self._refuse_to_overwrite([*self._written_names, "config.json", *users_lock])
             return None
         description = native.read_description(self.path)
@@ -61,20 +64,14 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Holds the right to write. The system drops the lock when its process dies. A bucket has no locks."""
+        """Holds the right to write. A folder that a live job holds is refused."""
         if "\\" in self.path.as_posix():  # TensorStore takes it for a slash, and would write outside the run
             raise InputError(f"{self.path} has a backslash in it, which checkpoints cannot: choose another --workdir")
         description = self.description()  # another's folder is refused before anything in it is touched
-        is_new = not self.path.exists()
+        is_new = files.is_local(self.path) and not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            if files.is_local(self.path):
-                try:
-                    stack.enter_context(filelock.FileLock(os.fspath(self._lock), timeout=0))
-                except filelock.Timeout:
-                    raise InputError(
-                        f"another job is training in {self.name}: stop it, or choose another --workdir"
-                    ) from None
+            stack.enter_context(self.lock.held())
             if is_new:
                 stack.callback(self._remove_if_unused)
             if description:
@@ -113,6 +110,7 @@ class RunFolder:
 
     def begin(self, description: Description, tokenizer: Tokenizer) -> None:
         """Makes this the folder of a new run, in place of any that never trained."""
+        self.lock.check()
         before = self.description()
         replaced = before.tokenizer if before else {}
         self._refuse_to_overwrite([name for name in description.tokenizer if name not in replaced])
@@ -124,11 +122,13 @@ class RunFolder:
     def update(self, description: Description) -> None:
         """Stores the settings that a resumed run goes on with."""
         assert description.run
+        self.lock.check()
         run = dataclasses.replace(description.run, finish=self.last_finish())
         native.write_description(self.path, dataclasses.replace(description, run=run))
 
     def finish(self, finish: Finish) -> None:
         """Makes the mean of some checkpoints the folder's model. The one before stays until this one is whole."""
+        self.lock.check()
         native.write_weights(self.path, self.average_params(finish.checkpoints))
         description = native.read_description(self.path)
         assert description.run
@@ -150,7 +150,7 @@ class RunFolder:
             return Validations(**record | {"scores": scores})
 
     def write_validations(self, validations: Validations) -> None:
-        files.write(self.validations, json.dumps(dataclasses.asdict(validations), indent=2).encode() + b"\n")
+        self.reports.write(self.validations, json.dumps(dataclasses.asdict(validations), indent=2).encode() + b"\n")
 
     def _last_step(self) -> int:
         """The last checkpoint's step, by the folders' names alone, which needs no Orbax."""
@@ -159,7 +159,7 @@ class RunFolder:
 
     def _remove_if_unused(self) -> None:
         """A command that is refused, say for a mistyped corpus, leaves no folder behind."""
-        if all(path.name == self._lock.name for path in self.path.iterdir()):
+        if all(path.name in self.lock.file_names for path in self.path.iterdir()):
             self.path.rmtree()
 
     def _refuse_to_overwrite(self, names: list[str]) -> None:

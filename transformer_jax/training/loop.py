@@ -42,8 +42,7 @@ class TrainingLoop:
         self._checkpoints = checkpoints.CheckpointWriter(run.checkpoints)
         self._stop = StopRequest(job.mesh)
 
-        self._tensorboard = TensorBoard(run)
-        self._reporters = [MetricsFile(run), self._tensorboard] if hosts.is_leader() else []
+        self._reporters = [MetricsFile(run), TensorBoard(run)] if hosts.is_leader() else []
         self._callbacks = callbacks
         self._console = Console(job.steps)
         self._unreported = StepQueue()
@@ -56,7 +55,7 @@ class TrainingLoop:
         with (
             self._stop.listening(),
             contextlib.closing(self._checkpoints),
-            contextlib.closing(self._tensorboard),
+            self._run.reports.in_background(),
             contextlib.closing(self._unreported),
             self._console.open(self._step, show_bar=hosts.is_leader()),
         ):
@@ -130,6 +129,9 @@ class TrainingLoop:
             return
         self._checkpoints.wait()
         self._announce_checkpoints()  # before this save can delete them
+        hosts.on_leader(self._run.lock.check)
+        with self._stop.on_failure():
+            self._run.reports.flush()  # so that a kill leaves no checkpoint without the reports of its steps
         self._saved = selection.steps_to_keep(self._settings, [*self._saved, step], self._validations)
         self._checkpoints.save(step, self._job.stored_params(state), state.optimizer, keep=self._saved)
 

@@ -4,17 +4,17 @@ import contextlib
 import datetime
 import json
 import logging
-import os
+import socket
+import struct
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
 
-from transformer_jax import files
 from transformer_jax.progress import progress_bar
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training.callbacks import Callback
@@ -39,10 +39,10 @@ class MetricsFile(Callback):
 
     def on_start(self, step: int, steps: int, settings: dict[str, Any]) -> None:
         kept = self._run.read_metrics(step) if step else []  # a killed job's later steps are taken again
-        files.write(self._run.metrics, b"".join(map(_json_line, kept)))
+        self._run.reports.write(self._run.metrics, b"".join(map(_json_line, kept)))
 
     def on_step(self, step: int, metrics: dict[str, float]) -> None:
-        files.append(self._run.metrics, _json_line({"step": step, **metrics}))
+        self._run.reports.append(self._run.metrics, _json_line({"step": step, **metrics}))
 
     on_validation = on_step
 
@@ -55,12 +55,12 @@ class TensorBoard(Callback):
     """Writes TensorBoard's events. tensorboardX's SummaryWriter would hang for ever on a full disk."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._folder = run.tensorboard
-        self._writer: EventsWriter | None = None
+        self._reports = run.reports
+        self._path = run.tensorboard / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
 
     def on_start(self, step: int, steps: int, settings: dict[str, Any]) -> None:
-        self._folder.mkdir(exist_ok=True)
-        self._writer = EventsWriter(os.fspath(self._folder / "events"))
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._reports.write(self._path, _event_record(file_version="brain.Event:2"))
         self._write(step + 1, session_log=SessionLog(status=SessionLog.START))  # hides a killed job's later steps
 
     def on_step(self, step: int, metrics: dict[str, float]) -> None:
@@ -69,14 +69,15 @@ class TensorBoard(Callback):
 
     on_validation = on_step
 
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-
     def _write(self, step: int, **content: Any) -> None:
-        assert self._writer
-        self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
-        self._writer.flush()
+        self._reports.append(self._path, _event_record(step=step, **content))
+
+
+def _event_record(**fields: Any) -> bytes:
+    """An event as a TFRecord: its length and its bytes, each followed by a checksum."""
+    event = Event(wall_time=time.time(), **fields).SerializeToString()
+    length = struct.pack("<Q", len(event))
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, event))
 
 
 class Console:
