@@ -119,6 +119,7 @@ CASES = {
     "model.scan_layers": Case(True, {"layers": 2}),
     "data.train": Case("val.tsv"),
     "data.val": Case(0.1, {"train.bleu_sentences": 0}, "run"),
+    "data.prefix": Case("<2de> ", kinds=(TRANSLATOR,)),
     "data.columns": Case(None),  # the other side first
     "data.label": Case("2", {"data.train": "labelled.tsv", "data.columns": "1"}, kinds=(ENCODER,)),
     "data.header": Case(True),

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from transformer_jax.config import corpus_lists
 from transformer_jax.config.draft import ConfigDraft, Values, flatten
 from transformer_jax.config.schema import DEFAULTS, SETTING_TYPES, SHAPE, Config, section_keys
 from transformer_jax.errors import InputError, first_line
@@ -74,6 +75,8 @@ def read_draft(source: ConfigSource, overrides: Values | None = None) -> ConfigD
     for chosen in (from_file, from_command):
         for key, value in chosen.items():
             chosen[key] = in_one_form(SETTING_TYPES[key], value)
+            if key in ("data.train", "data.val") and corpus_lists.is_list(value):
+                chosen[key] = _stored_form_of_list(key, value)
         if "train.epochs" in chosen:  # `train.steps` overrides epochs, so an inherited value would silence them
             chosen.setdefault("train.steps", None)
     draft = ConfigDraft(DEFAULTS | values, from_file, from_command, getattr(given, "recipe_name", ""))
@@ -140,6 +143,14 @@ def _for_another_corpus(draft: ConfigDraft) -> ConfigDraft:
         dropped.append("data.columns")
     dropped = [key for key in dropped if key not in draft.from_command]
     return draft.without(dropped).inheriting(dict.fromkeys(dropped, ""))
+
+
+def _stored_form_of_list(key: str, value: Any) -> list[dict[str, Any]]:
+    """A list of corpora as a run stores it, so that the two can be compared."""
+    try:
+        return list(map(dataclasses.asdict, corpus_lists.read_list(key.removeprefix("data."), value)))
+    except ValueError as error:
+        raise InputError(f"data.{error}") from None
 
 
 def _is_tfds(corpus: Any) -> bool:

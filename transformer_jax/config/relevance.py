@@ -59,6 +59,18 @@ RULES = (
         reason="it is for a translator, whose model.kind is encoder-decoder",
     ),
     Rule(
+        keys=("data.prefix",),
+        condition=lambda config: len(config.model.stacks) == 2,
+        depends_on=_ARCHITECTURE,
+        reason="it is for a translator, whose model.kind is encoder-decoder",
+    ),
+    Rule(
+        keys=("data.prefix",),
+        condition=lambda config: any(entry.prefix == config.data.prefix for entry in config.data.train_entries),
+        depends_on=("data.train",),
+        reason="no corpus of data.train is without a prefix of its own",
+    ),
+    Rule(
         keys=("data.source_language", "data.target_language"),
         condition=lambda config: len(config.model.stacks) == 2 and bool(config.train.init_from),
         depends_on=_ARCHITECTURE,

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from transformer_jax.config import corpus_lists
+from transformer_jax.config.corpus_lists import CorpusEntry, CorpusList
 from transformer_jax.field_types import Count, Length, Natural, NonNegative, Positive, Rate, Seed, Settings, Share
 from transformer_jax.layers.layer_config import TRAINING_FIELDS
 from transformer_jax.models import ModelConfig
@@ -43,8 +45,9 @@ HeldOut = Annotated[float, Field(gt=0, lt=1, description="a share above 0 and be
 class DataConfig(Settings):
     """The corpora, and how they are read."""
 
-    train: str = ""
-    val: str | HeldOut = ""  # a corpus, or the share of `train` that is held out
+    train: str | CorpusList = ""  # a corpus, or a mixture of several
+    val: str | HeldOut | CorpusList = ""  # a corpus, several, or the share of `train` that is held out
+    prefix: str = ""  # goes before every source of a translator, unless its corpus has a prefix of its own
     columns: str = ""
     label: str = ""  # the column of labels, which makes an encoder a classifier
     header: bool | None = None  # whether a table's first row names its columns; none: decided from the table
@@ -52,6 +55,28 @@ class DataConfig(Settings):
     max_length: Length | None = None  # a lower limit than the model's, for training pairs and rows of running text
     source_language: str = ""  # this and the next: a multilingual translator's codes; empty: its own
     target_language: str = ""
+
+    def __post_init__(self) -> None:
+        for setting in ("train", "val"):
+            if corpus_lists.is_list(value := getattr(self, setting)):
+                object.__setattr__(self, setting, corpus_lists.read_list(setting, value))
+        super().__post_init__()
+
+    @property
+    def train_entries(self) -> tuple[CorpusEntry, ...]:
+        """`train` as a list, with `prefix` in each entry that has none of its own."""
+        return corpus_lists.as_entries(self.train, self.prefix)
+
+    @property
+    def val_entries(self) -> tuple[CorpusEntry, ...]:
+        """`val` likewise. A held-out share has no entries."""
+        return corpus_lists.as_entries(self.val, self.prefix)
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """The tags in the training corpora's prefixes, such as `<2de>`."""
+        tags = (tag for entry in self.train_entries for tag in corpus_lists.tags_in(entry.prefix or ""))
+        return tuple(dict.fromkeys(tags))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,6 +48,10 @@ class PackedCorpus:
         """The largest number of segments in any row."""
         return int(np.diff(self.packing.row_starts).max())
 
+    def row_tokens(self, rows: RowNumbers) -> Int[np.ndarray, " rows"]:
+        """How many positions of each of these rows are not padding."""
+        return np.add.reduceat(self.packing.size, self.packing.row_starts[:-1])[rows]
+
     def batch(self, rows: RowNumbers) -> Batch:
         """The rows with these numbers. Those past the end are all padding."""
         return self.make_batch(PackedRows(self, rows))

@@ -1,7 +1,6 @@
 """A job is one process's work on a run. This file has all that is checked and made ready before its first step."""
 
 import dataclasses
-import logging
 import math
 
 from jax.sharding import Mesh
@@ -9,21 +8,19 @@ from jaxtyping import PyTree
 
 from transformer_jax.config.draft import ConfigDraft, Values
 from transformer_jax.config.schema import Config
-from transformer_jax.data.batches import Batches, ShuffledBatches, batch_rows
-from transformer_jax.data.packed import PackedCorpus
+from transformer_jax.data.batches import Batches, batch_rows
 from transformer_jax.errors import InputError
 from transformer_jax.field_types import MAX_INT
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.tasks import Task
+from transformer_jax.training import mixing
 from transformer_jax.training.lora import FrozenBase, LoraSetup, with_cpu_microbatches
 from transformer_jax.training.opening import begin_run, resume_run
 from transformer_jax.training.part_checks import refuse_replaced_settings
-from transformer_jax.training.parts import Parts, training_task
+from transformer_jax.training.parts import Parts
 from transformer_jax.training.step import TrainState, merge
-from transformer_jax.training.validation import Validator
-
-log = logging.getLogger(__name__)
+from transformer_jax.training.validation_sets import ValidationSets
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,9 +34,9 @@ class Job:
     description: Description  # for the run folder, once every check has passed
     mesh: Mesh
     task: Task
-    data: PackedCorpus
+    data: mixing.TrainingData
     batches: Batches
-    validator: Validator | None
+    validator: ValidationSets | None
     steps: int
     initial_params: PyTree | None  # those of `train.init_from`
     lora_base: FrozenBase | None  # which holds them instead, under LoRA
@@ -89,16 +86,15 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool = 
         changed = list(draft.chosen)
 
     config = opened.config
-    task = training_task(config, opened.tokenizer, opened.corpora.train)
     validator = None
-    if val := opened.corpora.val:
-        validator = Validator(val, config, training_task(config, opened.tokenizer, val), parts.module)
-    data = task.training_data(opened.corpora.train, config.max_length, run.tokens)
+    if validation_sets := opened.corpora.validation_sets:
+        validator = ValidationSets(validation_sets, config, opened.tokenizer, parts.module)
+    task, data = mixing.prepare_data(config, opened.corpora, opened.tokenizer, run.tokens)
     rows = batch_rows(config.train.batch_tokens, data.row_length)
     steps = config.train.steps or math.ceil(config.train.epochs * len(data) / rows)
     if steps > MAX_INT:
         raise InputError(f"train.epochs={config.train.epochs:g} makes more than the limit of {MAX_INT:,} steps")
-    _describe(task, data, config.max_length)
+    mixing.describe_shares(opened.corpora, data, steps * rows)
     lora_base = None
     if config.train.lora_rank:
         assert opened.description.run
@@ -112,20 +108,11 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool = 
         parts=parts,
         description=opened.description,
         mesh=opened.mesh,
-        task=task.for_data(data),
+        task=task,
         data=data,
-        batches=ShuffledBatches(data, rows, config.train.seed),
+        batches=mixing.training_batches(data, rows, config.train.seed),
         validator=validator,
         steps=steps,
         initial_params=None if lora_base else opened.initial_params,
         lora_base=lora_base,
     )
-
-
-def _describe(task: Task, data: PackedCorpus, max_length: int) -> None:
-    log.info(
-        f"Data: {task.describe(data.store)}, {task.tokenizer.vocab_size:,} pieces; "
-        f"rows of {data.row_length} are {data.fill:.1%} full."
-    )
-    if losses := task.describe_losses(data.store.summary, max_length):
-        log.warning(losses)

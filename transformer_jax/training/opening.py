@@ -62,7 +62,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, columns=columns))
         corpora = open_corpora(config, restarted, draft.chosen)
     if not base or base.decode.split_sentences is not None:  # T5's is None: each call's prefix decides
-        config = with_sentence_splitting(config, corpora.train)
+        config = with_sentence_splitting(config, corpora.sample)
 
     record = _new_record(draft, config, corpora, restarted)
     is_begun = bool(stored and stored.run and _identity(stored.run) == _identity(record))
@@ -109,7 +109,7 @@ def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descrip
     mesh = _make_mesh(config, draft)
     corpora = _same_corpora(config, draft, run, record)
     if stored.decode.split_sentences is not None:
-        config = with_sentence_splitting(config, corpora.train)
+        config = with_sentence_splitting(config, corpora.sample)
     tokenizer = native.read_tokenizer(run.path, stored)
 
     initial_params = None
@@ -145,7 +145,7 @@ def _in_direction_of_run(tokenizer: Tokenizer, config: Config) -> Tokenizer:
 
 def _columns_in_direction_of_base(config: Config, corpora: Corpora, base: SavedModel | None) -> str | None:
     """The `data.columns` that turn a table round to the direction of `train.init_from`, unless the user has chosen."""
-    if base is None or config.data.columns:
+    if base is None or config.data.columns or not isinstance(config.data.train, str):
         return None
     return corpora.train.columns_in_direction_of(base.columns)
 
@@ -177,10 +177,10 @@ def _identity(record: RunRecord) -> tuple[Any, ...]:
 
 
 def _train_tokenizer(config: Config, corpora: Corpora) -> Tokenizer:
-    if corpora.val:
-        for _ in corpora.val.read():  # so that a broken one is refused before the long work
+    for validation_set in corpora.validation_sets:
+        for _ in validation_set.corpus.read():  # so that a broken one is refused before the long work
             pass
-    return task_class(config.model, corpora.train).train_tokenizer(corpora.train, config.model.vocab_size)
+    return task_class(config.model, corpora.train).train_tokenizer(corpora.sample, config.model.vocab_size)
 
 
 def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
@@ -202,7 +202,9 @@ def _same_corpora(config: Config, draft: ConfigDraft, run: RunFolder, record: Ru
     if corpora.train.fingerprint == record.fingerprint:
         return corpora
     if is_named:
-        raise stored_settings.different_run(run, "data.train has other text or columns")
+        is_list = not isinstance(config.data.train, str) or not isinstance(record.settings.get("data.train", ""), str)
+        others = "text, columns, weights, prefixes or directions" if is_list else "text or columns"
+        raise stored_settings.different_run(run, f"data.train has other {others}")
     raise stored_settings.not_stored(run)
 
 

@@ -102,5 +102,10 @@ class Console:
             log.info(f"step {step}/{self._steps}  {note}  {time_left} left")
 
     def show_validation(self, step: int, scores: dict[str, float]) -> None:
-        shown = [label.format(scores[name]) for name, label in VALIDATION_LABELS.items() if name in scores]
-        log.info(f"step {step}/{self._steps}  validation: {', '.join(shown)}")
+        """A line for each named validation set, after one for their mean."""
+        for name in dict.fromkeys(key.partition("/")[2] for key in scores):
+            suffix = f"/{name}" if name else ""
+            labels = {key + suffix: label for key, label in VALIDATION_LABELS.items()}
+            shown = [label.format(scores[key]) for key, label in labels.items() if key in scores]
+            title = f"validation {name}" if name else "validation"
+            log.info(f"step {step}/{self._steps}  {title}: {', '.join(shown)}")

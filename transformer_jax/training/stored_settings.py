@@ -31,6 +31,7 @@ FIXED = (
     "train.rdrop",
     "train.mask_rate",
     "data.max_length",
+    "data.prefix",
     "data.source_language",
     "data.target_language",
 )

@@ -35,8 +35,9 @@ def search_identity(decode: DecodeConfig) -> list[str]:
 class Validator:
     """A validation set, ready to score parameters on."""
 
-    def __init__(self, corpus: Corpus, config: Config, task: Task, module: ModuleFactory) -> None:
-        if not isinstance(config.data.val, str):  # a share of the training text, which may have unusable pairs
+    def __init__(self, corpus: Corpus, config: Config, task: Task, module: ModuleFactory, prefix: str = "") -> None:
+        """`prefix` is the one that the corpus's sources have."""
+        if isinstance(config.data.val, float):  # a share of the training text, which may have unusable pairs
             corpus = task.usable_held_out(corpus, config.max_length)
         self._task = task
         self._data = task.evaluation_data(corpus, config.max_length)
@@ -47,7 +48,8 @@ class Validator:
         self._has_lora = bool(config.train.lora_rank)
 
         translated = list(itertools.islice(corpus.read(), config.train.bleu_sentences)) if task.translates else []
-        self._sources = [example.texts[0] for example in translated]
+        self._prefix = prefix
+        self._sources = [example.texts[0].removeprefix(prefix) for example in translated]
         self._references = [example.texts[1] for example in translated]
         self._scorer = task.output_scorer(self._references, config.train.bleu_tokenizer) if translated else None
 
@@ -56,6 +58,11 @@ class Validator:
         self.identity = "/".join(map(str, (corpus.fingerprint, len(translated), *search)))
         # The score that picks the best checkpoint.
         self.metric = f"val_{task.best_metric(bool(translated))}"
+
+    @property
+    def tokens(self) -> int:
+        """The size of the set, without padding."""
+        return round(len(self._data) * self._data.row_length * self._data.fill)
 
     def scores(self, params: PyTree, mesh: Mesh, batch_slots: int) -> dict[str, float]:
         """The scores, the same on every host. No batch has more than `batch_slots` slots, if the mesh allows."""
@@ -77,7 +84,7 @@ class Validator:
         share = slice(jax.process_index(), None, jax.process_count())
         if all(array.is_fully_replicated for array in jax.tree.leaves(params)):
             model = self._model(lora.as_plain_arrays(jax.device_get(params)))
-            translations = model.translate(self._sources[share], warn=False)
+            translations = model.translate(self._sources[share], prefix=self._prefix, warn=False)
         else:
             plain = computed(lora.as_plain_arrays, mesh, params) if self._has_lora else params
             translations = self._model(plain, mesh).translate(self._sources, warn=False)[share]
