@@ -33,7 +33,7 @@ def test_numpy_scalars_give_the_same_config_as_python_numbers():
         (ModelConfig, "gated", 1, "true or false"),
         (ModelConfig, "norm", ["rms"], "one of layer, rms"),
         (ModelConfig, "window_pattern", b"w", "text"),
-        (DataConfig, "val", 1, "text or a share above 0 and below 1"),
+        (DataConfig, "val", 1, "text or a share above 0 and below 1 or a list of corpora"),
         (MeshConfig, "data", 0, "a whole number from 1, or -1 for the remaining devices"),
         (MeshConfig, "data", -2, "a whole number from 1, or -1 for the remaining devices"),
         (TrainConfig, "seed", 2**32, "a whole number from 0 to 2**32 - 1"),
