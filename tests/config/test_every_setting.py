@@ -125,6 +125,8 @@ CASES = {
     "data.header": Case(True),
     "data.encoding": Case("latin-1"),
     "data.max_length": Case(40),
+    "data.tokenizer": Case(BASE, kinds=(TRANSLATOR, DECODER)),  # it has no mask token
+    "data.symbols": Case("Why?,<b>"),
     "data.source_language": Case("en", kinds=()),  # these two need a multilingual base: see test_languages.py
     "data.target_language": Case("de", kinds=()),
     "optimizer.name": Case("muon"),

@@ -72,9 +72,24 @@ RULES = (
     ),
     Rule(
         keys=("data.source_language", "data.target_language"),
-        condition=lambda config: len(config.model.stacks) == 2 and bool(config.train.init_from),
-        depends_on=_ARCHITECTURE,
+        condition=lambda config: (
+            len(config.model.stacks) == 2 and bool(config.train.init_from or config.data.tokenizer)
+        ),
+        depends_on=(*_ARCHITECTURE, "data.tokenizer"),
         reason="it is for fine-tuning a multilingual translator, which train.init_from names",
+    ),
+    Rule(
+        keys=("data.tokenizer",),
+        condition=lambda config: not config.train.init_from,
+        depends_on=("train.init_from",),
+        reason="the model of train.init_from keeps its own tokenizer",
+    ),
+    Rule(
+        keys=("model.vocab_size",),
+        condition=lambda config: not config.data.tokenizer,
+        depends_on=("data.tokenizer",),
+        reason="data.tokenizer decides the size",
+        checks_files=False,
     ),
     Rule(
         keys=("train.mask_rate",),

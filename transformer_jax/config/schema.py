@@ -2,9 +2,10 @@
 
 import dataclasses
 import io
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from transformer_jax.config import corpus_lists
 from transformer_jax.config.corpus_lists import CorpusEntry, CorpusList
@@ -27,6 +28,14 @@ def _text_encoding(name: str) -> str:
     return name
 
 
+def _as_symbols(given: Any) -> Any:
+    """The command line gives one text: a JSON list, or symbols with commas between them."""
+    if isinstance(given, str):
+        is_json = given.startswith('["') and given.endswith('"]')
+        given = json.loads(given) if is_json else [symbol.strip() for symbol in given.split(",") if symbol]
+    return tuple(given) if isinstance(given, list) else given
+
+
 Axis = Annotated[
     int, Field(ge=-1, description="a whole number from 1, or -1 for the remaining devices"), AfterValidator(_not_zero)
 ]
@@ -34,6 +43,11 @@ Encoding = Annotated[
     str,
     Field(description="one of Python's text encodings, such as utf-8, utf-16 or shift_jis"),
     AfterValidator(_text_encoding),
+]
+Symbols = Annotated[
+    tuple[Annotated[str, Field(pattern=r"^[^\s\x00\u2581]+$")], ...],
+    BeforeValidator(_as_symbols),
+    Field(description="a list of symbols without spaces, such as <formal>,<informal>"),
 ]
 Alpha = Annotated[float, Field(ge=0, le=10, description="a number from 0 to 10")]  # the penalty must fit a float32
 Tokens = Annotated[int, Field(ge=0, le=10**6, description="a whole number from 0 to 1,000,000")]  # added to lengths
@@ -53,6 +67,8 @@ class DataConfig(Settings):
     header: bool | None = None  # whether a table's first row names its columns; none: decided from the table
     encoding: Encoding = "utf-8"
     max_length: Length | None = None  # a lower limit than the model's, for training pairs and rows of running text
+    tokenizer: str = ""  # a MODEL or a SentencePiece file whose tokenizer is taken; empty: one is trained
+    symbols: Symbols | None = None  # texts that are reserved as single tokens
     source_language: str = ""  # this and the next: a multilingual translator's codes; empty: its own
     target_language: str = ""
 

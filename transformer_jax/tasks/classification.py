@@ -26,13 +26,15 @@ from transformer_jax.data.store import Summary, TokenStore
 from transformer_jax.errors import InputError
 from transformer_jax.tasks import encoder_inputs
 from transformer_jax.tasks.accuracy import count_predictions
-from transformer_jax.tasks.samples import document_lines, tokenizer_sample
+from transformer_jax.tasks.samples import document_sample
 from transformer_jax.tasks.task import FRAME_TOKENS, Prompt, Task
 from transformer_jax.tasks.texts import Where, encode_within
 from transformer_jax.tasks.tokenizing import Encoded
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.borrowed import Framing
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
+from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +47,15 @@ class Classification(Task):
 
     kind = "encoder"
     example_format = LABELLED_TEXTS
+    framing = Framing(needs_start=True, needs_end=True)
 
     labels: tuple[str, ...]  # in the order of the logits
     problem_type: str = "single_label"
     token_types: int = 0  # how many the model has
 
     @classmethod
-    def train_tokenizer(cls, corpus: Corpus, vocab_size: int) -> Tokenizer:
-        lines = document_lines(text for example in corpus.read() for text in example.texts)
-        return SentencePieceTokenizer.train(
-            tokenizer_sample(lines, corpus.name), vocab_size, sentences=False, mask=True
-        )
+    def train_tokenizer(cls, corpus: Corpus, plan: VocabularyPlan) -> Tokenizer:
+        return SentencePieceTokenizer.train(document_sample(corpus), plan, sentences=False, mask=True)
 
     @classmethod
     def synthetic_batch(cls, vocab_size: int, sentence_ids: Tokens) -> Batch:

@@ -23,6 +23,7 @@ from transformer_jax.tasks.texts import MAX_TOKEN_CHARACTERS
 from transformer_jax.tasks.tokenizing import Encoded
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 
 NO_TEMPLATE = (
     "the corpus holds conversations, but this model has no chat template to write them out with. Use a model that "
@@ -39,7 +40,7 @@ class Conversations(LanguageModel):
     empty_is = "with no assistant turn"
 
     @classmethod
-    def train_tokenizer(cls, corpus: Corpus, vocab_size: int) -> Tokenizer:
+    def train_tokenizer(cls, corpus: Corpus, plan: VocabularyPlan) -> Tokenizer:
         raise InputError(NO_TEMPLATE)
 
     def check_tokenizer(self) -> None:

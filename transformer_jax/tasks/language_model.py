@@ -20,13 +20,15 @@ from transformer_jax.data.packed import PackedCorpus, PackedRows
 from transformer_jax.data.store import TokenStore
 from transformer_jax.tasks.continuations import encode_continuations
 from transformer_jax.tasks.likelihood import Likelihood
-from transformer_jax.tasks.samples import document_lines, tokenizer_sample
+from transformer_jax.tasks.samples import document_sample
 from transformer_jax.tasks.task import Prompt, Task
 from transformer_jax.tasks.texts import Where, encode_within
 from transformer_jax.tasks.tokenizing import Encoded
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.borrowed import Framing
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
+from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 
 MOSTLY_SCORED = 0.9  # from this share of the tokens on, skipping the others saves too little to pay for sorting them
 
@@ -37,11 +39,11 @@ class LanguageModel(Task):
 
     kind = "decoder"
     example_format = DOCUMENTS_OR_PROMPTS
+    framing = Framing(needs_start=False, needs_end=False)
 
     @classmethod
-    def train_tokenizer(cls, corpus: Corpus, vocab_size: int) -> Tokenizer:
-        lines = document_lines(text for example in corpus.read() for text in example.texts)
-        return SentencePieceTokenizer.train(tokenizer_sample(lines, corpus.name), vocab_size, sentences=False)
+    def train_tokenizer(cls, corpus: Corpus, plan: VocabularyPlan) -> Tokenizer:
+        return SentencePieceTokenizer.train(document_sample(corpus), plan, sentences=False)
 
     def frame(self, ids: Sequence[list[int]]) -> tuple[list[int], list[int]]:
         if len(ids) == 2:

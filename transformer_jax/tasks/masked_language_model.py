@@ -21,13 +21,16 @@ from transformer_jax.data.store import TokenStore
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds, fold
 from transformer_jax.tasks.likelihood import Likelihood
-from transformer_jax.tasks.samples import document_lines, tokenizer_sample
+from transformer_jax.tasks.samples import document_sample
 from transformer_jax.tasks.task import FRAME_TOKENS, Prompt, Task
 from transformer_jax.tasks.texts import Where, encode_within
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.borrowed import Framing
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
+from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 
 MASK_TEXT = "[MASK]"  # how a user writes the mask token of any model
+NO_MASK = "a masked language model needs a tokenizer with a mask token"
 
 MASK_RATE = 0.15  # the share of the tokens that are scored
 MASKED_SHARE = 0.8  # of those, this share becomes the mask token
@@ -41,13 +44,19 @@ class MaskedLanguageModel(Task):
 
     kind = "encoder"
     example_format = DOCUMENTS_ONLY
+    framing = Framing(needs_start=True, needs_end=True)
 
     mask_rate: float = MASK_RATE
 
     @classmethod
-    def train_tokenizer(cls, corpus: Corpus, vocab_size: int) -> Tokenizer:
-        lines = tokenizer_sample(document_lines(example.texts[0] for example in corpus.read()), corpus.name)
-        return SentencePieceTokenizer.train(lines, vocab_size, sentences=False, mask=True)
+    def train_tokenizer(cls, corpus: Corpus, plan: VocabularyPlan) -> Tokenizer:
+        return SentencePieceTokenizer.train(document_sample(corpus), plan, sentences=False, mask=True)
+
+    @classmethod
+    def borrow_tokenizer(cls, tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
+        if tokenizer.mask_id is None:
+            raise InputError(NO_MASK)
+        return super().borrow_tokenizer(tokenizer, corpus)
 
     def frame(self, ids: Sequence[list[int]]) -> tuple[list[int], list[int]]:
         return [self.tokenizer.start_id], [*ids[0], self.tokenizer.end_id]
@@ -86,7 +95,7 @@ class MaskedLanguageModel(Task):
     def check_tokenizer(self) -> None:
         super().check_tokenizer()
         if self.tokenizer.mask_id is None:
-            raise InputError("a masked language model needs a tokenizer with a mask token")
+            raise InputError(NO_MASK)
 
     def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
         text_lengths = store.lengths.sum(axis=1, dtype=np.int32) - FRAME_TOKENS

@@ -3,13 +3,26 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.errors import InputError
 from transformer_jax.progress import progress_bar
 
 Item = TypeVar("Item")
 
 TOKENIZER_CHARACTERS = 2**26  # at most this much of a corpus trains its tokenizer
+READ_CHARACTERS = 2**30  # a sample is drawn from this much of a corpus's start, so that its time is bounded too
+EXAMPLE_CHARACTERS = 32  # what reading an example costs beside its text
 LINE_CHARACTERS = 2000  # the longest line that the tokenizer's trainer is given
+
+
+def leading_examples(corpus: Corpus) -> Iterator[Example]:
+    """The examples that a sample is drawn from. They depend on the rows alone, and not on how files divide them."""
+    characters = 0
+    for example in corpus.read():
+        yield example
+        characters += sum(map(len, example.texts)) + EXAMPLE_CHARACTERS
+        if characters >= READ_CHARACTERS:
+            return
 
 
 def even_sample(items: Iterable[Item], limit: int, size_of: Callable[[Item], int] = lambda _: 1) -> list[Item]:
@@ -46,7 +59,13 @@ def tokenizer_sample(groups: Iterable[list[str]], corpus_name: str) -> list[str]
     return lines
 
 
-def document_lines(documents: Iterable[str]) -> Iterator[list[str]]:
+def document_sample(corpus: Corpus) -> list[str]:
+    """`tokenizer_sample` of the lines of all texts."""
+    documents = (text for example in leading_examples(corpus) for text in example.texts)
+    return tokenizer_sample(_document_lines(documents), corpus.name)
+
+
+def _document_lines(documents: Iterable[str]) -> Iterator[list[str]]:
     """Each line as a group of its own, and a long line as several."""
     for document in documents:
         for line in document.split("\n"):

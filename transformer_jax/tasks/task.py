@@ -30,6 +30,8 @@ from transformer_jax.tasks.texts import MAX_TOKEN_CHARACTERS, Where
 from transformer_jax.tasks.tokenizing import Encoded, report_unknown, write_tokens
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.borrowed import Framing, borrow
+from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,7 @@ class Task(abc.ABC):
 
     kind: ClassVar[str]  # the `model.kind` that has this task
     example_format: ClassVar[ExampleFormat]  # how a corpus's columns are read
+    framing: ClassVar[Framing]  # what an export of another model's tokenizer must add to a text
     translates: ClassVar[bool] = False  # whether it searches for an output, which is compared with a reference
     empty_is: ClassVar[str] = "empty"  # what the log calls an example that has nothing to learn from
 
@@ -70,8 +73,13 @@ class Task(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def train_tokenizer(cls, corpus: Corpus, vocab_size: int) -> Tokenizer:
-        """A new tokenizer of at most `vocab_size` tokens, trained on an even sample of the corpus."""
+    def train_tokenizer(cls, corpus: Corpus, plan: VocabularyPlan) -> Tokenizer:
+        """A new tokenizer, trained on an even sample of the corpus."""
+
+    @classmethod
+    def borrow_tokenizer(cls, tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
+        """Another model's tokenizer, for a new model of this corpus. One that lacks a needed token is refused."""
+        return borrow(tokenizer, cls.framing)
 
     @classmethod
     def splits_sentences(cls, corpus: Corpus) -> bool | None:
@@ -143,6 +151,10 @@ class Task(abc.ABC):
             if tallies:
                 tallies[side].add(shortened, lambda index: examples[index].where, ids[side])
         return list(map(self._encode_pair if is_paired else self._encode_document, *sides, *ids))
+
+    def encode_for_training(self, examples: Sequence[Example], tallies: Sequence[unknown.Tally] = ()) -> list[Encoded]:
+        """`encode`, with any noise that only training gets. An example's tokens depend on that example alone."""
+        return self.encode(examples, tallies)
 
     def _encode_pair(self, first: str, second: str, first_ids: list[int], second_ids: list[int]) -> Encoded:
         context, target = self.frame((first_ids, second_ids))

@@ -20,7 +20,7 @@ from transformer_jax.data.example_format import TRANSLATION_PAIRS
 from transformer_jax.data.packed import PackedRows, Tokens
 from transformer_jax.data.store import TokenStore
 from transformer_jax.tasks.bleu import Scorer
-from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, tokenizer_sample
+from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, leading_examples, tokenizer_sample
 from transformer_jax.tasks.sentences import SINGLE_SHARE, single_sentence_share
 from transformer_jax.tasks.sources import SourceReader
 from transformer_jax.tasks.task import FRAME_TOKENS, Prompt, Task, random_tokens
@@ -28,9 +28,11 @@ from transformer_jax.tasks.texts import Where, encode_within
 from transformer_jax.tasks.tokenizing import Encoded
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.borrowed import Framing
 from transformer_jax.tokenizers.conventions import clean
 from transformer_jax.tokenizers.direction import Direction, choose_direction
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
+from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class Translation(Task):
 
     kind = "encoder-decoder"
     example_format = TRANSLATION_PAIRS
+    framing = Framing(needs_start=False, needs_end=True)
     translates = True
 
     start_token: int  # the decoder's first input, unless a language takes its place
@@ -50,18 +53,18 @@ class Translation(Task):
     target_language: str = ""
 
     @classmethod
-    def train_tokenizer(cls, corpus: Corpus, vocab_size: int) -> Tokenizer:
+    def train_tokenizer(cls, corpus: Corpus, plan: VocabularyPlan) -> Tokenizer:
         def pairs() -> Iterator[list[str]]:
             """Both sides together, so that the sample favours neither language."""
-            for example in corpus.read():
+            for example in leading_examples(corpus):
                 source, target = example.texts
                 yield [clean(source[:LINE_CHARACTERS]), target[:LINE_CHARACTERS]]
 
-        return SentencePieceTokenizer.train(tokenizer_sample(pairs(), corpus.name), vocab_size, sentences=True)
+        return SentencePieceTokenizer.train(tokenizer_sample(pairs(), corpus.name), plan, sentences=True)
 
     @classmethod
     def splits_sentences(cls, corpus: Corpus) -> bool:
-        sources = even_sample((example.texts[0] for example in corpus.read()), SAMPLED_SOURCES)
+        sources = even_sample((example.texts[0] for example in leading_examples(corpus)), SAMPLED_SOURCES)
         share = single_sentence_share(sources)
         splits = share >= SINGLE_SHARE
         log.info(

@@ -65,6 +65,11 @@ class Tokenizer(abc.ABC):
         return dict(zip(self.pieces(ids), ids, strict=True))
 
     @functools.cached_property
+    def symbols(self) -> dict[str, int]:
+        """The id of each text that was reserved as a single token, such as a corpus's tag."""
+        return {}
+
+    @functools.cached_property
     def special_pattern(self) -> re.Pattern[str]:
         return pattern_of(self.special_names)
 

@@ -61,6 +61,21 @@ def _read_template(stage: Spec) -> Template:
     return Template(before, after)
 
 
+def template_processor(start: tuple[str, int], end: tuple[str, int], marks_start: bool, marks_end: bool) -> Spec:
+    """The post-processor that puts these tokens, each a name and an id, around a text, and `end` within a pair."""
+    start_mark, end_mark = ({"SpecialToken": {"id": name, "type_id": 0}} for name, _ in (start, end))
+    before = [start_mark] if marks_start else []
+    after = [end_mark] if marks_end else []
+    first_text = {"Sequence": {"id": "A", "type_id": 0}}
+    second_text = {"Sequence": {"id": "B", "type_id": 0}}
+    return {
+        "type": "TemplateProcessing",
+        "single": [*before, first_text, *after],
+        "pair": [*before, first_text, end_mark, second_text, *after],
+        "special_tokens": {name: {"id": name, "ids": [token], "tokens": [name]} for name, token in (start, end)},
+    }
+
+
 def pair_template(spec: Spec) -> tuple[tuple[int, ...] | None, int]:
     """The tokens that the post-processor puts between the texts of a pair, and the second text's token type."""
     for stage in stages(spec.get("post_processor")):

@@ -88,7 +88,25 @@ class PretrainedTokenizer(Tokenizer):
         return ids
 
     @property
-    def _class_name(self) -> str:
+    def own_files(self) -> dict[str, bytes]:
+        """The files that it came from, by name."""
+        return dict(self._files)
+
+    @property
+    def folder(self) -> epath.Path:
+        return self._folder
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The content of tokenizer_config.json."""
+        return dict(self._settings)
+
+    def spelling(self, token: int) -> str:
+        """A token's name in the vocabulary file."""
+        return self._pieces[token]
+
+    @property
+    def class_name(self) -> str:
         """The tokenizer's class in transformers. Where its own settings name none, the model's config.json does."""
         config = self.conventions.config if self.conventions else {}
         return str(self._settings.get("tokenizer_class", config.get("tokenizer_class", ""))).removesuffix("Fast")
@@ -111,7 +129,7 @@ class PretrainedTokenizer(Tokenizer):
         self._named = named
         self.mask_id = named.get("mask_token")
         self.special_ids = frozenset({*named.values(), *special_ids})
-        self.languages = language_codes(self._class_name, ids, self._settings, self.generation)
+        self.languages = language_codes(self.class_name, ids, self._settings, self.generation)
         if self.languages:
             self.special_ids |= set(self.languages.ids.values())
             template = None  # it holds whichever language was set when it was saved

@@ -50,17 +50,17 @@ class SentencePieceFileTokenizer(PretrainedTokenizer):
             self._model = self._sentencepiece(T5_MODEL)
             ids = _numbered(self._model_pieces())
             added = self._sentinels()
-        elif self._class_name == "M2M100Tokenizer" and {FAIRSEQ_MODEL, VOCABULARY} <= files.keys():
+        elif self.class_name == "M2M100Tokenizer" and {FAIRSEQ_MODEL, VOCABULARY} <= files.keys():
             self._model = self._sentencepiece(FAIRSEQ_MODEL)
             ids = self._numbered_pieces()
             added = self._m2m_codes()
-        elif self._class_name in _MBART_LANGUAGES and FAIRSEQ_MODEL in files:
+        elif self.class_name in _MBART_LANGUAGES and FAIRSEQ_MODEL in files:
             self._model = self._sentencepiece(FAIRSEQ_MODEL)
             # fairseq's four special tokens take the place of SentencePiece's three.
             ids = _numbered(["<s>", "<pad>", "</s>", "<unk>", *self._model_pieces()[3:]])
-            added = [*_MBART_LANGUAGES[self._class_name].split(), "<mask>"]
+            added = [*_MBART_LANGUAGES[self.class_name].split(), "<mask>"]
         else:
-            missing = VOCABULARY if self._class_name == "M2M100Tokenizer" else PIPELINE
+            missing = VOCABULARY if self.class_name == "M2M100Tokenizer" else PIPELINE
             raise InputError(f"{folder} needs {missing}, which transformers writes with save_pretrained")
 
         added_ids = _numbered(added, first=len(ids))
@@ -72,7 +72,7 @@ class SentencePieceFileTokenizer(PretrainedTokenizer):
     def _is_t5(self) -> bool:
         """Other families have a file of the same name, and do more to a text than T5 does."""
         model_type = self.conventions.config.get("model_type") if self.conventions else None
-        return model_type in ("t5", "mt5") and self._class_name in ("", "T5Tokenizer", "MT5Tokenizer")
+        return model_type in ("t5", "mt5") and self.class_name in ("", "T5Tokenizer", "MT5Tokenizer")
 
     def _model_pieces(self) -> list[str]:
         return self._model.id_to_piece(list(range(self._model.vocab_size())))

@@ -68,9 +68,13 @@ class PipelineTokenizer(PretrainedTokenizer):
 
     def marker_encoder(self, names: Iterable[str]) -> MarkerEncoder:
         """An encoder that reads those of the added tokens where it is told to, and nowhere else."""
+        return MarkerEncoder(self.amended_pipeline(), {name: self._ids[name] for name in names})
+
+    def amended_pipeline(self) -> pipelines.Spec:
+        """The content of tokenizer.json, with the changes that its settings make."""
         spec = self._json(PIPELINE)
         self._amend(spec)
-        return MarkerEncoder(spec, {name: self._ids[name] for name in names})
+        return spec
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         texts = [self._pipeline.decode(self._text_ids(ids)) for ids in sequences]

@@ -1,11 +1,13 @@
-"""The tokenizer that a run trains on its corpus: byte-pair encoding, as in section 5.1 of the paper."""
+"""The SentencePiece tokenizer. The one that a run trains is a byte-pair encoding, as in section 5.1 of the paper."""
 
 import dataclasses
+import functools
 import io
 import logging
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import sentencepiece
 
@@ -13,15 +15,17 @@ from transformer_jax.errors import InputError
 from transformer_jax.tokenizers.base import SPACE_MARK, Tokenizer
 from transformer_jax.tokenizers.conventions import Conventions
 from transformer_jax.tokenizers.languages import language_tags
+from transformer_jax.tokenizers.vocabulary import CHARACTER_COVERAGE, VocabularyPlan
 
 log = logging.getLogger(__name__)
 
 MASK = "<mask>"
 LANGUAGE_TAG = re.compile(r">>[a-z]{2,3}([_-][A-Za-z]+)*<<")  # starts a source, to pick the target language
+OWN_PIECES = re.compile(r"</s>|<unk>|<mask>|<0x[0-9A-F]{2}>")  # the names that a new vocabulary uses itself
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """A lossless byte-pair encoding: nothing is normalised, spaces are kept, and unseen characters become bytes."""
+    """A SentencePiece model. One from `train` is lossless: nothing is normalised, and new characters are bytes."""
 
     FILE = "sentencepiece.model"
 
@@ -40,25 +44,55 @@ class SentencePieceTokenizer(Tokenizer):
         self.language_tags = {name: i for name, i in controls.items() if LANGUAGE_TAG.fullmatch(name)}
         self.languages = language_tags(self.language_tags, are_optional=True)  # its corpus may have had plain sources
         self.special_ids = frozenset({self.processor.unk_id(), *controls.values()})
+        if self.mask_id is not None:
+            self.special_ids |= {self.mask_id}
+        self.knows_every_character = self.processor.is_byte(self._byte_id(0))
+
+    @functools.cached_property
+    def proto(self) -> Any:
+        """The model's settings and pieces, as SentencePiece stores them."""
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+        return ModelProto.FromString(self.model)
+
+    @property
+    def model_type(self) -> str:
+        """SentencePiece's algorithm: "bpe", "unigram", "word" or "char"."""
+        spec = self.proto.trainer_spec
+        return spec.ModelType.Name(spec.model_type).lower()
+
+    @functools.cached_property
+    def symbols(self) -> dict[str, int]:
+        pieces = enumerate(self.proto.pieces)
+        return {piece.piece: i for i, piece in pieces if piece.type == piece.USER_DEFINED and i not in self.special_ids}
 
     @classmethod
     def train(
-        cls, lines: Sequence[str], vocab_size: int, sentences: bool, mask: bool = False
+        cls, lines: Sequence[str], plan: VocabularyPlan | int, sentences: bool, mask: bool = False
     ) -> "SentencePieceTokenizer":
         """Learns a vocabulary from sample text.
 
         Args:
             lines: The sample.
-            vocab_size: The most tokens to learn. A small corpus may support fewer.
+            plan: Its size and symbols, or only the size.
             sentences: True for a translator. Its sources are cleaned, a text's first word counts as following a
                 space, and a language tag such as >>de<< is one token, as Marian's are.
             mask: Whether to reserve a mask token, for a masked language model.
         """
+        if isinstance(plan, int):
+            plan = VocabularyPlan(plan)
+        for symbol in filter(OWN_PIECES.fullmatch, plan.symbols):
+            raise InputError(f"{symbol} cannot be a symbol or a tag, as the tokenizer has a special token of that name")
+        vocab_size = plan.size_for(lines)
+        if vocab_size > plan.size:
+            log.info(f"This text has a large alphabet, so the vocabulary grows from {plan.size:,} to {vocab_size:,}.")
+
         control_symbols = []
         if mask:
             control_symbols = [MASK]
         elif sentences:
-            control_symbols = sorted({tag[0] for tag in map(LANGUAGE_TAG.match, lines) if tag})
+            tags = [*map(LANGUAGE_TAG.match, lines), *map(LANGUAGE_TAG.fullmatch, plan.symbols)]
+            control_symbols = sorted({tag[0] for tag in tags if tag})
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -69,14 +103,16 @@ class SentencePieceTokenizer(Tokenizer):
                 hard_vocab_limit=False,
                 normalization_rule_name="identity",
                 remove_extra_whitespaces=False,
+                allow_whitespace_only_pieces=True,  # for the indentation of code
                 add_dummy_prefix=sentences,
                 byte_fallback=True,
-                character_coverage=0.9999,
+                character_coverage=CHARACTER_COVERAGE,
                 max_sentence_length=max(16, 4 * max(map(len, lines))),  # in bytes, so that no line is left out
                 eos_id=0,
                 unk_id=1,
                 bos_id=-1,
                 control_symbols=control_symbols,
+                user_defined_symbols=[symbol for symbol in plan.symbols if symbol not in control_symbols],
                 num_threads=os.cpu_count(),
                 minloglevel=2,
             )
@@ -112,9 +148,14 @@ class SentencePieceTokenizer(Tokenizer):
     def _encode_plain(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self.processor.encode(list(texts))
         for index, text in enumerate(texts):
-            if SPACE_MARK in text:
+            if SPACE_MARK in text and self._is_lossless:
                 encoded[index] = self._encode_with_space_marks(text)
         return encoded
+
+    @functools.cached_property
+    def _is_lossless(self) -> bool:
+        spec = self.proto.normalizer_spec
+        return self.knows_every_character and not (spec.precompiled_charsmap or spec.remove_extra_whitespaces)
 
     def _encode_with_space_marks(self, text: str) -> list[int]:
         """Encodes each literal space mark as bytes, since SentencePiece would give it back as a space."""
@@ -129,6 +170,9 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _byte_id(self, byte: int) -> int:
         return self.processor.piece_to_id(f"<0x{byte:02X}>")
+
+    def lacks(self, character: str, targets: bool = False) -> bool:
+        return self.unknown_id in self.processor.encode(character)
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         return [self.processor.decode([int(i) for i in ids if i not in self.special_ids]) for ids in sequences]

@@ -21,7 +21,7 @@ from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import task_class
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.direction import trained_direction, with_own_languages
-from transformer_jax.training import resolve, stored_settings
+from transformer_jax.training import resolve, stored_settings, vocabulary
 from transformer_jax.training.classifier import starting_params, with_labels
 from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
 from transformer_jax.training.lora import LoraSetup
@@ -71,14 +71,15 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
     config = with_labels(config, corpora.train, base)
     if base:
         tokenizer = base.tokenizer.for_new_run()
-        if task_class(config.model).translates:
-            tokenizer = _in_direction_of_run(tokenizer, config)
+        vocabulary.check_symbols(config, tokenizer, config.train.init_from)
     else:
         if stored and is_begun and not native.altered_tokenizer_files(run.path, stored):
             tokenizer = native.read_tokenizer(run.path, stored)
         else:
-            tokenizer = _train_tokenizer(config, corpora)
-        config = _with_vocabulary(config, tokenizer)
+            tokenizer = vocabulary.new_tokenizer(config, corpora, record.chosen)
+        config = vocabulary.with_vocabulary(config, tokenizer, record.chosen)
+    if task_class(config.model).translates:
+        tokenizer = _in_direction_of_run(tokenizer, config)
 
     description = Description(
         model=config.model,
@@ -173,21 +174,13 @@ def _lora_record(config: Config, parts: Parts, base: SavedModel | None) -> LoraR
 def _identity(record: RunRecord) -> tuple[Any, ...]:
     """What two runs have in common if they can share a tokenizer."""
     fixed = [record.settings.get(key) for key in stored_settings.FIXED]
-    return record.fingerprint, record.legacy, json.loads(json.dumps(fixed))  # as stored, where a tuple is a list
-
-
-def _train_tokenizer(config: Config, corpora: Corpora) -> Tokenizer:
-    for validation_set in corpora.validation_sets:
-        for _ in validation_set.corpus.read():  # so that a broken one is refused before the long work
-            pass
-    return task_class(config.model, corpora.train).train_tokenizer(corpora.sample, config.model.vocab_size)
-
-
-def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
-    try:
-        return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=tokenizer.vocab_size))
-    except ValueError as error:  # a start token beyond the pieces that the corpus supports
-        raise InputError(f"model.{error}") from None
+    has_exact_size = "model.vocab_size" in record.chosen
+    return (
+        record.fingerprint,
+        record.legacy,
+        has_exact_size,
+        json.loads(json.dumps(fixed)),
+    )  # a tuple is stored as a list
 
 
 def _same_corpora(config: Config, draft: ConfigDraft, run: RunFolder, record: RunRecord) -> Corpora:

@@ -9,6 +9,7 @@ from transformer_jax.config.draft import ConfigDraft, Values, flatten
 from transformer_jax.config.relevance import refuse_ignored
 from transformer_jax.config.schema import DEFAULTS, SETTING_TYPES, SHAPE, Config, section_keys
 from transformer_jax.errors import InputError
+from transformer_jax.field_types import in_one_form
 from transformer_jax.storage import native
 from transformer_jax.storage.native import Description, RunRecord
 from transformer_jax.storage.run import RunFolder
@@ -32,6 +33,8 @@ FIXED = (
     "train.mask_rate",
     "data.max_length",
     "data.prefix",
+    "data.tokenizer",
+    "data.symbols",
     "data.source_language",
     "data.target_language",
 )
@@ -71,7 +74,7 @@ def _read_settings(stored: Description, run: RunFolder) -> dict[str, Any]:
     with native.reading(run.path / native.DESCRIPTION):
         if unknown := [key for key in settings if key not in SETTING_TYPES]:
             raise ValueError(f"there is no setting {unknown[0]}")
-    return settings
+    return {key: in_one_form(SETTING_TYPES[key], value) for key, value in settings.items()}
 
 
 def _restated_by_a_config(draft: ConfigDraft, record: RunRecord) -> set[str]:

@@ -42,6 +42,14 @@ def download(name: str) -> Path:
     return folder
 
 
+def download_tokenizer(name: str) -> Path:
+    """`download` without the weights, for a model of any architecture."""
+    import huggingface_hub
+
+    settings = [folder_layout.CONFIG, folder_layout.GENERATION_CONFIG, folder_layout.ADAPTER_CONFIG]
+    return _fetch(huggingface_hub.snapshot_download, name, allow_patterns=[*settings, *pretrained.FILES])
+
+
 def _download_config(repository: str, revision: str | None) -> str:
     """config.json, or the config of a PEFT adapter, which has none."""
     from huggingface_hub import errors, hf_hub_download

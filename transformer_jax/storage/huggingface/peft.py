@@ -147,10 +147,7 @@ class PeftFolder:
 
     def base_record(self, is_download: bool) -> BaseRecord:
         """The base that it names: a model on the Hub or, unless the adapter itself is from there, a local path."""
-        name = self._settings.base
-        is_path = Path(name).is_absolute() or name.startswith(".") or Path(name).is_dir()
-        if name and (is_download or not is_path):
-            name = f"hf:{name}@{self._settings.revision}" if self._settings.revision else f"hf:{name}"
+        name = self._settings.base_name(is_download)
         return BaseRecord(name, name, str(self._ours.get("base_digest", "")))
 
     def on_base(self, base: SavedModel, record: BaseRecord) -> SavedModel:

@@ -50,6 +50,13 @@ class PeftConfig:
     rank_pattern: Mapping[str, int] = dataclasses.field(default_factory=dict)
     alpha_pattern: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
+    def base_name(self, is_download: bool) -> str:
+        """The base as a MODEL. An adapter that `is_download` cannot mean a local path."""
+        is_path = Path(self.base).is_absolute() or self.base.startswith(".") or Path(self.base).is_dir()
+        if not self.base or (is_path and not is_download):
+            return self.base
+        return f"hf:{self.base}@{self.revision}" if self.revision else f"hf:{self.base}"
+
     def rank_of(self, module: str) -> int:
         return _first_match(self.rank_pattern, module, self.rank)
 

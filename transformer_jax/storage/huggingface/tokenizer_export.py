@@ -1,10 +1,11 @@
 """A tokenizer as the files that transformers loads."""
 
+import base64
 from typing import Any
 
 from transformer_jax.storage.huggingface.folder_layout import json_bytes
-from transformer_jax.tokenizers import conventions
-from transformer_jax.tokenizers.base import SPACE_MARK, Tokenizer
+from transformer_jax.tokenizers import conventions, pipelines
+from transformer_jax.tokenizers.base import SPACE_MARK, Tokenizer, pattern_of
 from transformer_jax.tokenizers.pretrained import PIPELINE, SETTINGS
 from transformer_jax.tokenizers.trained import LANGUAGE_TAG, MASK, SentencePieceTokenizer
 
@@ -15,7 +16,7 @@ def original_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 
 class ConvertedTokenizer:
-    """Our SentencePiece tokenizer as a tokenizer.json with the same byte-pair encoding, and its tokenizer_config.json.
+    """A SentencePiece tokenizer as a tokenizer.json that gives the same ids, and its tokenizer_config.json.
 
     `marks_start` and `marks_end` say at which ends of a text the model was trained to see the end token.
     """
@@ -44,25 +45,22 @@ class ConvertedTokenizer:
             self._settings["bos_token"] = end_name
 
         normalizer, decoder = _space_handling(tokenizer)
+        end = (end_name, tokenizer.end_id)
         self._pipeline: dict[str, Any] = {
             "version": "1.0",
             "added_tokens": [_added_token(names[token], token) for token in sorted(tokenizer.special_ids)],
             "normalizer": normalizer,
-            "pre_tokenizer": None,
-            "post_processor": _template(end_name, tokenizer.end_id, marks_start, marks_end),
+            "pre_tokenizer": _symbol_splitter(tokenizer),
+            "post_processor": pipelines.template_processor(end, end, marks_start, marks_end),
             "decoder": decoder,
-            "model": {
-                "type": "BPE",
-                "unk_token": unknown_name,
-                "byte_fallback": True,
-                "vocab": self.vocabulary,
-                "merges": _merges(tokenizer, self.vocabulary),
-            },
+            "model": _model(tokenizer, self.vocabulary),
         }
 
     def add_pad_token(self, name: str, token: int) -> None:
         """Pads with a new token in place of the end token."""
         self.vocabulary[name] = token
+        if self._pipeline["model"]["type"] == "Unigram":
+            self._pipeline["model"]["vocab"].append((name, 0.0))
         self._settings["pad_token"] = name
         self._pipeline["added_tokens"].append(_added_token(name, token))
 
@@ -82,7 +80,38 @@ def _space_handling(tokenizer: SentencePieceTokenizer) -> tuple[dict[str, Any], 
     if adds_leading_space:
         normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    normalizers = _own_normalizers(tokenizer) + normalizers
     return {"type": "Sequence", "normalizers": normalizers}, {"type": "Sequence", "decoders": decoders}
+
+
+def _own_normalizers(tokenizer: SentencePieceTokenizer) -> list[dict[str, Any]]:
+    """What a SentencePiece model from elsewhere does to a text first. Those that we train do nothing."""
+    spec = tokenizer.proto.normalizer_spec
+    normalizers: list[dict[str, Any]] = []
+    if spec.precompiled_charsmap:
+        table = base64.b64encode(spec.precompiled_charsmap).decode()
+        normalizers.append({"type": "Precompiled", "precompiled_charsmap": table})
+    if spec.remove_extra_whitespaces:
+        normalizers.append({"type": "Replace", "pattern": {"Regex": r"\A +| +\z| (?= )"}, "content": ""})
+    return normalizers
+
+
+def _model(tokenizer: SentencePieceTokenizer, vocabulary: dict[str, int]) -> dict[str, Any]:
+    processor = tokenizer.processor
+    byte_fallback = tokenizer.knows_every_character
+    if tokenizer.model_type == "unigram":
+        scored = [(name, processor.get_score(token)) for name, token in vocabulary.items()]
+        return {"type": "Unigram", "unk_id": processor.unk_id(), "byte_fallback": byte_fallback, "vocab": scored}
+    model = {
+        "type": "BPE",
+        "unk_token": processor.id_to_piece(processor.unk_id()),
+        "byte_fallback": byte_fallback,
+        "vocab": vocabulary,
+        "merges": _merges(tokenizer, vocabulary),
+    }
+    if tokenizer.symbols:
+        model["ignore_merges"] = True  # so a symbol that was cut out is looked up whole
+    return model if byte_fallback else model | {"fuse_unk": True}
 
 
 def _added_token(name: str, token: int) -> dict[str, Any]:
@@ -98,29 +127,22 @@ def _added_token(name: str, token: int) -> dict[str, Any]:
     }
 
 
+def _symbol_splitter(tokenizer: SentencePieceTokenizer) -> dict[str, Any] | None:
+    """The pre-tokeniser that cuts out the symbols. As added tokens, they would give what follows a leading space."""
+    if not tokenizer.symbols:
+        return None
+    pattern = {"Regex": pattern_of(tokenizer.symbols).pattern}
+    return {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+
+
 def _merges(tokenizer: SentencePieceTokenizer, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever two neighbours make the best token, so every split of a token is a merge."""
     processor = tokenizer.processor
     scores = {
         name: processor.get_score(token)
         for name, token in vocabulary.items()
-        if token not in tokenizer.special_ids and not processor.is_byte(token)
+        if token not in tokenizer.special_ids and name not in tokenizer.symbols and not processor.is_byte(token)
     }
     best_first = sorted(scores, key=lambda name: -scores[name])
     splits = ((name[:cut], name[cut:]) for name in best_first for cut in range(1, len(name)))
     return [(left, right) for left, right in splits if left in scores and right in scores]
-
-
-def _template(end_name: str, end_id: int, marks_start: bool, marks_end: bool) -> dict[str, Any]:
-    """The post-processor that puts the end token around a text, and between the two texts of a pair."""
-    mark = {"SpecialToken": {"id": end_name, "type_id": 0}}
-    before = [mark] if marks_start else []
-    after = [mark] if marks_end else []
-    first_text = {"Sequence": {"id": "A", "type_id": 0}}
-    second_text = {"Sequence": {"id": "B", "type_id": 0}}
-    return {
-        "type": "TemplateProcessing",
-        "single": [*before, first_text, *after],
-        "pair": [*before, first_text, mark, second_text, *after],
-        "special_tokens": {end_name: {"id": end_name, "ids": [end_id], "tokens": [end_name]}},
-    }

@@ -1,0 +1,42 @@
+"""What a new vocabulary is asked to hold, and the size that suits a script."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+CHARACTER_COVERAGE = 0.9999  # the commonest characters that make up this share of the text get tokens of their own
+LARGE_ALPHABET = 0.25  # an alphabet that takes more of a vocabulary leaves too little room for merges
+SIZE_MULTIPLE = 128  # a size that has grown is a multiple of this, so that the usual meshes divide it
+BLOCK_LINES = 1000  # are counted at a time
+
+
+@dataclasses.dataclass(frozen=True)
+class VocabularyPlan:
+    """The settings for training a tokenizer."""
+
+    size: int  # the most tokens to learn. A small corpus may support fewer
+    may_grow: bool = False  # whether `size` is only a recipe's, which was picked for a small alphabet
+    symbols: tuple[str, ...] = ()  # each is one token, wherever a text spells it
+
+    def size_for(self, lines: Sequence[str]) -> int:
+        """The size for this sample. A large alphabet, such as Chinese, comes on top of a size that may grow."""
+        if not self.may_grow:
+            return self.size
+        characters = alphabet_size(lines)
+        if characters <= LARGE_ALPHABET * self.size:
+            return self.size
+        return -(-(self.size + characters) // SIZE_MULTIPLE) * SIZE_MULTIPLE
+
+
+def alphabet_size(lines: Sequence[str]) -> int:
+    """How many characters get a token of their own."""
+    counts: collections.Counter[int] = collections.Counter()
+    for start in range(0, len(lines), BLOCK_LINES):
+        block = "".join(lines[start : start + BLOCK_LINES])
+        by_code = np.bincount(np.frombuffer(block.encode("utf-32-le"), "<u4"))
+        codes = np.flatnonzero(by_code)
+        counts.update(dict(zip(codes.tolist(), by_code[codes].tolist(), strict=True)))
+    covered = np.cumsum(sorted(counts.values(), reverse=True))
+    return int(np.searchsorted(covered, CHARACTER_COVERAGE * covered[-1])) + 1

@@ -1,0 +1,70 @@
+"""The tokenizer of a model that starts from nothing: the one that `data.tokenizer` names, or one trained for it."""
+
+import dataclasses
+import logging
+from collections.abc import Collection
+
+from transformer_jax.config.schema import Config
+from transformer_jax.errors import InputError
+from transformer_jax.models.model_config import ZERO_VECTOR
+from transformer_jax.storage.tokenizer_source import read_tokenizer
+from transformer_jax.tasks import task_class
+from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
+from transformer_jax.tokenizers.vocabulary import VocabularyPlan
+from transformer_jax.training.corpora import Corpora
+
+log = logging.getLogger(__name__)
+
+
+def new_tokenizer(config: Config, corpora: Corpora, chosen: Collection[str]) -> Tokenizer:
+    """The tokenizer of a new run with no `train.init_from`. `chosen` are the settings that the user gave."""
+    if config.data.tokenizer:
+        return _existing(config, corpora)
+    if corpora.val:
+        for _ in corpora.val.read():  # so that a broken one is refused before the long work
+            pass
+    may_grow = "model.vocab_size" not in chosen
+    return _trained(config, corpora, VocabularyPlan(config.model.vocab_size, may_grow, reserved_symbols(config)))
+
+
+def reserved_symbols(config: Config) -> tuple[str, ...]:
+    """The texts that a new vocabulary holds as single tokens."""
+    return tuple(dict.fromkeys(config.data.symbols or ()))
+
+
+def _trained(config: Config, corpora: Corpora, plan: VocabularyPlan) -> Tokenizer:
+    return task_class(config.model, corpora.train).train_tokenizer(corpora.train, plan)
+
+
+def _existing(config: Config, corpora: Corpora) -> Tokenizer:
+    name = config.data.tokenizer
+    try:
+        tokenizer = task_class(config.model, corpora.train).borrow_tokenizer(read_tokenizer(name), corpora.train)
+    except InputError as error:
+        raise InputError(f"data.tokenizer={name}: {error}") from None
+    check_symbols(config, tokenizer, name)
+    log.info(f"The tokenizer is that of {name}, with {tokenizer.vocab_size:,} pieces.")
+    return tokenizer
+
+
+def check_symbols(config: Config, tokenizer: Tokenizer, owner: str) -> None:
+    """Refuses `data.symbols` that the finished vocabulary of `owner` does not read as single tokens."""
+    for symbol in config.data.symbols or ():
+        [ids] = tokenizer.encode([symbol])
+        if symbol not in tokenizer.pieces(ids):
+            raise InputError(f"data.symbols cannot add {symbol} to the vocabulary of {owner}: leave it out")
+
+
+def with_vocabulary(config: Config, tokenizer: Tokenizer, chosen: Collection[str]) -> Config:
+    """The config with a model that fits the tokenizer."""
+    start_token = config.model.start_token
+    # Hugging Face's translators start from a token. Only a SentencePiece vocabulary has room for one of zeros.
+    needs_real_start = task_class(config.model).translates and not isinstance(tokenizer, SentencePieceTokenizer)
+    if needs_real_start and start_token == ZERO_VECTOR and "model.start_token" not in chosen:
+        start_token = tokenizer.end_id
+    try:
+        model = dataclasses.replace(config.model, vocab_size=tokenizer.vocab_size, start_token=start_token)
+    except ValueError as error:  # a start token beyond the pieces that the corpus supports
+        raise InputError(f"model.{error}") from None
+    return dataclasses.replace(config, model=model)
