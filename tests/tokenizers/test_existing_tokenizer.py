@@ -93,13 +93,12 @@ def test_a_sentencepiece_file_gives_its_own_ids_here_and_in_an_export(tmp_path, 
 
 
 def test_what_a_tokenizer_lacks_is_refused_by_name(tmp_path):
+    endless = sentencepiece_file(tmp_path, model_type="bpe", normalization_rule_name="identity", eos_id=-1)
     with pytest.raises(InputError, match=r"data.tokenizer=.*mine.model: it has no end token"):
-        new_model(
-            sentencepiece_file(tmp_path, model_type="bpe", normalization_rule_name="identity", eos_id=-1), "decoder"
-        )
+        new_model(endless, "decoder")
     with pytest.raises(InputError, match=r"data.tokenizer=.*gpt2: .* mask token"):
         new_model(GOLDEN / "gpt2", "encoder")
-    with pytest.raises(InputError, match="data.symbols cannot add <formal>"):
+    with pytest.raises(InputError, match=r"data.symbols cannot add <formal>"):
         new_model(RUN, "decoder", symbols="<formal>")
     with pytest.raises(InputError, match="no such file or folder"):
         new_model(tmp_path / "nothing", "decoder")

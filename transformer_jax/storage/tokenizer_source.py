@@ -15,7 +15,13 @@ from transformer_jax.tokenizers.conventions import Conventions
 from transformer_jax.tokenizers.loading import load_pretrained_tokenizer, read_sentencepiece
 
 # The classes that number the pieces of a bare SentencePiece model, for the folders that name none.
-_USUAL_CLASSES = {"m2m_100": "M2M100Tokenizer", "mbart": "MBartTokenizer", "marian": "MarianTokenizer"}
+_USUAL_CLASSES = {
+    "m2m_100": "M2M100Tokenizer",
+    "mbart": "MBartTokenizer",
+    "marian": "MarianTokenizer",
+    "t5": "T5Tokenizer",
+    "mt5": "T5Tokenizer",
+}
 
 
 def read_tokenizer(name: str) -> Tokenizer:
@@ -60,8 +66,5 @@ def _of_huggingface(folder: epath.Path, is_download: bool) -> Tokenizer:
 
     end_ids = (config | read(folder_layout.GENERATION_CONFIG)).get("eos_token_id")
     generation = {} if end_ids is None else {"eos_token_id": end_ids}
-    model_type = config.get("model_type", "")
-    class_name = config.get("tokenizer_class") or _USUAL_CLASSES.get(model_type, "")
-    described = {"model_type": model_type, "tokenizer_class": class_name}
-    kept = {key: value for key, value in described.items() if value}
-    return load_pretrained_tokenizer(folder, Conventions(generation=generation, config=kept))
+    class_name = config.get("tokenizer_class") or _USUAL_CLASSES.get(config.get("model_type", ""), "")
+    return load_pretrained_tokenizer(folder, Conventions(generation=generation, config={"tokenizer_class": class_name}))

@@ -30,21 +30,17 @@ def borrow(tokenizer: Tokenizer, framing: Framing) -> Tokenizer:
     settings = tokenizer.settings | tokenizer.special_token_names
     settings["tokenizer_class"] = tokenizer.class_name
     settings.pop("model_max_length", None)
-    config = {}
 
     if isinstance(tokenizer, PipelineTokenizer) and not tokenizer.languages:
         spec = tokenizer.amended_pipeline()
         files[PIPELINE] = _json_bytes(_with_framing(spec, tokenizer, framing))
         settings = _plain_settings(settings, tokenizer)
-    else:  # only a class of transformers describes it, and some are told by the model's type
-        config = {key: value for key, value in original.config.items() if key == "model_type"}
 
     files.pop(OLD_SETTINGS, None)
     files[SETTINGS] = _json_bytes({key: value for key, value in settings.items() if value != ""})
-    end_ids = {"eos_token_id": list(tokenizer.end_ids)} if len(tokenizer.end_ids) > 1 else {}
-    conventions = Conventions(
-        clean_sources=True, generation=end_ids, config=config, chat_templates=original.chat_templates
-    )
+    has_other_ends = len(tokenizer.end_ids) > 1 and not framing.needs_end  # such as a chat model's end of turn
+    end_ids = {"eos_token_id": list(tokenizer.end_ids)} if has_other_ends else {}
+    conventions = Conventions(clean_sources=True, generation=end_ids, chat_templates=original.chat_templates)
     return type(tokenizer)(files, tokenizer.folder, conventions)
 
 

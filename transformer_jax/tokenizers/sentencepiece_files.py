@@ -72,7 +72,9 @@ class SentencePieceFileTokenizer(PretrainedTokenizer):
     def _is_t5(self) -> bool:
         """Other families have a file of the same name, and do more to a text than T5 does."""
         model_type = self.conventions.config.get("model_type") if self.conventions else None
-        return model_type in ("t5", "mt5") and self.class_name in ("", "T5Tokenizer", "MT5Tokenizer")
+        if self.class_name:
+            return self.class_name in ("T5Tokenizer", "MT5Tokenizer")
+        return model_type in ("t5", "mt5")
 
     def _model_pieces(self) -> list[str]:
         return self._model.id_to_piece(list(range(self._model.vocab_size())))

@@ -175,12 +175,8 @@ def _identity(record: RunRecord) -> tuple[Any, ...]:
     """What two runs have in common if they can share a tokenizer."""
     fixed = [record.settings.get(key) for key in stored_settings.FIXED]
     has_exact_size = "model.vocab_size" in record.chosen
-    return (
-        record.fingerprint,
-        record.legacy,
-        has_exact_size,
-        json.loads(json.dumps(fixed)),
-    )  # a tuple is stored as a list
+    as_stored = json.loads(json.dumps(fixed))  # where a tuple is a list
+    return record.fingerprint, record.legacy, has_exact_size, as_stored
 
 
 def _same_corpora(config: Config, draft: ConfigDraft, run: RunFolder, record: RunRecord) -> Corpora:
