@@ -65,7 +65,7 @@ def new_model(source, kind, symbols=None):
     data = DataConfig(tokenizer=str(source), symbols=symbols)
     config = Config(model=small_config(kind=kind, **EXPORTABLE[kind]), data=data)
     corpus = Corpus("pairs", lambda: (Example(pair, "pairs", 1) for pair in demo.pairs("val")[:20]))
-    corpora = Corpora(*[corpus, *[None] * (len(Corpora._fields) - 1)])
+    corpora = Corpora(corpus, corpus, mixture=[], validation_sets=[], absolute_names={}, layouts={})
     tokenizer = vocabulary.new_tokenizer(config, corpora, chosen=())
     model = vocabulary.with_vocabulary(config, tokenizer, chosen=()).model
     return SavedModel(model, random_params(model), tokenizer)

@@ -21,8 +21,8 @@ def new_tokenizer(config: Config, corpora: Corpora, chosen: Collection[str]) -> 
     """The tokenizer of a new run with no `train.init_from`. `chosen` are the settings that the user gave."""
     if config.data.tokenizer:
         return _existing(config, corpora)
-    if corpora.val:
-        for _ in corpora.val.read():  # so that a broken one is refused before the long work
+    for validation_set in corpora.validation_sets:
+        for _ in validation_set.corpus.read():  # so that a broken one is refused before the long work
             pass
     may_grow = "model.vocab_size" not in chosen
     return _trained(config, corpora, VocabularyPlan(config.model.vocab_size, may_grow, reserved_symbols(config)))
@@ -30,17 +30,17 @@ def new_tokenizer(config: Config, corpora: Corpora, chosen: Collection[str]) -> 
 
 def reserved_symbols(config: Config) -> tuple[str, ...]:
     """The texts that a new vocabulary holds as single tokens."""
-    return tuple(dict.fromkeys(config.data.symbols or ()))
+    return tuple(dict.fromkeys([*(config.data.symbols or ()), *config.data.tags]))
 
 
 def _trained(config: Config, corpora: Corpora, plan: VocabularyPlan) -> Tokenizer:
-    return task_class(config.model, corpora.train).train_tokenizer(corpora.train, plan)
+    return task_class(config.model, corpora.train).train_tokenizer(corpora.sample, plan)
 
 
 def _existing(config: Config, corpora: Corpora) -> Tokenizer:
     name = config.data.tokenizer
     try:
-        tokenizer = task_class(config.model, corpora.train).borrow_tokenizer(read_tokenizer(name), corpora.train)
+        tokenizer = task_class(config.model, corpora.train).borrow_tokenizer(read_tokenizer(name), corpora.sample)
     except InputError as error:
         raise InputError(f"data.tokenizer={name}: {error}") from None
     check_symbols(config, tokenizer, name)
