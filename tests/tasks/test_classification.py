@@ -27,6 +27,7 @@ from transformer_jax.config.schema import Config, DataConfig
 from transformer_jax.data.corpus import Corpus, Example, open_corpus, open_validation
 from transformer_jax.data.example_format import LABELLED_TEXTS
 from transformer_jax.data.labels import count_labels, find_label, in_order
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import InputError
 from transformer_jax.models import build
 from transformer_jax.storage.model_io import load_model
@@ -170,9 +171,9 @@ def test_a_long_text_is_cut_and_counted_and_the_cache_knows_the_labels(bert, tmp
     corpus = in_memory([("the cat " * 99, "a"), ("the", "b"), ("cat", "b"), (" ", "a")])
     for labels in ("a", "b"), ("b", "a"):
         task = task_for(classifier_config(bert, labels), bert.tokenizer)
-        data = task.training_data(corpus, 16, files.absolute(tmp_path / "cache"))
-        assert data.store.tokens[16] == labels.index("a")
-        assert task.describe_losses(data.store.summary, 16) == "Dropped 1 empty text(s). Cut 1 text(s) to 16 tokens."
+        data = task.training_data(corpus, 16, TokenCache(files.absolute(tmp_path / "cache")))
+        assert data.group(0).store.tokens[16] == labels.index("a")
+        assert task.describe_losses(data.summary, 16) == "Dropped 1 empty text(s). Cut 1 text(s) to 16 tokens."
 
 
 def test_evaluate_gives_the_accuracy_and_f1_of_each_text_classified_alone(tmp_path):

@@ -20,6 +20,7 @@ from transformer_jax.data.conversations import as_pair
 from transformer_jax.data.corpus import Corpus, Example, open_corpus, open_validation
 from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS
 from transformer_jax.data.tables import SAMPLE_ROWS
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import InputError
 from transformer_jax.storage.model_io import load_model
 from transformer_jax.tasks import Conversations
@@ -114,11 +115,9 @@ def test_blank_replies_and_those_of_weight_zero_are_passed_over(task, tmp_path):
 def test_conversations_that_cannot_be_used_are_counted(task, tmp_path, caplog):
     rows = [turns("a", "b"), turns("c", "d"), turns("e", "f"), turns("g", "h"), turns("a"), [], turns("a", "b" * 30)]
     corpus = opened(tmp_path / "a.jsonl", json_lines(*({"messages": row} for row in rows)))
-    store = task.training_data(corpus, 40, files.absolute(tmp_path / "cache")).store
-    assert task.describe(store) == "4 conversations, 88 tokens of which 8 are the assistant's"
-    assert (
-        task.describe_losses(store.summary, 40) == "Dropped 2 with no assistant turn and 1 too long (over 40 tokens)."
-    )
+    summary = task.training_data(corpus, 40, TokenCache(files.absolute(tmp_path / "cache"))).summary
+    assert task.describe(summary) == "4 conversations, 88 tokens of which 8 are the assistant's"
+    assert task.describe_losses(summary, 40) == "Dropped 2 with no assistant turn and 1 too long (over 40 tokens)."
     assert len(list(task.usable_held_out(corpus, 40).read())) == 4
     with caplog.at_level(logging.WARNING):
         assert len(task.evaluation_data(corpus).store.lengths) == 5
@@ -128,7 +127,7 @@ def test_conversations_that_cannot_be_used_are_counted(task, tmp_path, caplog):
 @given(st.integers(0, 2**16), st.sampled_from([20, 100, 300]))
 def test_rows_are_full_and_little_longer_than_the_longest_conversation(seed, longest):
     sizes = np.random.default_rng(seed).integers(longest // 8, longest + 1, 1000, np.int32)
-    packed = packing.pack_tight(sizes)
+    packed = packing.pack_whole(sizes, np.zeros_like(sizes), packing.tight_row_length(sizes), 0)
     assert sorted(packed.example) == list(range(1000))
     assert sizes.sum() / ((len(packed.row_starts) - 1) * packed.row_length) > 0.95
     assert packed.row_length <= 1.25 * longest + 16

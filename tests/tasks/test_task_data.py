@@ -12,6 +12,7 @@ from tests.support import small_config, tokenizer
 from transformer_jax.data import packing
 from transformer_jax.data.batches import ShuffledBatches, batch_rows
 from transformer_jax.data.corpus import Corpus, Example, open_corpus
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import fold
 from transformer_jax.tasks import LanguageModel, Translation, task_for
@@ -34,7 +35,7 @@ def evaluation_dataset(corpus, config, tokenizer):
 
 
 def training_dataset(corpus, config, tokenizer, max_length, cache):
-    return task_for(config, tokenizer).training_data(corpus, max_length, cache)
+    return task_for(config, tokenizer).training_data(corpus, max_length, TokenCache(cache))
 
 
 def whole(dataset):
@@ -109,9 +110,9 @@ def test_packing_fills_the_target(mean, sigma, ratio):
 
 def test_dropping_a_pair_shifts_no_other(tmp_path):
     corpus = corpus_of(([2], [12]), ([], [13]), ([4], [14]), ([5] * 9, [15]), ([6], [16]))
-    store = training_dataset(corpus, small_config(), NUMBERS, 8, epath.Path(tmp_path)).store
-    assert store.tokens.tolist() == [2, 0, 12, 0, 4, 0, 14, 0, 6, 0, 16, 0]
-    assert (store.summary.empty, store.summary.too_long) == (1, 1)
+    data = training_dataset(corpus, small_config(), NUMBERS, 8, epath.Path(tmp_path))
+    assert data.group(0).store.tokens.tolist() == [2, 0, 12, 0, 4, 0, 14, 0, 6, 0, 16, 0]
+    assert (data.summary.empty, data.summary.too_long) == (1, 1)
     with pytest.raises(InputError, match="corpus, line 4: longer than the 8 tokens"):
         evaluation_dataset(corpus, small_config(max_length=8), NUMBERS)
     with pytest.raises(InputError, match="loses most of its 3 examples"):
@@ -127,9 +128,9 @@ def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path):
     def cached(text, pieces):
         (tmp_path / "a.tsv").write_text(text)
         corpus = open_corpus(str(tmp_path / "a.tsv"), Translation.example_format)
-        store = training_dataset(
-            corpus, small_config(vocab_size=700), pieces, 64, epath.Path(tmp_path / "tokens")
-        ).store
+        cache = TokenCache(epath.Path(tmp_path / "tokens"))
+        store = task_for(small_config(vocab_size=700), pieces).training_data(corpus, 64, cache).group(0).store
+        cache.remove_unused()
         (path,) = (tmp_path / "tokens").glob("*.tokens")
         return pieces.decode([store.tokens]), store.tokens.tolist(), path.stat().st_mtime_ns
 
@@ -139,9 +140,9 @@ def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path):
     assert cached("a\tc\n", tokenizer(mask=True))[0] == ["ac"]
 
 
-@pytest.mark.parametrize("pattern", ["*.tokens", "*.npz"])
+@pytest.mark.parametrize("pattern", ["*.tokens", "*.rows", "*.counts"])
 @pytest.mark.parametrize(
-    "damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-4], lambda b: b.replace(b"\2\0", b"\7\0")]
+    "damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-4], lambda b: bytes([b[0] ^ 1]) + b[1:]]
 )
 def test_a_damaged_cache_is_made_again(pattern, damage, tmp_path):
     def rows():
@@ -201,7 +202,7 @@ def test_a_task_may_score_several_spans_of_an_example(tmp_path_factory, conversa
             return encoded
 
     task = Chat(tokenizer=NUMBERS, max_length=200, vocab_size=20)
-    cache = epath.Path(tmp_path_factory.mktemp("tokens"))
+    cache = TokenCache(epath.Path(tmp_path_factory.mktemp("tokens")))
     expected = sorted(list(itertools.chain(*turns[1::2])) for turns in conversations)
     for _ in "made", "read from the cache":
         inputs, labels, weights = whole(task.training_data(corpus_of(*conversations), 200, cache))

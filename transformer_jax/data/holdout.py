@@ -14,6 +14,7 @@ import unicodedata
 from collections.abc import Collection, Iterator
 
 from transformer_jax.data.corpus import Corpus, Example
+from transformer_jax.data.example import Examples
 from transformer_jax.errors import InputError
 
 HASH_BYTES = 8
@@ -42,19 +43,19 @@ def _part(corpus: Corpus, share: float, cutoff: int, is_held: bool) -> Corpus:
     def belongs(unit: str) -> bool:
         return (_hash(unit) <= cutoff) == is_held
 
-    def read_examples() -> Iterator[Example]:
-        return (example for example in corpus.read() if belongs(example.texts[0]))
+    def kept_examples(examples: Examples) -> Examples:
+        return (example for example in examples if belongs(example.texts[0]))
 
-    def read_passages() -> Iterator[Example]:
-        for example in corpus.read():
+    def kept_passages(examples: Examples) -> Examples:
+        for example in examples:
             if kept := [unit for unit in _units(example, is_running_text=True) if belongs(unit)]:
                 yield example._replace(texts=["".join(kept), *example.texts[1:]])
 
+    keep = kept_passages if corpus.is_running_text else kept_examples
     return dataclasses.replace(
-        corpus,
+        corpus.view(keep, ("held out", cutoff, is_held, corpus.is_running_text)),
         name=f"{corpus.name} (held out)" if is_held else corpus.name,
-        read=read_passages if corpus.is_running_text else read_examples,
-        fingerprint_values=(corpus.fingerprint_values, share, is_held),
+        fingerprint_values=(corpus.fingerprint_values, share, is_held),  # as runs have stored it
     )
 
 

@@ -44,13 +44,9 @@ class PackedCorpus:
         return float(self.packing.size.sum() / (len(self) * self.row_length))
 
     @property
-    def most_segments(self) -> int:
-        """The largest number of segments in any row."""
-        return int(np.diff(self.packing.row_starts).max())
-
-    def row_tokens(self, rows: RowNumbers) -> Int[np.ndarray, " rows"]:
-        """How many positions of each of these rows are not padding."""
-        return np.add.reduceat(self.packing.size, self.packing.row_starts[:-1])[rows]
+    def scored_share(self) -> float:
+        """The share of the positions, without padding, that are scored."""
+        return self.store.summary.scored_tokens / int(self.packing.size.sum())
 
     def batch(self, rows: RowNumbers) -> Batch:
         """The rows with these numbers. Those past the end are all padding."""

@@ -1,14 +1,15 @@
 """Packing: which examples share a row, so that little of a batch is padding.
 
-It works on lengths alone, and once for a corpus. There are four ways to do it:
+It works on lengths alone, and once for each group of a corpus. There are three ways to do it:
 
-    pack_whole      pairs, which are never cut
-    pack_tight      conversations and labelled texts, likewise, in rows as short as they can fill
+    pack_whole      pairs, conversations and labelled texts, which are never cut
     pack_running    documents for training, end to end across rows
     pack_windows    documents for evaluation, each cut in the same places whatever its neighbours
 """
 
+import bisect
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from jaxtyping import Int
 
 Sizes = Int[np.ndarray, " examples"]  # the positions that each example takes in a row
 
-GROUP_EXAMPLES = 2**17  # are packed at a time, which bounds memory
+FILL_EXAMPLES = 2**17  # are fitted into rows at a time, which bounds memory
 TRIAL_EXAMPLES = 2**14  # are packed on trial, to choose the length of a row of sources
 CANDIDATES = 8  # examples of one size that are tried for the end of a row
 FULL = 0.97  # a row that is this full gains less from being longer than its attention then costs
@@ -31,6 +32,23 @@ class Packing(NamedTuple):
     row_starts: Int[np.ndarray, " rows+1"]  # row r holds the segments from row_starts[r] up to row_starts[r + 1]
     row_length: int
     source_length: int  # of a row of sources, or 0 if there are none
+
+
+class RowShape(NamedTuple):
+    """The lengths of a batch's rows."""
+
+    length: int
+    source_length: int = 0  # of a row of sources, or 0 if there are none
+    is_window: bool = False  # documents are cut to this length, so it is the model's limit and must not grow
+
+
+def common_shape(shapes: Sequence[RowShape]) -> RowShape:
+    """One shape for several corpora, from the one that suits each. Rows of sources grow with their rows."""
+    if windows := [shape for shape in shapes if shape.is_window]:
+        return windows[0]  # it holds any pair too, as the longer ones were dropped
+    length = max(shape.length for shape in shapes)
+    source_length = max(_round_length(shape.source_length * length / shape.length) for shape in shapes)
+    return RowShape(length, source_length)
 
 
 def row_lengths(sizes: Sizes, source_sizes: Sizes) -> tuple[int, int]:
@@ -62,17 +80,17 @@ def pack_whole(sizes: Sizes, source_sizes: Sizes, row_length: int, source_length
     order = np.random.default_rng(0).permutation(len(sizes))
     examples = []
     counts = []  # of the examples in each row
-    for group in np.array_split(order, -(-len(order) // GROUP_EXAMPLES)):
-        rows = _fill_rows(sizes[group].tolist(), source_sizes[group].tolist(), row_length, source_length)
-        examples.append(group[list(itertools.chain.from_iterable(rows))].astype(np.int32))
+    for part in np.array_split(order, -(-len(order) // FILL_EXAMPLES)):
+        rows = _fill_rows(sizes[part].tolist(), source_sizes[part].tolist(), row_length, source_length)
+        examples.append(part[list(itertools.chain.from_iterable(rows))].astype(np.int32))
         counts.append(np.fromiter(map(len, rows), np.int64))
     example = np.concatenate(examples)
     row_starts = np.concatenate([[0], *counts]).cumsum()
     return Packing(example, np.zeros_like(example), sizes[example], row_starts, row_length, source_length)
 
 
-def pack_tight(sizes: Sizes) -> Packing:
-    """`pack_whole` into the shortest rows that the examples fill. They are at most twice the longest example."""
+def tight_row_length(sizes: Sizes) -> int:
+    """The length of the shortest rows that whole examples fill. It is at most twice the longest example."""
     trial_sizes = sizes[:: -(-len(sizes) // TRIAL_EXAMPLES)].tolist()
     no_sources = [0] * len(trial_sizes)
     fills = {}
@@ -81,7 +99,7 @@ def pack_tight(sizes: Sizes) -> Packing:
         fills[length] = sum(trial_sizes) / (len(rows) * length)
         if fills[length] >= FULL:
             break
-    return pack_whole(sizes, np.zeros_like(sizes), max(fills, key=fills.__getitem__), 0)
+    return max(fills, key=fills.__getitem__)
 
 
 def _fill_rows(sizes: list[int], source_sizes: list[int], row_length: int, source_length: int) -> list[list[int]]:
@@ -132,22 +150,30 @@ def pack_running(sizes: Sizes, row_length: int, overhead: int) -> Packing:
 
     Each segment takes `overhead` positions more than its text.
     """
-    segments: list[int] = []  # example, skip and size of each in turn: a flat list takes far less memory than tuples
-    row_starts = [0]
-    room = row_length
-    for example in np.random.default_rng(0).permutation(len(sizes)).tolist():
-        total = int(sizes[example])
-        skip = 0
-        while skip < total:
-            if room <= overhead:
-                row_starts.append(len(segments) // 3)
-                room = row_length
-            size = min(total - skip, room - overhead)
-            segments += example, skip, size + overhead
-            skip += size
-            room -= size + overhead
-    examples, skips, segment_sizes = np.array(segments, np.int32).reshape(-1, 3).T
-    return Packing(examples, skips, segment_sizes, np.array([*row_starts, len(skips)]), row_length, 0)
+    order = np.random.default_rng(0).permutation(len(sizes))
+    order = order[sizes[order] > 0]
+    # The documents lie along one line, each with its overhead once. A segment runs from one cut in it to the next.
+    edges = np.concatenate([[0], (sizes[order] + overhead).cumsum(dtype=np.int64)])
+    row_cuts = _row_cuts(edges.tolist(), row_length, overhead)
+    cuts = np.union1d(edges, row_cuts)
+    document = np.searchsorted(edges, cuts[:-1], side="right") - 1
+    skip = cuts[:-1] - edges[document]
+    goes_on = cuts[1:] < edges[document + 1]
+    size = np.diff(cuts) + overhead * goes_on
+    row_starts = np.append(np.searchsorted(cuts, row_cuts), len(size))
+    example, skip, size = (array.astype(np.int32) for array in (order[document], skip, size))
+    return Packing(example, skip, size, row_starts, row_length, 0)
+
+
+def _row_cuts(edges: list[int], row_length: int, overhead: int) -> Int[np.ndarray, " rows"]:
+    """Where each row starts along the line of documents, whose `edges` are given."""
+    if not overhead:
+        return np.arange(0, max(edges[-1], 1), row_length)
+    cuts = [0]
+    while (row_end := cuts[-1] + row_length) < edges[-1]:
+        last_edge = edges[bisect.bisect_right(edges, row_end) - 1]
+        cuts.append(max(last_edge, row_end - overhead))  # a document is begun only if some of its text fits
+    return np.array(cuts)
 
 
 def pack_windows(sizes: Sizes, window: int, overhead: int, row_length: int | None = None) -> Packing:

@@ -1,91 +1,174 @@
-"""A tokenised and packed corpus on disk, so that a resumed run need not prepare it again."""
+"""The token cache: a folder of prepared files, which any number of hosts and runs may fill at once.
 
-import dataclasses
-import hashlib
-import json
+A file's name is a hash of all that decides its content, and the file appears only once it is whole. So it does no
+harm if two processes make the same file, and none depends on another being alive. Locks only save work.
+"""
+
+import contextlib
 import logging
-import zlib
-from collections.abc import Callable
-from typing import BinaryIO
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
-import numpy as np
+import jax
 from etils import epath
 
 from transformer_jax import files
-from transformer_jax.data.packing import Packing
-from transformer_jax.data.store import NO_GAPS, StoreIndex, Summary, TokenStore
-from transformer_jax.errors import is_out_of_memory
+from transformer_jax.data import checked
+from transformer_jax.data.shards import key_of
 
 log = logging.getLogger(__name__)
 
-VERSION = 2
+VERSION = 3  # of the files' formats, and of how tokens are made and packed
+POLL_SECONDS = 0.2
+
+# Writes the files whose names it is given, and yields each name once that file is whole. It may read ahead.
+Maker = Callable[[Iterator[str]], Iterable[str]]
 
 
-def cached_tokens(
-    folder: epath.Path,
-    settings: tuple[object, ...],
-    dtype: np.dtype,
-    write_tokens: Callable[[BinaryIO], StoreIndex],
-    pack: Callable[[TokenStore], Packing],
-) -> tuple[TokenStore, Packing]:
-    """The memory-mapped tokens in `folder`, and their packing. A damaged or outdated cache is made again.
-
-    `settings` are all that decides the content. `write_tokens` writes the tokens, and gives their index.
-    """
-    key = hashlib.sha256(repr((VERSION, *settings)).encode()).hexdigest()[:16]
-    tokens_path = folder / f"{key}.tokens"
-    index_path = folder / f"{key}.npz"
-    if cached := _read(tokens_path, index_path, dtype):
-        return cached
-
-    if index_path.exists():
-        log.info(f"The token cache in {folder} is damaged, and is made again.")
-    folder.rmtree(missing_ok=True)
-    folder.mkdir(parents=True)
-    with files.replacing(tokens_path) as out:
-        index = write_tokens(out)
-    store = TokenStore(files.memory_map(tokens_path, dtype), *index)
-    packing = pack(store)
-    _write_index(index_path, store, packing)
-    return store, packing
+def file_name(kind: str, *settings: object) -> str:
+    """The name of a file of that kind. `settings` are plain values, and all that decides its content."""
+    return f"{key_of(VERSION, *settings)[:32]}.{kind}"
 
 
-def _write_index(path: epath.Path, store: TokenStore, packing: Packing) -> None:
-    with files.replacing(path) as out:
-        np.savez(
-            out,
-            lengths=store.lengths,
-            gaps=store.gaps,
-            summary=json.dumps(dataclasses.asdict(store.summary)),
-            checksum=zlib.crc32(store.tokens.data),
-            example=packing.example,
-            skip=packing.skip,
-            size=packing.size,
-            row_starts=packing.row_starts,
-            width=packing.row_length,
-            source_width=packing.source_length,
-        )
+class TokenCache:
+    """A folder of prepared files, on a disk or in a bucket."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self.folder = folder
+        self._used: set[str] = set()
+
+    def path(self, name: str) -> epath.Path:
+        self._used.add(name)
+        return self.folder / name
+
+    def load(self, name: str, make: Callable[[], bytes]) -> bytes:
+        """A file's content. If it is missing or damaged, `make` gives it."""
+        try:
+            return b"".join(checked.chunks(self.path(name)))
+        except checked.DamagedFileError:
+            self.repair(name, self.maker(lambda _: make()))
+            return b"".join(checked.chunks(self.path(name)))
+
+    def maker(self, content: Callable[[str], bytes]) -> Maker:
+        """What makes files one at a time, from the content that belongs to each name."""
+
+        def make(names: Iterator[str]) -> Iterator[str]:
+            for name in names:
+                data = content(name)
+                with self.writing(name) as file:
+                    file.write(data)
+                yield name
+
+        return make
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[checked.Writer]:
+        is_written = False
+        try:
+            with checked.writing(self.path(name)) as file:
+                yield file
+                is_written = True
+        except FileNotFoundError:  # another process may have made it first, and tidied our unfinished copy away
+            if not (is_written and self.path(name).exists()):
+                raise
+
+    def fill(self, names: Iterable[str], make: Maker) -> None:
+        """Returns once all these files exist. The work is shared with any other process that wants the same ones.
+
+        Each host begins with its own share, so hosts divide the work even where there are no locks, as in a bucket.
+        Then it takes whatever is still missing, such as the share of a host that is slow or dead.
+        """
+        names = list(dict.fromkeys(names))
+        lacking = self._missing(names)
+        if not lacking:
+            return
+        own_share = set(names[jax.process_index() :: jax.process_count()])
+        self._make_unclaimed([name for name in lacking if name in own_share], make, _exists)
+        while missing := self._missing(lacking):
+            random.Random().shuffle(missing)  # so that hosts without locks seldom take the same one
+            if not self._make_unclaimed(missing, make, _exists):
+                time.sleep(POLL_SECONDS)
+        self._remove_unfinished(lacking)
+
+    def repair(self, name: str, make: Maker) -> None:
+        """Makes a file that could not be read, unless another process does so first."""
+        if self.path(name).exists():
+            log.info(f"The token cache's {self.path(name)} is damaged, and is made again.")
+        while not self._make_unclaimed([name], make, checked.is_intact):
+            time.sleep(POLL_SECONDS)
+        self._remove_unfinished([name])
+
+    def remove_unused(self) -> None:
+        """Deletes every file that this process has not asked for. Only a run's own cache may be cleared like this."""
+        used_keys = set(map(_key, self._used))
+        for name in self._listed():
+            if _key(name) not in used_keys:
+                (self.folder / name).unlink(missing_ok=True)
+
+    def _make_unclaimed(self, names: list[str], make: Maker, is_done: Callable[[epath.Path], bool]) -> bool:
+        """Makes those of the files that no other process is making. Says whether there were any."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        claims: dict[str, contextlib.ExitStack] = {}
+        found_any = False
+
+        def claimed() -> Iterator[str]:
+            nonlocal found_any
+            for name in names:
+                claims[name] = contextlib.ExitStack()
+                is_ours = claims[name].enter_context(self._claim(name))
+                found_any |= is_ours
+                if is_ours and not is_done(self.path(name)):
+                    yield name
+                else:
+                    claims.pop(name).close()
+
+        try:
+            for name in make(claimed()):
+                claims.pop(name).close()
+        finally:
+            for claim in claims.values():
+                claim.close()
+        return found_any
+
+    @contextlib.contextmanager
+    def _claim(self, name: str) -> Iterator[bool]:
+        """Gives False if another process is making that file. The system drops a lock when its process dies."""
+        with contextlib.ExitStack() as stack:
+            is_ours = True
+            if files.is_local(self.folder):
+                path = Path(self.folder, f".{name}.lock")
+                try:
+                    import fcntl
+
+                    fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    stack.callback(path.unlink, missing_ok=True)
+                except BlockingIOError:
+                    is_ours = False
+                except (OSError, ImportError):  # a file system without locks, another user's lock file, or Windows
+                    pass
+            yield is_ours
+
+    def _missing(self, names: list[str]) -> list[str]:
+        self._used.update(names)
+        listed = self._listed()
+        return [name for name in names if name not in listed]
+
+    def _listed(self) -> set[str]:
+        return {path.name for path in self.folder.iterdir()} if self.folder.exists() else set()
+
+    def _remove_unfinished(self, names: list[str]) -> None:
+        """Deletes what killed processes left of files that are now whole."""
+        if files.is_local(self.folder):
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # another process's, or another user's
+                files.remove_partial(self.folder, set(names))
 
 
-def _read(tokens_path: epath.Path, index_path: epath.Path, dtype: np.dtype) -> tuple[TokenStore, Packing] | None:
-    """None if either file is missing or damaged. The index is a zip file, which has checksums of its own."""
-    try:
-        with index_path.open("rb") as file, np.load(file) as index:
-            summary = Summary(**json.loads(index["summary"].item()))
-            tokens = files.memory_map(tokens_path, dtype)
-            store = TokenStore(tokens, index["lengths"], summary, index.get("gaps", NO_GAPS))
-            if zlib.crc32(store.tokens.data) != index["checksum"]:
-                return None
-            packing = Packing(
-                example=index["example"],
-                skip=index["skip"],
-                size=index["size"],
-                row_starts=index["row_starts"],
-                row_length=index["width"].item(),
-                source_length=index["source_width"].item(),
-            )
-            return store, packing
-    except Exception as error:  # the readers of zip and NumPy files share no narrower one
-        if is_out_of_memory(error):
-            raise
-        return None
+def _key(name: str) -> str:
+    """The hash in the name of a file, and in those of its lock and its unfinished copies."""
+    return name.removeprefix(".").partition(".")[0]
+
+
+def _exists(path: epath.Path) -> bool:
+    return path.exists()

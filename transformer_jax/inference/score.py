@@ -17,7 +17,7 @@ from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.layout import Form
 from transformer_jax.data.packed import PackedCorpus
 from transformer_jax.data.packing import Packing, pack_whole, pack_windows
-from transformer_jax.data.store import Summary, TokenStore
+from transformer_jax.data.store import TokenStore
 from transformer_jax.engine.planning import bucket
 from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import require_finite
@@ -28,7 +28,7 @@ from transformer_jax.models.interface import OutputLayer, forward
 from transformer_jax.parallel import sharding
 from transformer_jax.progress import progress_bar
 from transformer_jax.tasks import Task
-from transformer_jax.tasks.tokenizing import Encoded
+from transformer_jax.tasks.tokenizing import Encoded, as_arrays
 from transformer_jax.weights.padding import unpadded
 
 SHORTEST_ROW = 128  # shorter rows would end in more padding, and longer ones spend more on attention
@@ -94,15 +94,8 @@ def score(model: DeviceModel, task: Task, encoded: Sequence[Encoded]) -> list[Sc
 
 
 def _token_store(encoded: Sequence[Encoded]) -> TokenStore:
-    tokens: list[int] = []
-    gaps = []
-    for example in encoded:
-        tokens += example.context
-        gaps += [(len(tokens) + start, len(tokens) + stop) for start, stop in example.gaps]
-        tokens += example.target
-    lengths = np.array([(len(example.context), len(example.target)) for example in encoded], np.int32)
-    summary = Summary(paired=True, text_bytes=0, empty=0, too_long=0)
-    return TokenStore(np.array(tokens, np.int32), lengths, summary, np.array(gaps, np.int64).reshape(-1, 2))
+    tokens, index = as_arrays(encoded, np.dtype(np.int32))
+    return index.store(tokens, index.summary(paired=True))
 
 
 def _pack(task: Task, lengths: Int[np.ndarray, "examples 2"]) -> Packing:

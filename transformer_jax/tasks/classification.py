@@ -22,7 +22,7 @@ from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.example_format import LABELLED_TEXTS
 from transformer_jax.data.labels import find_label, listed
 from transformer_jax.data.packed import PackedCorpus, PackedRows, Tokens
-from transformer_jax.data.store import Summary, TokenStore
+from transformer_jax.data.store import Lengths, Summary, input_sizes
 from transformer_jax.errors import InputError
 from transformer_jax.tasks import encoder_inputs
 from transformer_jax.tasks.accuracy import count_predictions
@@ -48,6 +48,7 @@ class Classification(Task):
     kind = "encoder"
     example_format = LABELLED_TEXTS
     framing = Framing(needs_start=True, needs_end=True)
+    limits_documents = True
 
     labels: tuple[str, ...]  # in the order of the logits
     problem_type: str = "single_label"
@@ -109,8 +110,12 @@ class Classification(Task):
             )
         return index
 
-    def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
-        return packing.pack_tight(store.lengths.sum(axis=1, dtype=np.int32) - 1)  # the label is no input
+    def row_shape(self, lengths: Lengths, paired: bool, window: int) -> packing.RowShape:
+        return packing.RowShape(packing.tight_row_length(input_sizes(lengths)))
+
+    def pack(self, lengths: Lengths, paired: bool, shape: packing.RowShape, training: bool) -> packing.Packing:
+        sizes = input_sizes(lengths)
+        return packing.pack_whole(sizes, np.zeros_like(sizes), shape.length, 0)
 
     def batch(self, rows: PackedRows) -> Batch:
         inputs = self.inputs([rows.tokens()], [rows.segment_ids])
@@ -129,10 +134,10 @@ class Classification(Task):
     def cache_key(self) -> object:
         return "classification", self.labels
 
-    def describe(self, store: TokenStore) -> str:
-        examples = len(store.lengths)
-        unit = "pairs" if store.summary.paired else "texts"
-        return f"{examples:,} {unit} with {len(self.labels):,} labels, {len(store.tokens) - examples:,} tokens"
+    def describe(self, summary: Summary) -> str:
+        unit = "pairs" if summary.paired else "texts"
+        text_tokens = summary.tokens - summary.examples
+        return f"{summary.examples:,} {unit} with {len(self.labels):,} labels, {text_tokens:,} tokens"
 
     def describe_losses(self, summary: Summary, max_length: int) -> str:
         losses = []
@@ -142,15 +147,12 @@ class Classification(Task):
             losses.append(f"Cut {summary.cut:,} text(s) to {max_length} tokens.")
         return " ".join(losses)
 
-    def usable_held_out(self, held_out: Corpus, max_length: int) -> Corpus:
-        """Without empty texts, and those whose label is so rare that training was left none."""
-        examples = []
-        for example in held_out.read():
-            if find_label(example.label, self.labels) is None:
-                log.warning(f"{example.where} is left out: it was held out with every other {example.label!r:.40}.")
-            elif "".join(example.texts).strip():
-                examples.append(example)
-        return dataclasses.replace(held_out, read=lambda: iter(examples))
+    def _is_usable(self, example: Example, max_length: int) -> bool:
+        """An empty text is not, nor one whose label is so rare that training was left none."""
+        if find_label(example.label, self.labels) is None:
+            log.warning(f"{example.where} is left out: it was held out with every other {example.label!r:.40}.")
+            return False
+        return bool("".join(example.texts).strip())
 
     def scores(self, module: nn.Module, params: PyTree, data: PackedCorpus, rows: int, mesh: Mesh) -> dict[str, float]:
         counts = count_predictions(module, params, data, rows, mesh)

@@ -11,12 +11,10 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
 from transformer_jax.data import packing
 from transformer_jax.data.conversations import Message
 from transformer_jax.data.corpus import Corpus, Example
-from transformer_jax.data.store import TokenStore
+from transformer_jax.data.store import Lengths, Summary, input_sizes
 from transformer_jax.errors import InputError
 from transformer_jax.tasks.language_model import LanguageModel
 from transformer_jax.tasks.texts import MAX_TOKEN_CHARACTERS
@@ -92,8 +90,8 @@ class Conversations(LanguageModel):
             gaps=[(earlier[1] - start, later[0] - start) for earlier, later in itertools.pairwise(spans)],
         )
 
-    def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
-        return packing.pack_tight(store.lengths.sum(axis=1, dtype=np.int32) - 1)  # the last token is only a label
+    def row_shape(self, lengths: Lengths, paired: bool, window: int) -> packing.RowShape:
+        return packing.RowShape(packing.tight_row_length(input_sizes(lengths)))
 
     @property
     def _starts_every_window(self) -> bool:
@@ -104,16 +102,13 @@ class Conversations(LanguageModel):
     def cache_key(self) -> object:
         return "conversations"
 
-    def describe(self, store: TokenStore) -> str:
-        counts = f"{len(store.lengths):,} conversations, {len(store.tokens):,} tokens"
-        return f"{counts} of which {store.scored_tokens:,} are the assistant's"
+    def describe(self, summary: Summary) -> str:
+        counts = f"{summary.examples:,} conversations, {summary.tokens:,} tokens"
+        return f"{counts} of which {summary.scored_tokens:,} are the assistant's"
 
-    def usable_held_out(self, held_out: Corpus, max_length: int) -> Corpus:
-        self.check_tokenizer()
-        examples = list(held_out.read())
-        encoded = dataclasses.replace(self, max_length=max_length).encode(examples)
-        is_usable = [not (conversation.is_empty or conversation.is_too_long) for conversation in encoded]
-        return dataclasses.replace(held_out, read=lambda: itertools.compress(examples, is_usable))
+    def _is_usable(self, example: Example, max_length: int) -> bool:
+        [conversation] = dataclasses.replace(self, max_length=max_length).encode([example])
+        return not (conversation.is_empty or conversation.is_too_long)
 
 
 def _is_learned(reply: Message) -> bool:

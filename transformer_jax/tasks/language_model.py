@@ -17,7 +17,8 @@ from transformer_jax.data.batches import Batch
 from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS
 from transformer_jax.data.packed import PackedCorpus, PackedRows
-from transformer_jax.data.store import TokenStore
+from transformer_jax.data.prepared import PreparedCorpus
+from transformer_jax.data.store import Lengths, input_sizes
 from transformer_jax.tasks.continuations import encode_continuations
 from transformer_jax.tasks.likelihood import Likelihood
 from transformer_jax.tasks.samples import document_sample
@@ -67,13 +68,18 @@ class LanguageModel(Task):
         start = self.tokenizer.as_prompt([])
         return [Encoded(start, ids, len(text.encode())) for text, ids in zip(texts, all_ids, strict=True)]
 
-    def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
-        sizes = store.lengths.sum(axis=1, dtype=np.int32) - 1  # an example's last token is only a label
-        if store.summary.paired:
-            no_sources = np.zeros_like(sizes)
-            return packing.pack_whole(sizes, no_sources, *packing.row_lengths(sizes, no_sources))
+    def row_shape(self, lengths: Lengths, paired: bool, window: int) -> packing.RowShape:
+        if not paired:
+            return packing.RowShape(window, is_window=True)
+        sizes = input_sizes(lengths)
+        return packing.RowShape(*packing.row_lengths(sizes, np.zeros_like(sizes)))
+
+    def pack(self, lengths: Lengths, paired: bool, shape: packing.RowShape, training: bool) -> packing.Packing:
+        sizes = input_sizes(lengths)
+        if paired:
+            return packing.pack_whole(sizes, np.zeros_like(sizes), shape.length, 0)
         pack_documents = packing.pack_running if training else packing.pack_windows
-        return pack_documents(sizes, window, overhead=0)
+        return pack_documents(sizes, shape.length, overhead=0)
 
     def batch(self, rows: PackedRows) -> Batch:
         tokens = rows.tokens()
@@ -88,10 +94,9 @@ class LanguageModel(Task):
         conventions = self.tokenizer.conventions
         return bool(conventions and conventions.start_every_window and self.tokenizer.documents_need_start)
 
-    def for_data(self, data: PackedCorpus) -> Self:
+    def for_data(self, data: PackedCorpus | PreparedCorpus) -> Self:
         """Prompts and a user's turns need no logits."""
-        scored_share = data.store.scored_tokens / int(data.packing.size.sum())
-        return dataclasses.replace(self, skip_unscored=scored_share < MOSTLY_SCORED)
+        return dataclasses.replace(self, skip_unscored=data.scored_share < MOSTLY_SCORED)
 
     def validation_metrics(self, likelihood: Likelihood) -> dict[str, float]:
         return super().validation_metrics(likelihood) | {"bits_per_byte": likelihood.bits_per_byte}

@@ -17,7 +17,7 @@ from transformer_jax.data.batches import Batch
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.example_format import DOCUMENTS_ONLY
 from transformer_jax.data.packed import PackedRows
-from transformer_jax.data.store import TokenStore
+from transformer_jax.data.store import Lengths
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds, fold
 from transformer_jax.tasks.likelihood import Likelihood
@@ -97,10 +97,13 @@ class MaskedLanguageModel(Task):
         if self.tokenizer.mask_id is None:
             raise InputError(NO_MASK)
 
-    def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
-        text_lengths = store.lengths.sum(axis=1, dtype=np.int32) - FRAME_TOKENS
+    def row_shape(self, lengths: Lengths, paired: bool, window: int) -> packing.RowShape:
+        return packing.RowShape(window, is_window=True)
+
+    def pack(self, lengths: Lengths, paired: bool, shape: packing.RowShape, training: bool) -> packing.Packing:
+        text_lengths = lengths.sum(axis=1, dtype=np.int32) - FRAME_TOKENS
         pack_documents = packing.pack_running if training else packing.pack_windows
-        return pack_documents(text_lengths, window, overhead=FRAME_TOKENS)
+        return pack_documents(text_lengths, shape.length, overhead=FRAME_TOKENS)
 
     def batch(self, rows: PackedRows) -> Batch:
         """Nothing is masked yet: the weights mark the tokens from which `augment` picks."""

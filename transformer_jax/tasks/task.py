@@ -2,32 +2,32 @@
 
 import abc
 import dataclasses
-import functools
-import io
 import logging
 from collections.abc import Sequence
-from typing import BinaryIO, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
-from etils import epath
 from flax import linen as nn
 from jax.sharding import Mesh
 from jaxtyping import Int, PyTree
 
 from transformer_jax.data.batches import Batch
 from transformer_jax.data.corpus import Corpus, Example
+from transformer_jax.data.example import Examples
 from transformer_jax.data.example_format import ExampleFormat
 from transformer_jax.data.packed import PackedCorpus, PackedRows, Tokens
-from transformer_jax.data.packing import Packing
-from transformer_jax.data.store import StoreIndex, Summary, TokenStore, token_dtype
-from transformer_jax.data.token_cache import cached_tokens
+from transformer_jax.data.packing import Packing, RowShape
+from transformer_jax.data.prepared import PreparedCorpus
+from transformer_jax.data.store import Lengths, Summary, TokenStore
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.tasks.bleu import Scorer
 from transformer_jax.tasks.likelihood import Likelihood, likelihood
 from transformer_jax.tasks.loss import Loss, batch_loss
+from transformer_jax.tasks.preparing import held_out_sample, prepare_corpora
 from transformer_jax.tasks.texts import MAX_TOKEN_CHARACTERS, Where
-from transformer_jax.tasks.tokenizing import Encoded, report_unknown, write_tokens
+from transformer_jax.tasks.tokenizing import Encoded, Tokenizing, report_unknown
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.borrowed import Framing, borrow
@@ -60,6 +60,7 @@ class Task(abc.ABC):
     framing: ClassVar[Framing]  # what an export of another model's tokenizer must add to a text
     translates: ClassVar[bool] = False  # whether it searches for an output, which is compared with a reference
     empty_is: ClassVar[str] = "empty"  # what the log calls an example that has nothing to learn from
+    limits_documents: ClassVar[bool] = False  # whether `encode` holds a single text to `max_length`, as it does a pair
 
     tokenizer: Tokenizer
     max_length: int  # of a sequence, in tokens
@@ -192,35 +193,45 @@ class Task(abc.ABC):
     # From tokens to batches.
 
     @abc.abstractmethod
-    def pack(self, store: TokenStore, window: int, training: bool) -> Packing:
-        """Which examples share a row. Documents are cut into segments of at most `window` positions."""
+    def row_shape(self, lengths: Lengths, paired: bool, window: int) -> RowShape:
+        """The rows that suit examples of these lengths. Documents are cut into segments of at most `window`."""
+
+    @abc.abstractmethod
+    def pack(self, lengths: Lengths, paired: bool, shape: RowShape, training: bool) -> Packing:
+        """Which examples share a row. `shape` is the `row_shape`, or one that is shared with other corpora."""
 
     @abc.abstractmethod
     def batch(self, rows: PackedRows) -> Batch:
         """The inputs, labels and weights of some packed rows."""
 
-    def training_data(self, corpus: Corpus, max_length: int, cache: epath.Path) -> PackedCorpus:
-        """The corpus without its empty and overlong examples. It is prepared once into `cache`, then memory-mapped."""
+    def training_data(self, corpus: Corpus, max_length: int, cache: TokenCache) -> PreparedCorpus:
+        """The corpus without its empty and overlong examples. It is prepared once into `cache`, and read from there."""
+        [data] = prepare_corpora([(self, corpus)], max_length, cache)
+        return data
+
+    def tokenizing(self, max_length: int, training: bool = True) -> Tokenizing:
+        """How a corpus becomes tokens. Training leaves out the examples that it cannot use, and evaluation none."""
         self.check_tokenizer()
-        shortened = dataclasses.replace(self, max_length=max_length)
-        store, packing = cached_tokens(
-            cache,
-            settings=(corpus.fingerprint, self.cache_key, max_length, sorted(self.tokenizer.files().items())),
-            dtype=token_dtype(self.tokenizer),
-            write_tokens=functools.partial(shortened._write_tokens, corpus, keep_all=False),
-            pack=functools.partial(self.pack, window=max_length, training=True),
+        limited = dataclasses.replace(self, max_length=max_length)
+        return Tokenizing(
+            encode=limited.encode_for_training if training else limited.encode,
+            tokenizer=self.tokenizer,
+            key=self.cache_key,
+            pair_roles=self.example_format.pair_roles,
+            max_length=max_length,
+            limits_documents=self.limits_documents,
+            keep_all=not training,
         )
-        return self._packed(store, packing)
 
     @property
     def cache_key(self) -> object:
         """What tells this task's tokens from another's in the token cache, for one corpus and tokenizer."""
         return self.kind
 
-    def describe(self, store: TokenStore) -> str:
+    def describe(self, summary: Summary) -> str:
         """What the log says that a corpus holds."""
-        unit = "pairs" if store.summary.paired else "document(s)"
-        return f"{len(store.lengths):,} {unit}, {store.scored_tokens:,} target tokens"
+        unit = "pairs" if summary.paired else "document(s)"
+        return f"{summary.examples:,} {unit}, {summary.scored_tokens:,} target tokens"
 
     def describe_losses(self, summary: Summary, max_length: int) -> str:
         """What the log says of the examples that could not be used whole. It is empty if there are none."""
@@ -232,13 +243,20 @@ class Task(abc.ABC):
 
     def evaluation_data(self, corpus: Corpus, window: int | None = None) -> PackedCorpus:
         """Every example exactly once, in memory. Documents are scored in windows of `window` tokens."""
-        self.check_tokenizer()
-        out = io.BytesIO()
-        index = self._write_tokens(corpus, out, keep_all=True)
-        store = TokenStore(np.frombuffer(out.getbuffer(), token_dtype(self.tokenizer)), *index)
+        store = self.tokenizing(self.max_length, training=False).in_memory(corpus)
+        return self._for_evaluation(store, corpus.name, window or self.max_length)
+
+    def held_out_data(self, usable: Corpus, window: int, cache: TokenCache) -> PackedCorpus:
+        """Like `evaluation_data`, for the `usable_held_out` of a corpus of any size. A large share is sampled."""
+        store = held_out_sample(self.tokenizing(self.max_length, training=False), usable, cache)
+        return self._for_evaluation(store, usable.name, window)
+
+    def _for_evaluation(self, store: TokenStore, name: str, window: int) -> PackedCorpus:
         if losses := self.describe_losses(store.summary, self.max_length):
-            log.warning(f"{corpus.name}: {losses}")
-        return self._packed(store, self.pack(store, window or self.max_length, training=False))
+            log.warning(f"{name}: {losses}")
+        paired = store.summary.paired
+        shape = self.row_shape(store.lengths, paired, window)
+        return PackedCorpus(store, self.pack(store.lengths, paired, shape, training=False), self.batch)
 
     def check_tokenizer(self) -> None:
         """Refuses a tokenizer with which the model cannot be trained or scored."""
@@ -247,18 +265,9 @@ class Task(abc.ABC):
                 f"the tokenizer has {self.tokenizer.vocab_size} tokens, but model.vocab_size is only {self.vocab_size}"
             )
 
-    def _write_tokens(self, corpus: Corpus, out: BinaryIO, keep_all: bool) -> StoreIndex:
-        roles = self.example_format.pair_roles
-        return write_tokens(out, corpus, self.encode, self.tokenizer, roles, self.max_length, keep_all)
-
-    def _packed(self, store: TokenStore, packing: Packing) -> PackedCorpus:
-        if store.summary.unknown:
-            log.warning(store.summary.unknown)
-        return PackedCorpus(store, packing, self.batch)
-
     # On the devices.
 
-    def for_data(self, data: PackedCorpus) -> Self:
+    def for_data(self, data: PackedCorpus | PreparedCorpus) -> Self:
         """The task, set to compute the same loss in the way that is fastest on these rows."""
         return self
 
@@ -292,20 +301,23 @@ class Task(abc.ABC):
         return dataclasses.replace(self, label_smoothing=0.0, rdrop=0.0, row_kernels=False)
 
     def usable_held_out(self, held_out: Corpus, max_length: int) -> Corpus:
-        """Examples that were held out of the training corpus, without the pairs that training would drop."""
+        """Examples that were held out of the training corpus, without those that training would drop."""
 
-        def is_usable(example: Example) -> bool:
-            if len(example.texts) == 1:
-                return True
-            first, second = example.texts
-            if not (first.strip() and second.strip()):
-                return False
-            [first_ids] = self.tokenizer.encode([self.clean(first)])
-            [second_ids] = self.tokenizer.encode_targets([second])
-            return self.longest_pair_length(len(first_ids), len(second_ids)) <= max_length
+        def usable(examples: Examples) -> Examples:
+            return (example for example in examples if self._is_usable(example, max_length))
 
-        examples = list(filter(is_usable, held_out.read()))
-        return dataclasses.replace(held_out, read=lambda: iter(examples))
+        view = held_out.view(usable, ("usable", max_length))
+        return dataclasses.replace(view, fingerprint_values=held_out.fingerprint_values)
+
+    def _is_usable(self, example: Example, max_length: int) -> bool:
+        if len(example.texts) == 1:
+            return True
+        first, second = example.texts
+        if not (first.strip() and second.strip()):
+            return False
+        [first_ids] = self.tokenizer.encode([self.clean(first)])
+        [second_ids] = self.tokenizer.encode_targets([second])
+        return self.longest_pair_length(len(first_ids), len(second_ids)) <= max_length
 
     def scores(self, module: nn.Module, params: PyTree, data: PackedCorpus, rows: int, mesh: Mesh) -> dict[str, float]:
         """What `evaluate` reports of a corpus, which it scores in batches of `rows` rows."""

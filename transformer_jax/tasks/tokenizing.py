@@ -1,23 +1,34 @@
-"""Turning a whole corpus into tokens, and accounting for what is lost on the way."""
+"""Turning a corpus into tokens on all cores, and accounting for what is lost on the way."""
 
+import collections
 import dataclasses
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import BinaryIO
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from transformer_jax.data.corpus import Corpus, Example
-from transformer_jax.data.store import StoreIndex, Summary, token_dtype
+from transformer_jax.data.store import Index, Summary, TokenStore, token_dtype
 from transformer_jax.errors import InputError
 from transformer_jax.progress import progress_bar
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
 
-BLOCK_CHARACTERS = 2**22  # are tokenised at a time
+log = logging.getLogger(__name__)
+
+BLOCK_CHARACTERS = 2**22  # are scored at a time
+THREAD_CHARACTERS = 2**19  # are tokenised at a time by each thread
 EXAMPLE_CHARACTERS = 32  # what an example costs beside its text, so that a block of empty ones ends too
-CORES = min(os.cpu_count() or 1, 16)  # a block has at least a text for each
+# The tokenizers spread a block over all cores themselves. Several blocks at once keep the cores busy while Python
+# reads and frames, and where a block is one long document.
+THREADS = min(os.cpu_count() or 1, 16)
+
+Read = Callable[[], Iterator[Example]]
 
 
 @dataclasses.dataclass(slots=True)
@@ -33,77 +44,196 @@ class Encoded:
     is_cut: bool = False  # it lost the end of its text, to fit
 
 
-Encode = Callable[[Sequence[Example], Sequence[unknown.Tally]], list[Encoded]]
+@dataclasses.dataclass
+class UnknownCounts:
+    """The counts of an `unknown.Tally`, as plain values."""
+
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    characters: int = 0
+    first: str = ""
+
+    def add(self, later: "UnknownCounts") -> None:
+        for character, count in later.counts.items():
+            self.counts[character] = self.counts.get(character, 0) + count
+        self.characters += later.characters
+        self.first = self.first or later.first
+
+    def as_tally(self, tokenizer: Tokenizer) -> unknown.Tally:
+        tally = unknown.Tally(tokenizer)
+        tally.counts.update(self.counts)
+        tally.characters = self.characters
+        tally.first = self.first
+        return tally
 
 
-def write_tokens(
-    out: BinaryIO,
-    corpus: Corpus,
-    encode: Encode,
-    tokenizer: Tokenizer,
-    pair_roles: Sequence[str] | None,
-    max_length: int,
-    keep_all: bool,
-) -> StoreIndex:
-    """Writes each example's context and target. It works a block at a time, on all cores.
+@dataclasses.dataclass
+class Findings:
+    """All that tokenising some examples showed. Those of blocks add up to a shard's, and those to a corpus's."""
 
-    Examples that are empty or too long are counted and left out. `keep_all` refuses the long, and keeps the empty
-    that still have a token to score.
+    summary: Summary = dataclasses.field(default_factory=Summary)
+    first: str = ""  # where the first example is
+    unknown: list[UnknownCounts] = dataclasses.field(default_factory=lambda: [UnknownCounts(), UnknownCounts()])
+
+    def add(self, later: "Findings") -> None:
+        if self.first and later.first and self.summary.paired != later.summary.paired:
+            raise _mixed(later.first)
+        self.summary += later.summary
+        self.first = self.first or later.first
+        for side, later_side in zip(self.unknown, later.unknown, strict=True):
+            side.add(later_side)
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Findings":
+        return cls(Summary(**stored["summary"]), stored["first"], [UnknownCounts(**side) for side in stored["unknown"]])
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Some consecutive examples, tokenised."""
+
+    tokens: Int[np.ndarray, " tokens"]
+    index: Index
+    findings: Findings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tokenizing:
+    """How a task turns examples into tokens. Examples that are empty or too long are counted and left out."""
+
+    encode: Callable[[Sequence[Example], Sequence[unknown.Tally]], list[Encoded]]
+    tokenizer: Tokenizer
+    key: object  # tells this `encode` from any other with the same tokenizer
+    pair_roles: Sequence[str] | None
+    max_length: int
+    limits_documents: bool  # whether `max_length` applies to single texts too, and not only to pairs
+    keep_all: bool  # refuses the long examples, and keeps the empty that still have a token to score
+
+    def in_memory(self, corpus: Corpus) -> TokenStore:
+        """A whole corpus."""
+        blocks = [block for _, blocks in self.shard_blocks([(corpus.name, corpus.read)]) for block in blocks]
+        findings = Findings()
+        for block in blocks:
+            findings.add(block.findings)
+        summary = self.accept(corpus, findings)
+        tokens = np.concatenate([block.tokens for block in blocks])
+        return Index.joined([block.index for block in blocks]).store(tokens, summary)
+
+    def shard_blocks(self, shards: Iterable[tuple[str, Read]]) -> Iterator[tuple[str, Iterator[Block]]]:
+        """Each shard's name, and its blocks, which must be used up before the next shard is asked for.
+
+        The threads work a few blocks ahead, and across the ends of shards, so that small shards keep them busy too.
+        """
+        examples = 0
+
+        def until_end(block: Block | None) -> Iterator[Block]:
+            nonlocal examples
+            while block:
+                examples += block.findings.summary.examples_read
+                update(examples, "examples")
+                yield block
+                _, block = next(results)
+
+        with progress_bar("Tokenising", None) as update, ThreadPoolExecutor(THREADS) as pool:
+            results = _in_order(self._submitted(shards, pool), ahead=THREADS + 1)
+            for name, first_block in results:
+                yield name, until_end(first_block)
+
+    def _submitted(
+        self, shards: Iterable[tuple[str, Read]], pool: ThreadPoolExecutor
+    ) -> Iterator[tuple[str, Future[Block] | None]]:
+        """Starts on each block as it is asked for. None marks the end of a shard."""
+        for name, read in shards:
+            for examples in example_blocks(read(), THREAD_CHARACTERS):
+                yield name, pool.submit(self._block, examples)
+            yield name, None
+
+    def _block(self, examples: Sequence[Example]) -> Block:
+        tallies = [unknown.Tally(self.tokenizer), unknown.Tally(self.tokenizer, targets=True)]
+        kept = []
+        empty = 0
+        too_long = 0
+        for example, encoded in zip(examples, self.encode(examples, tallies), strict=True):
+            if encoded.is_empty and not (self.keep_all and encoded.target):
+                empty += 1
+            elif not encoded.is_too_long:
+                kept.append(encoded)
+            elif self.keep_all:
+                raise InputError(f"{example.where}: longer than the {self.max_length} tokens that the model takes")
+            else:
+                too_long += 1
+
+        tokens, index = as_arrays(kept, token_dtype(self.tokenizer))
+        summary = index.summary(paired=len(examples[0].texts) > 1)
+        summary += Summary(empty=empty, too_long=too_long, cut=sum(encoded.is_cut for encoded in kept))
+        unknown_counts = [UnknownCounts(dict(tally.counts), tally.characters, tally.first) for tally in tallies]
+        return Block(tokens, index, Findings(summary, examples[0].where, unknown_counts))
+
+    def accept(self, corpus: Corpus, findings: Findings) -> Summary:
+        """The summary of a whole corpus. One of which too little can be used is refused."""
+        summary = findings.summary
+        side_names = [f"{role}s" for role in self.pair_roles] if summary.paired and self.pair_roles else ["text"]
+        report = report_unknown(corpus.name, [side.as_tally(self.tokenizer) for side in findings.unknown], side_names)
+        if not summary.examples_read:
+            raise InputError(f"{corpus.name} holds no text")
+        if self.keep_all and summary.text_bytes <= 0:
+            raise InputError(f"{corpus.name} holds no text to score")
+        if 2 * summary.examples < summary.examples_read:
+            lack = "have no assistant turn" if corpus.holds_conversations else "are empty or have an empty side"
+            raise InputError(
+                f"{corpus.name} loses most of its {summary.examples_read:,} examples: {summary.empty:,} {lack}, "
+                f"and {summary.too_long:,} are longer than data.max_length={self.max_length} tokens"
+            )
+        if report:
+            log.warning(report)
+        return summary
+
+
+def as_arrays(examples: Sequence[Encoded], dtype: np.dtype) -> tuple[Int[np.ndarray, " tokens"], Index]:
+    """The tokens of some examples end to end, and their index."""
+    parts = [part for example in examples for part in (example.context, example.target)]
+    lengths = np.fromiter(map(len, parts), np.int32).reshape(-1, 2)
+    gaps = [len(example.context) + edge for example in examples for gap in example.gaps for edge in gap]
+    index = Index(
+        lengths=lengths,
+        text_bytes=np.array([example.text_bytes for example in examples], np.int32),
+        gap_counts=np.array([len(example.gaps) for example in examples], np.int32),
+        gaps=np.array(gaps, np.int32).reshape(-1, 2),
+    )
+    return np.fromiter(itertools.chain.from_iterable(parts), dtype, lengths.sum(dtype=np.int64)), index
+
+
+def _in_order(work: Iterator[tuple[str, Future[Block] | None]], ahead: int) -> Iterator[tuple[str, Block | None]]:
+    """The results of the work, of which `ahead` items are under way.
+
+    An error in reading comes after all that was read before it, so the shards before a bad one are finished.
     """
-    tallies = [unknown.Tally(tokenizer), unknown.Tally(tokenizer, targets=True)]
-    lengths = []
-    gaps = []
-    paired = False
-    examples = empty = too_long = cut = text_bytes = tokens = 0
-    with progress_bar("Tokenising", None) as update:
-        for block in example_blocks(corpus.read()):
-            paired = len(block[0].texts) > 1
-            parts: list[list[int]] = []
-            for example, encoded in zip(block, encode(block, tallies), strict=True):
-                if encoded.is_empty and not (keep_all and encoded.target):
-                    empty += 1
-                elif not encoded.is_too_long:
-                    parts += encoded.context, encoded.target
-                    text_bytes += encoded.text_bytes
-                    cut += encoded.is_cut
-                    target_start = tokens + len(encoded.context)
-                    for start, stop in encoded.gaps:
-                        gaps.append((target_start + start, target_start + stop))
-                    tokens = target_start + len(encoded.target)
-                elif keep_all:
-                    raise InputError(f"{example.where}: longer than the {max_length} tokens that the model takes")
-                else:
-                    too_long += 1
-            out.write(np.fromiter(itertools.chain.from_iterable(parts), token_dtype(tokenizer)).tobytes())
-            lengths.append(np.fromiter(map(len, parts), np.int32).reshape(-1, 2))
-            examples += len(block)
-            update(examples, "examples")
-
-    side_names = [f"{role}s" for role in pair_roles] if paired and pair_roles else ["text"]
-    report = report_unknown(corpus.name, tallies, side_names)
-    if not examples:
-        raise InputError(f"{corpus.name} holds no text")
-    if keep_all and text_bytes <= 0:
-        raise InputError(f"{corpus.name} holds no text to score")
-    if 2 * (empty + too_long) > examples:
-        lack = "have no assistant turn" if corpus.holds_conversations else "are empty or have an empty side"
-        raise InputError(
-            f"{corpus.name} loses most of its {examples:,} examples: {empty:,} {lack}, "
-            f"and {too_long:,} are longer than data.max_length={max_length} tokens"
-        )
-    summary = Summary(paired, text_bytes, empty, too_long, report, cut)
-    return StoreIndex(np.concatenate(lengths), summary, np.array(gaps, np.int64).reshape(-1, 2))
+    pending: collections.deque[tuple[str, Future[Block] | None]] = collections.deque()
+    error = None
+    while True:
+        try:
+            pending.extend(itertools.islice(work, ahead + 1 - len(pending)))
+        except InputError as raised:
+            error = raised
+        if not pending:
+            break
+        name, future = pending.popleft()
+        yield name, future.result() if future else None
+    if error:
+        raise error
 
 
-def example_blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
+def example_blocks(examples: Iterable[Example], most_characters: int = BLOCK_CHARACTERS) -> Iterator[list[Example]]:
     """The examples in order, as many at a time as are tokenised together."""
     block: list[Example] = []
     characters = 0
     for example in examples:
         is_document = len(example.texts) == 1
         if block and is_document != (len(block[0].texts) == 1):
-            raise InputError(f"{example.where}: a corpus cannot mix documents and pairs")
-        if characters > BLOCK_CHARACTERS and len(block) >= CORES:
+            raise _mixed(example.where)
+        if characters > most_characters:
             yield block
             block = []
             characters = 0
@@ -111,6 +241,10 @@ def example_blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:
         characters += sum(map(len, example.texts)) + EXAMPLE_CHARACTERS
     if block:
         yield block
+
+
+def _mixed(where: str) -> InputError:
+    return InputError(f"{where}: a corpus cannot mix documents and pairs")
 
 
 def report_unknown(name: str, tallies: Sequence[unknown.Tally], side_names: Sequence[str]) -> str:

@@ -18,7 +18,7 @@ from transformer_jax.data.batches import Batch
 from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.example_format import TRANSLATION_PAIRS
 from transformer_jax.data.packed import PackedRows, Tokens
-from transformer_jax.data.store import TokenStore
+from transformer_jax.data.store import Lengths
 from transformer_jax.tasks.bleu import Scorer
 from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, leading_examples, tokenizer_sample
 from transformer_jax.tasks.sentences import SINGLE_SHARE, single_sentence_share
@@ -147,9 +147,13 @@ class Translation(Task):
     def longest_pair_length(self, first: int, second: int) -> int:
         return max(first, second) + FRAME_TOKENS
 
-    def pack(self, store: TokenStore, window: int, training: bool) -> packing.Packing:
-        sources, targets = store.lengths.T
-        return packing.pack_whole(targets, sources, *packing.row_lengths(targets, sources))
+    def row_shape(self, lengths: Lengths, paired: bool, window: int) -> packing.RowShape:
+        sources, targets = lengths.T
+        return packing.RowShape(*packing.row_lengths(targets, sources))
+
+    def pack(self, lengths: Lengths, paired: bool, shape: packing.RowShape, training: bool) -> packing.Packing:
+        sources, targets = lengths.T
+        return packing.pack_whole(targets, sources, shape.length, shape.source_length)
 
     def batch(self, rows: PackedRows) -> Batch:
         source, source_segment_ids = rows.sources()

@@ -16,8 +16,9 @@ from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import finishing, fit, part_checks
 from transformer_jax.training.callbacks import Callback, UserCallbacks
 from transformer_jax.training.causality import check_causal
-from transformer_jax.training.job import Job, prepare
+from transformer_jax.training.job import Job, open_run, prepare
 from transformer_jax.training.loop import TrainingLoop
+from transformer_jax.training.opening import OpenRun
 from transformer_jax.training.parts import Parts, make_trainer
 from transformer_jax.training.status import RunStatus, read_status
 from transformer_jax.training.step import Trainer, TrainState, split
@@ -31,17 +32,19 @@ def train(
 ) -> None:
     """Trains, or goes on training, until the folder holds a finished model. A signal raises TrainingInterrupted."""
     run = RunFolder(workdir)
+    parts = parts or Parts()
     user_callbacks = UserCallbacks(callbacks, is_active=hosts.is_leader())
     is_finished = False
     try:
         with contextlib.ExitStack() as lock, memory_advice(fit.MEMORY_ADVICE):
 
-            def lock_and_prepare() -> Job:
+            def lock_and_open() -> tuple[OpenRun, list[str]]:
                 if hosts.is_leader():
                     lock.enter_context(run.locked())
-                return prepare(draft, run, parts or Parts(), may_begin=hosts.is_leader())
+                return open_run(draft, run, parts, may_begin=hosts.is_leader())
 
-            _complete(hosts.leader_first(lock_and_prepare), run, user_callbacks)
+            job = hosts.on_all(functools.partial(prepare, draft, run, parts, *hosts.leader_first(lock_and_open)))
+            _complete(job, run, user_callbacks)
         is_finished = True
     finally:
         if user_callbacks.has_started:

@@ -9,14 +9,16 @@ from jaxtyping import PyTree
 from transformer_jax.config.draft import ConfigDraft, Values
 from transformer_jax.config.schema import Config
 from transformer_jax.data.batches import Batches, batch_rows
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import InputError
 from transformer_jax.field_types import MAX_INT
+from transformer_jax.parallel import hosts
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.tasks import Task
 from transformer_jax.training import mixing
 from transformer_jax.training.lora import FrozenBase, LoraSetup, with_cpu_microbatches
-from transformer_jax.training.opening import begin_run, resume_run
+from transformer_jax.training.opening import OpenRun, begin_run, resume_run
 from transformer_jax.training.part_checks import refuse_replaced_settings
 from transformer_jax.training.parts import Parts
 from transformer_jax.training.step import TrainState, merge
@@ -74,22 +76,29 @@ class Job:
         return step == self.steps or step % self.config.train.eval_every == 0
 
 
-def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool = True) -> Job:
-    """Finds the run in its folder, or begins it there. Only the first host `may_begin`."""
+def open_run(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool = True) -> tuple[OpenRun, list[str]]:
+    """Finds the run in its folder, or begins it there. Only the first host `may_begin`.
+
+    The second result is the chosen settings that are new to the run.
+    """
     refuse_replaced_settings(draft.chosen, parts)
     stored = run.description()
     if stored and stored.run and run.has_trained():
-        opened = resume_run(draft, run, parts, stored)
         changed = [key for key, value in draft.chosen.items() if stored.run.settings.get(key, value) != value]
-    else:
-        opened = begin_run(draft, run, parts, stored, may_begin)
-        changed = list(draft.chosen)
+        return resume_run(draft, run, parts, stored), changed
+    return begin_run(draft, run, parts, stored, may_begin), list(draft.chosen)
 
+
+def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, opened: OpenRun, changed: list[str]) -> Job:
+    """The job of an open run. All hosts call this at once, and share the work on its corpora."""
     config = opened.config
+    cache = TokenCache(run.tokens)
     validator = None
     if validation_sets := opened.corpora.validation_sets:
-        validator = ValidationSets(validation_sets, config, opened.tokenizer, parts.module)
-    task, data = mixing.prepare_data(config, opened.corpora, opened.tokenizer, run.tokens)
+        validator = ValidationSets(validation_sets, config, opened.tokenizer, parts.module, cache)
+    task, data = mixing.prepare_data(config, opened.corpora, opened.tokenizer, cache)
+    if hosts.is_leader():
+        cache.remove_unused()
     rows = batch_rows(config.train.batch_tokens, data.row_length)
     steps = config.train.steps or math.ceil(config.train.epochs * len(data) / rows)
     if steps > MAX_INT:

@@ -1,28 +1,25 @@
 """A job's training rows, from one corpus or from a mixture, and what the log says of them."""
 
-import dataclasses
 import logging
 
-import numpy as np
-from etils import epath
-
 from transformer_jax.config.schema import Config
-from transformer_jax.data import packing
 from transformer_jax.data.batches import Batches, ShuffledBatches
 from transformer_jax.data.mixture import MixedBatches, Mixture
-from transformer_jax.data.packed import PackedCorpus
+from transformer_jax.data.prepared import PreparedCorpus
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.tasks import Task
+from transformer_jax.tasks.preparing import prepare_corpora
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.training.corpora import Corpora
 from transformer_jax.training.parts import training_task
 
 log = logging.getLogger(__name__)
 
-TrainingData = PackedCorpus | Mixture
+TrainingData = PreparedCorpus | Mixture
 
 
 def prepare_data(
-    config: Config, corpora: Corpora, tokenizer: Tokenizer, cache: epath.Path
+    config: Config, corpora: Corpora, tokenizer: Tokenizer, cache: TokenCache
 ) -> tuple[Task, TrainingData]:
     """The rows to train on, and the task that is set for them."""
     tasks = [training_task(config, tokenizer, member.corpus) for member in corpora.mixture]
@@ -32,32 +29,13 @@ def prepare_data(
         _describe(task, data, config.max_length, "Data")
         return task.for_data(data), data
 
-    prepared = _with_one_shape(
-        [
-            task.training_data(member.corpus, config.max_length, cache / str(index))
-            for index, (task, member) in enumerate(zip(tasks, corpora.mixture, strict=True))
-        ]
-    )
+    parts = [(task, member.corpus) for task, member in zip(tasks, corpora.mixture, strict=True)]
+    prepared = prepare_corpora(parts, config.max_length, cache)
     for task, member, data in zip(tasks, corpora.mixture, prepared, strict=True):
         _describe(task, data, config.max_length, f"Corpus {member.title}")
     mixture = Mixture(prepared, corpora.weights)
     main = int(mixture.token_shares.argmax())  # the tasks of a mixture have the same loss, and differ only in its speed
     return tasks[main].for_data(prepared[main]), mixture
-
-
-def _with_one_shape(prepared: list[PackedCorpus]) -> list[PackedCorpus]:
-    documents = [data for data in prepared if not data.store.summary.paired]
-    row_length = max(data.row_length for data in documents or prepared)
-    source_length = max(data.source_length for data in prepared)
-
-    def repacked(data: PackedCorpus) -> PackedCorpus:
-        if not data.store.summary.paired:
-            return dataclasses.replace(data, packing=data.packing._replace(row_length=row_length))
-        sizes = data.packing.size[data.packing.example.argsort()]
-        sources = data.store.lengths[:, 0] if source_length else np.zeros_like(sizes)
-        return dataclasses.replace(data, packing=packing.pack_whole(sizes, sources, row_length, source_length))
-
-    return list(map(repacked, prepared))
 
 
 def training_batches(data: TrainingData, rows: int, seed: int) -> Batches:
@@ -72,10 +50,10 @@ def describe_shares(corpora: Corpora, data: TrainingData, rows: int) -> None:
         log.info(f"Corpus {member.name} gets {100 * share:.3g}% of the tokens: {epochs:,.2f} epochs.")
 
 
-def _describe(task: Task, data: PackedCorpus, max_length: int, title: str) -> None:
+def _describe(task: Task, data: PreparedCorpus, max_length: int, title: str) -> None:
     log.info(
-        f"{title}: {task.describe(data.store)}, {task.tokenizer.vocab_size:,} pieces; "
+        f"{title}: {task.describe(data.summary)}, {task.tokenizer.vocab_size:,} pieces; "
         f"rows of {data.row_length} are {data.fill:.1%} full."
     )
-    if losses := task.describe_losses(data.store.summary, max_length):
+    if losses := task.describe_losses(data.summary, max_length):
         log.warning(losses)

@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 
 from transformer_jax.config.schema import Config, DecodeConfig
 from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import memory_advice
 from transformer_jax.inference.model import Model
 from transformer_jax.models import ModuleFactory
@@ -35,12 +36,16 @@ def search_identity(decode: DecodeConfig) -> list[str]:
 class Validator:
     """A validation set, ready to score parameters on."""
 
-    def __init__(self, corpus: Corpus, config: Config, task: Task, module: ModuleFactory, prefix: str = "") -> None:
+    def __init__(
+        self, corpus: Corpus, config: Config, task: Task, module: ModuleFactory, cache: TokenCache, prefix: str = ""
+    ) -> None:
         """`prefix` is the one that the corpus's sources have."""
-        if isinstance(config.data.val, float):  # a share of the training text, which may have unusable pairs
+        if isinstance(config.data.val, float):  # a share of the training text: it may be large, and have unusable pairs
             corpus = task.usable_held_out(corpus, config.max_length)
+            self._data = task.held_out_data(corpus, config.max_length, cache)
+        else:
+            self._data = task.evaluation_data(corpus, config.max_length)
         self._task = task
-        self._data = task.evaluation_data(corpus, config.max_length)
         self._decode = config.decode
         # No attention kernel has had a trial at validation's shapes.
         self._model_config = dataclasses.replace(config.model, attention="xla")

@@ -5,6 +5,7 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from transformer_jax.config.schema import Config
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.models import ModuleFactory
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.training.corpora import NamedCorpus
@@ -17,11 +18,13 @@ COUNTS = ("val_tokens", "val_sentences")  # are added up, where scores are avera
 class ValidationSets:
     """One or more validation sets. A named one reports scores such as `val_loss/NAME`, and `val_loss` is their mean."""
 
-    def __init__(self, sets: list[NamedCorpus], config: Config, tokenizer: Tokenizer, module: ModuleFactory) -> None:
+    def __init__(
+        self, sets: list[NamedCorpus], config: Config, tokenizer: Tokenizer, module: ModuleFactory, cache: TokenCache
+    ) -> None:
         self._validators: dict[str, Validator] = {}
         self._weights: dict[str, float] = {}  # of the sets that count in the mean
         for name, corpus, prefix, _, weight in sets:
-            validator = Validator(corpus, config, training_task(config, tokenizer, corpus), module, prefix)
+            validator = Validator(corpus, config, training_task(config, tokenizer, corpus), module, cache, prefix)
             self._validators[name] = validator
             if weight != 0:
                 self._weights[name] = weight or validator.tokens
