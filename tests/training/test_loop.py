@@ -97,8 +97,7 @@ def test_bad_input_stops_before_training(command, corpus, tmp_path):
     assert command(*train_arguments(corpus, run, train_steps=1, train_seed=5))[0] == 0
 
 
-@pytest.mark.parametrize("spoiled", ["loss", "parameters"])
-def test_a_step_that_is_not_finite_is_never_saved(command, corpus, tmp_path, monkeypatch, spoiled):
+def test_parameters_that_are_not_finite_are_never_saved(command, corpus, tmp_path, monkeypatch):
     compile_update = Trainer.compile
 
     def compile_spoiled(*arguments):
@@ -106,8 +105,6 @@ def test_a_step_that_is_not_finite_is_never_saved(command, corpus, tmp_path, mon
 
         def spoil(state, batch, step):
             state, found = update(state, batch, step)
-            if step >= 3 and spoiled == "loss":
-                found = found._replace(gradient_norm=found.gradient_norm * jnp.nan)
             if step >= 4:
                 state = state._replace(trainable=jax.tree.map(lambda x: x * jnp.nan, state.params))
             return state, found
@@ -116,7 +113,7 @@ def test_a_step_that_is_not_finite_is_never_saved(command, corpus, tmp_path, mon
 
     monkeypatch.setattr(Trainer, "compile", compile_spoiled)
     result = command(*train_arguments(corpus, tmp_path, train_keep_checkpoints=1))
-    assert_refused(result, spoiled, f"not finite at step {3 if spoiled == 'loss' else 4}")
+    assert_refused(result, "parameters are not finite at step 4")
     assert RunFolder(tmp_path).steps() == [2]
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(tj.load(tmp_path).params))
 

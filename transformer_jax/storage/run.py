@@ -37,6 +37,7 @@ class RunFolder:
         self.tokens = self.path / "tokens"
         self.metrics = self.path / "metrics.jsonl"
         self.validations = self.path / "validations.json"
+        self.skipped = self.path / "skipped.json"
         self.tensorboard = self.path / "tensorboard"
         self.curves = self.path / "curves.png"
         self.kernels = self.path / "kernels.json"
@@ -47,7 +48,7 @@ class RunFolder:
     @property
     def _written_names(self) -> list[str]:
         """All that training writes besides the description and the tokenizer."""
-        reports = self.metrics, self.validations, self.tensorboard, self.curves, self.kernels
+        reports = self.metrics, self.validations, self.skipped, self.tensorboard, self.curves, self.kernels
         return [path.name for path in (self.checkpoints, self.tokens, self.weights, *reports)]
 
     def description(self) -> Description | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import time
 
 import jax
@@ -16,7 +15,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.parallel import hosts
 from transformer_jax.storage import checkpoints
 from transformer_jax.storage.run import RunFolder
-from transformer_jax.training import costs, selection
+from transformer_jax.training import costs, selection, skipping
 from transformer_jax.training.callbacks import Event, UserCallbacks
 from transformer_jax.training.job import Job
 from transformer_jax.training.reporting import Console, MetricsFile, TensorBoard
@@ -39,6 +38,8 @@ class TrainingLoop:
         self._step = status.step  # the last one that was taken
         self._saved = status.saved  # the steps that have a checkpoint, or soon will
         self._validations = status.validations
+        self._skipped = list(status.skipped)
+        self._is_log_due = False  # a skipped step has nothing to log, so the next one takes its turn
         self._checkpoints = checkpoints.CheckpointWriter(run.checkpoints)
         self._stop = StopRequest(job.mesh)
 
@@ -60,6 +61,7 @@ class TrainingLoop:
             self._console.open(self._step, show_bar=hosts.is_leader()),
         ):
             self._announce_start()
+            self._store_skipped()
             self._make_up_validations(state)
             self._take_steps(train_step, state)
             self._checkpoints.wait()
@@ -96,7 +98,7 @@ class TrainingLoop:
             # A user's optimizer may hold an infinity on purpose, as a plateau schedule's best value is at first.
             optimizer_state = state.optimizer if self._job.parts.optimizer is None else None
             if not _all_finite((state.trainable, optimizer_state)):
-                raise self._diverged("parameters are", step)
+                raise self._diverged(f"the parameters are not finite at step {step}")
         self._announce_checkpoints()
 
         if saves:  # first, as validation takes long
@@ -110,19 +112,37 @@ class TrainingLoop:
 
     def _report(self, finished: FinishedStep) -> None:
         step = finished.step
-        if not math.isfinite(finished.metrics["loss"] + finished.metrics["gradient_norm"]):
-            raise self._diverged("loss or its gradient is", step)
+        self._is_log_due |= step % self._settings.log_every == 0 or step == self._job.steps
+        if finished.is_skipped:
+            self._count_skipped(step)
+            return
         steps_per_second = self._speedometer.steps_per_second(finished)
         metrics = finished.metrics | {"tokens_per_second": round(steps_per_second * self._job.tokens_per_step)}
         if self._step_flops and (utilisation := costs.utilisation(steps_per_second * self._step_flops)):
             metrics["utilisation"] = utilisation
+        if self._skipped:
+            metrics["skipped_updates"] = len(self._skipped)
 
-        is_logged = step % self._settings.log_every == 0 or step == self._job.steps
+        is_logged = self._is_log_due
         if is_logged:
+            self._is_log_due = False
             self._notify(lambda callback: callback.on_step(step, dict(metrics)))
             self._speedometer.mark(step, finished.finished_at)
         with self._stop.on_failure():
             self._console.show_step(step, metrics, steps_per_second, is_logged)
+
+    def _count_skipped(self, step: int) -> None:
+        self._skipped.append(step)
+        self._store_skipped()
+        if skipping.has_diverged(self._skipped):
+            steps = ", ".join(map(str, self._skipped[-skipping.MOST_SKIPS :]))
+            raise self._diverged(f"the updates of steps {steps} are not finite")
+        log.warning(f"The update of step {step} is not finite, and is skipped ({len(self._skipped)} so far).")
+
+    def _store_skipped(self) -> None:
+        if hosts.is_leader():
+            with self._stop.on_failure():
+                skipping.write_skipped(self._run, self._skipped)
 
     def _save(self, step: int, state: TrainState) -> None:
         if step in self._saved:
@@ -132,7 +152,9 @@ class TrainingLoop:
         hosts.on_leader(self._run.lock.check)
         with self._stop.on_failure():
             self._run.reports.flush()  # so that a kill leaves no checkpoint without the reports of its steps
-        self._saved = selection.steps_to_keep(self._settings, [*self._saved, step], self._validations)
+        self._saved = [*self._saved, step]
+        if step not in self._skipped:  # whose weights may be too large to train on, though they are finite
+            self._saved = selection.steps_to_keep(self._settings, self._saved, self._validations)
         self._checkpoints.save(step, self._job.stored_params(state), state.optimizer, keep=self._saved)
 
     def _validate(self, step: int, params: PyTree, is_logged: bool = True) -> None:
@@ -189,14 +211,14 @@ class TrainingLoop:
         if self._callbacks.failure:
             self._stop.fail(self._callbacks.failure)
 
-    def _diverged(self, what: str, step: int) -> InputError:
+    def _diverged(self, sign: str) -> InputError:
         advice = "A lower optimizer.learning_rate, a longer optimizer.warmup or optimizer.clip=1"
         if self._job.parts.optimizer is not None:
             advice = "A lower learning rate, a warm-up or optax.clip_by_global_norm"
-        return InputError(
-            f"the {what} not finite at step {step}, so training stopped; the checkpoints are from before it. "
-            f"{advice} may help, in a new --workdir."
-        )
+        advice += " may help, in a new --workdir"
+        if sound := [step for step in self._saved if step not in self._skipped]:
+            advice += f", with train.branch_from={self._run.name}@{sound[-1]} to go on from that checkpoint"
+        return InputError(f"{sign}, so training stopped. {advice}.")
 
 
 @jax.jit

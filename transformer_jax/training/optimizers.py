@@ -39,6 +39,26 @@ def make_optimizer(
     )
 
 
+def updates_made(state: PyTree) -> Array:
+    """The number of updates in a state of `make_optimizer`'s, which its schedule follows. Skipped ones do not count."""
+    return state[-1].count
+
+
+def may_overflow(config: OptimizerConfig) -> bool:
+    """Whether `make_optimizer`'s update might not be finite, although the gradient's norm is.
+
+    That norm is finite only if the squares are, so no gradient exceeds 2^64 and the moments, which are means, are
+    finite. Adam's direction is then at most 2^64 / epsilon, and Muon's is normalised. Adding less than 2^103 to a
+    finite float32 cannot overflow, and weight decay only shrinks it. Any usual settings are far inside these bounds.
+    """
+    peak_rate = config.learning_rate or 1.0  # the default is no higher
+    largest_direction = 2.0**64 / config.epsilon
+    is_small = largest_direction < 2.0**127 and peak_rate * largest_direction < 2.0**102
+    decay_shrinks = max(1.0, peak_rate) * config.weight_decay <= 1
+    corrects_bias = max(config.beta1, config.beta2) < 1 - 2.0**-23  # or else float32 divides by 1 - 1
+    return not (is_small and decay_shrinks and corrects_bias)
+
+
 def _muon_or_adam(params: PyTree) -> PyTree[str]:
     return jax.tree.map(lambda role: "muon" if role.is_layer_matrix else "adam", roles(params))
 

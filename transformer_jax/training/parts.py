@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from flax import linen as nn
 from jax.sharding import Mesh
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from transformer_jax.config.schema import Config, section_keys
 from transformer_jax.data.batches import Batch
@@ -23,7 +23,7 @@ from transformer_jax.storage import modules
 from transformer_jax.tasks import Loss, Task, task_for
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.training.lora import LoraSetup
-from transformer_jax.training.optimizers import make_optimizer
+from transformer_jax.training.optimizers import make_optimizer, may_overflow, updates_made
 from transformer_jax.training.own_loss import collecting_auxiliary_losses
 from transformer_jax.training.per_layer import per_layer
 from transformer_jax.training.schedules import schedule
@@ -107,8 +107,10 @@ def make_trainer(config: Config, task: Task, steps: int, mesh: Mesh, parts: Part
 
     rate = schedule(config.optimizer, config.model.width, steps)
 
-    def learning_rate(step: Array, optimizer_state: PyTree) -> Scalar | None:
-        return rate(step) if parts.optimizer is None else _injected_learning_rate(optimizer_state)
+    def learning_rate(optimizer_state: PyTree) -> Scalar | None:
+        if parts.optimizer is None:
+            return rate(updates_made(optimizer_state))
+        return _injected_learning_rate(optimizer_state)
 
     if parts.optimizer is None:
         optimizer = make_optimizer(config.optimizer, rate, config.model.compute_dtype)
@@ -119,6 +121,7 @@ def make_trainer(config: Config, task: Task, steps: int, mesh: Mesh, parts: Part
         augment=task.augment,
         loss=loss,
         optimizer=optax.with_extra_args_support(optimizer),
+        may_overflow=parts.optimizer is not None or may_overflow(config.optimizer),
         learning_rate=learning_rate,
         is_trainable=lora.is_trainable if lora else parts.is_trainable,
         mesh=mesh,

@@ -18,6 +18,7 @@ class FinishedStep(NamedTuple):
     step: int
     metrics: dict[str, float]
     finished_at: float  # by `time.perf_counter`
+    is_skipped: bool = False
 
 
 class StepQueue:
@@ -44,8 +45,9 @@ class StepQueue:
 
 def _wait_for(step: int, metrics: Metrics) -> FinishedStep:
     on_host = jax.device_get(metrics)._asdict()
+    is_skipped = bool(on_host.pop("is_skipped"))
     numbers = {name: float(value) for name, value in on_host.items() if value is not None}
-    return FinishedStep(step, numbers, time.perf_counter())
+    return FinishedStep(step, numbers, time.perf_counter(), is_skipped)
 
 
 class Speedometer:

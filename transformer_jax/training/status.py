@@ -7,6 +7,7 @@ from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.validations import Validations
 from transformer_jax.training.job import Job
 from transformer_jax.training.selection import is_out_of_patience
+from transformer_jax.training.skipping import read_skipped
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,7 @@ class RunStatus:
     saved: list[int]  # the steps that have a checkpoint
     finish: Finish | None  # how the folder's model was made, if it has one
     is_validation_logged: bool  # whether metrics.jsonl has a validation of the last checkpoint
+    skipped: list[int]  # the steps up to the last checkpoint whose updates were not finite
     validations: Validations = dataclasses.field(default_factory=Validations)  # on the job's validation set
     unscored: list[int] = dataclasses.field(default_factory=list)  # the steps to validate before any more training
     has_new_validation_set: bool = False  # whether the run so far was scored on another one, or on none
@@ -51,7 +53,7 @@ def read_status(job: Job, run: RunFolder) -> RunStatus:
     step = max(saved, default=0)
     finish = run.last_finish()
     is_logged = step > 0 and any(record["step"] == step and "val_loss" in record for record in run.read_metrics())
-    status = RunStatus(saved=saved, finish=finish, is_validation_logged=is_logged)
+    status = RunStatus(saved=saved, finish=finish, is_validation_logged=is_logged, skipped=read_skipped(run, step))
     if not job.validator:
         return status
 

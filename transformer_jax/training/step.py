@@ -14,7 +14,7 @@ import optax
 from flax import traverse_util
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from transformer_jax.data.batches import Batch
 from transformer_jax.kernels.devices import compiler_options
@@ -48,6 +48,7 @@ class Metrics(NamedTuple):
     loss: Scalar  # per scored token
     gradient_norm: Scalar
     learning_rate: Scalar | None  # none where the optimizer does not tell
+    is_skipped: Bool[Array, ""]  # the update was not finite, and the state is as it was before
 
 
 TrainStep = Callable[[TrainState, Batch, ArrayLike], tuple[TrainState, Metrics]]
@@ -66,6 +67,12 @@ def merge(trainable: PyTree, frozen: PyTree) -> PyTree:
     return traverse_util.unflatten_dict(traverse_util.flatten_dict(trainable) | traverse_util.flatten_dict(frozen))
 
 
+def _stays_finite(before: PyTree, after: PyTree) -> Bool[Array, ""]:
+    """Whether all that was finite still is. An optimizer may start from an infinity, as a plateau schedule does."""
+    checks = jax.tree.map(lambda old, new: (jnp.isfinite(new) | ~jnp.isfinite(old)).all(), before, after)
+    return jnp.stack(jax.tree.leaves(checks)).all()
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trainer:
     """Makes a training state on a mesh, and compiles the step that updates it."""
@@ -74,7 +81,8 @@ class Trainer:
     augment: Callable[[Batch, Seeds], Batch]  # the task's random change to a batch, such as masking
     loss: Callable[[PyTree, Batch, Seeds], Scalar]  # summed over the tokens, each times its `batch.weights`
     optimizer: optax.GradientTransformationExtraArgs
-    learning_rate: Callable[[Array, PyTree], Scalar | None]  # from the step and the optimizer's state, for reports
+    may_overflow: bool  # whether the optimizer might make something that is not finite of a gradient that is
+    learning_rate: Callable[[PyTree], Scalar | None]  # that of the update which gave an optimizer's state, for reports
     is_trainable: Callable[[str], bool]
     mesh: Mesh
     seed: int
@@ -116,7 +124,7 @@ class Trainer:
         return batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1)), seeds
 
     def update(self, state: TrainState, batch: Batch, step: Array) -> tuple[TrainState, Metrics]:
-        """One training step."""
+        """One training step. If its loss, gradient or update is not finite, it leaves the state as it is."""
         loss, gradients = self.gradients(state.params, batch, step)
         gradients = lax.with_sharding_constraint(gradients, unwrapped(self.shardings.trainable))
 
@@ -130,8 +138,17 @@ class Trainer:
         # Optax's names for what a plateau schedule or a line search needs. Other optimizers ignore them.
         extra = {"value": loss, "grad": gradients, "value_fn": loss_at}
         updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.trainable, **extra)
-        metrics = Metrics(loss, optax.tree.norm(gradients), self.learning_rate(step, optimizer))
-        return TrainState(optax.apply_updates(state.trainable, updates), state.frozen, optimizer), metrics
+        before = state.trainable, state.optimizer
+        after = optax.apply_updates(state.trainable, updates), optimizer
+
+        gradient_norm = optax.tree.norm(gradients)
+        is_finite = jnp.isfinite(loss) & jnp.isfinite(gradient_norm)
+        if self.may_overflow:  # this takes another pass over the state
+            is_finite &= _stays_finite(before, after)
+        metrics = Metrics(loss, gradient_norm, self.learning_rate(optimizer), ~is_finite)
+        # A choice for each element becomes part of the optimizer's kernels. `lax.cond` would copy the state.
+        trainable, optimizer = jax.tree.map(functools.partial(jnp.where, is_finite), after, before)
+        return TrainState(trainable, state.frozen, optimizer), metrics
 
     def compile(self, batch: Batch, tuner: Tuner | None = None) -> TrainStep:
         """`update` for batches of this shape. It consumes the state that it is given.
