@@ -145,6 +145,7 @@ def test_an_adapter_needs_its_own_base_and_safetensors(folder):
 def test_an_adapter_on_the_hub_finds_its_base_there_at_its_revision(folder, monkeypatch):
     edit_config(folder, base_model_name_or_path="some/base", revision="v1")
     served = {("some/adapter", None): folder, ("some/base", "v1"): GOLDEN / "llama-tied"}
+    served["some/base", "llama-tied"] = GOLDEN / "llama-tied"  # the shards are fetched by commit
 
     def download_file(name, filename, revision):
         if not (served[name, revision] / filename).exists():

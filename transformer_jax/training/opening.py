@@ -8,7 +8,6 @@ from typing import Any
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from transformer_jax import files
 from transformer_jax.config.draft import ConfigDraft, flatten
 from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.errors import InputError
@@ -64,7 +63,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
     if not base or base.decode.split_sentences is not None:  # T5's is None: each call's prefix decides
         config = with_sentence_splitting(config, corpora.sample)
 
-    record = _new_record(draft, config, corpora, restarted)
+    record = _new_record(draft, config, corpora, restarted, base)
     is_begun = bool(stored and stored.run and _identity(stored.run) == _identity(record))
     if not (is_begun or may_begin):
         raise InputError(f"the first host's run is not in {run.name}: all need the same folder, text and settings")
@@ -151,14 +150,15 @@ def _columns_in_direction_of_base(config: Config, corpora: Corpora, base: SavedM
     return corpora.train.columns_in_direction_of(base.columns)
 
 
-def _new_record(draft: ConfigDraft, config: Config, corpora: Corpora, restarted: RunRecord | None) -> RunRecord:
+def _new_record(
+    draft: ConfigDraft, config: Config, corpora: Corpora, restarted: RunRecord | None, base: SavedModel | None
+) -> RunRecord:
     chosen = set(draft.chosen)
     if restarted:
         chosen.update(restarted.chosen)
     absolute_names = dict(corpora.absolute_names)
-    init_from = config.train.init_from
-    if init_from and not init_from.startswith("hf:"):
-        absolute_names["train.init_from"] = str(files.absolute(resolve.locate_base(init_from, restarted)))
+    if base:
+        absolute_names["train.init_from"] = base.place  # a download's has its commit
     return RunRecord(
         flatten(config), draft.recipe, sorted(chosen), corpora.train.fingerprint, absolute_names, corpora.layouts
     )

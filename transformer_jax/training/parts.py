@@ -19,6 +19,7 @@ from transformer_jax.data.corpus import Corpus
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.models import ModuleFactory, build
+from transformer_jax.models.model_config import ZERO_VECTOR
 from transformer_jax.storage import modules
 from transformer_jax.tasks import Loss, Task, task_for
 from transformer_jax.tokenizers.base import Tokenizer
@@ -27,6 +28,7 @@ from transformer_jax.training.optimizers import make_optimizer, may_overflow, up
 from transformer_jax.training.own_loss import collecting_auxiliary_losses
 from transformer_jax.training.per_layer import per_layer
 from transformer_jax.training.schedules import schedule
+from transformer_jax.training.start_row import keeping_zero_row
 from transformer_jax.training.step import Scalar, Trainer
 
 LossFunction = Callable[[nn.Module, PyTree, Batch, Seeds], Loss | Scalar]
@@ -116,11 +118,14 @@ def make_trainer(config: Config, task: Task, steps: int, mesh: Mesh, parts: Part
         optimizer = make_optimizer(config.optimizer, rate, config.model.compute_dtype)
     else:
         optimizer = parts.optimizer_for(steps)
+    optimizer = optax.with_extra_args_support(optimizer)
+    if config.model.start_token != ZERO_VECTOR:
+        optimizer = keeping_zero_row(optimizer, config.model.start_token)
     return Trainer(
         initialise=lora.initial_params if lora else initialise,
         augment=task.augment,
         loss=loss,
-        optimizer=optax.with_extra_args_support(optimizer),
+        optimizer=optimizer,
         may_overflow=parts.optimizer is not None or may_overflow(config.optimizer),
         learning_rate=learning_rate,
         is_trainable=lora.is_trainable if lora else parts.is_trainable,

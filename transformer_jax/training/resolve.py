@@ -51,10 +51,10 @@ def for_new_run(
 
 
 def locate_base(init_from: str, record: RunRecord | None) -> str:
-    """Where a run found its base, which a relative name may not say from this directory."""
+    """Where a run found its base, which a relative name may no longer say, nor a branch on the Hub."""
     if record and record.settings["train.init_from"] == init_from:
         place = record.absolute_names.get("train.init_from")
-        if place and files.absolute(split_step(place)[0]).exists():
+        if place and (place.startswith("hf:") or files.absolute(split_step(place)[0]).exists()):
             return place
     return init_from
 

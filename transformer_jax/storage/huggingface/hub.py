@@ -1,6 +1,7 @@
 """Downloading a model from the Hugging Face Hub by name."""
 
 import contextlib
+import glob
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,6 @@ _NEEDED_FILES = [
     folder_layout.GENERATION_CONFIG,
     folder_layout.WEIGHTS,
     folder_layout.WEIGHTS_INDEX,
-    folder_layout.WEIGHT_SHARDS,
     folder_layout.CHAT_TEMPLATES,
     folder_layout.ADAPTER_CONFIG,
     folder_layout.ADAPTER_WEIGHTS,
@@ -28,17 +28,25 @@ _NEEDED_FILES = [
 def download(name: str) -> Path:
     """The folder in Hugging Face's cache with the model's settings, tokenizer and safetensors files, and no others.
 
-    `name` may end in @REVISION. The folder's own name is the commit.
+    `name` may end in @REVISION: a branch, a tag, a commit or refs/pr/NUMBER. The folder's own name is the commit.
     """
     import huggingface_hub
 
+    repository = name.partition("@")[0]
     # The config goes first, so that a model we cannot run is refused before gigabytes arrive.
     config_path = _fetch(_download_config, name)
     if config_path.name == folder_layout.CONFIG:
         config_json.parse(read_json(config_path), config_path)
     folder = _fetch(huggingface_hub.snapshot_download, name, allow_patterns=_NEEDED_FILES)
-    if not folder_layout.is_adapter(folder):
-        weight_files(folder)  # refuses a model whose weights are in another format
+    if folder_layout.is_adapter(folder) or (folder / folder_layout.WEIGHTS).exists():
+        return folder
+    if not (folder / folder_layout.WEIGHTS_INDEX).exists():
+        raise InputError(
+            f"hf:{name} has no {folder_layout.WEIGHTS}. Other formats are not read, because loading them can run "
+            f"code. If a pull request on its page adds that file, name it: hf:{repository}@refs/pr/NUMBER"
+        )
+    shards = [glob.escape(path.name) for path in weight_files(folder)]
+    _fetch(huggingface_hub.snapshot_download, f"{repository}@{folder.name}", allow_patterns=shards)
     return folder
 
 
