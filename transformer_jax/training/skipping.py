@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 
-from transformer_jax import files
 from transformer_jax.storage.native import reading
 from transformer_jax.storage.run import RunFolder
 
@@ -27,6 +26,6 @@ def read_skipped(run: RunFolder, up_to: int) -> list[int]:
 def write_skipped(run: RunFolder, skipped: Sequence[int]) -> None:
     """Stores the skipped steps. A run that never had one has no such file."""
     if skipped:
-        files.write(run.skipped, json.dumps(list(skipped)).encode() + b"\n")
+        run.reports.write(run.skipped, json.dumps(list(skipped)).encode() + b"\n")
     elif run.skipped.exists():
         run.skipped.unlink()
