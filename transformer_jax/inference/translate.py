@@ -41,7 +41,7 @@ def translate(
     if warn:
         _warn_of_length_limits(updates, where_source)
 
-    texts = task.tokenizer.decode([update.tokens for update in updates])
+    texts = task.output_texts(prompts, [update.tokens for update in updates])
     sentences = (
         Output(" ".join(text.splitlines()).strip(), update.finish_reason)
         for text, update in zip(texts, updates, strict=True)

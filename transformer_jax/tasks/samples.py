@@ -42,8 +42,8 @@ def even_sample(items: Iterable[Item], limit: int, size_of: Callable[[Item], int
     return sample
 
 
-def tokenizer_sample(groups: Iterable[list[str]], corpus_name: str) -> list[str]:
-    """The lines that a tokenizer is trained on. The lines of a group are taken or left together."""
+def tokenizer_sample(groups: Iterable[list[str]]) -> list[list[str]]:
+    """The groups of lines that a tokenizer is trained on."""
 
     def counted() -> Iterator[list[str]]:
         with progress_bar("Reading", None) as update:
@@ -52,17 +52,21 @@ def tokenizer_sample(groups: Iterable[list[str]], corpus_name: str) -> list[str]
                     update(index, "")
                 yield group
 
-    sample = even_sample(counted(), TOKENIZER_CHARACTERS, lambda group: sum(map(len, group)))
-    lines = [line for group in sample for line in group if line.strip()]
+    return even_sample(counted(), TOKENIZER_CHARACTERS, lambda group: sum(map(len, group)))
+
+
+def text_lines(groups: Iterable[list[str]], corpus_name: str) -> list[str]:
+    """The lines that are not blank. A corpus without any is refused."""
+    lines = [line for group in groups for line in group if line.strip()]
     if not lines:
         raise InputError(f"{corpus_name} holds no text")
     return lines
 
 
 def document_sample(corpus: Corpus) -> list[str]:
-    """`tokenizer_sample` of the lines of all texts."""
+    """The lines that a tokenizer of documents is trained on."""
     documents = (text for example in leading_examples(corpus) for text in example.texts)
-    return tokenizer_sample(_document_lines(documents), corpus.name)
+    return text_lines(tokenizer_sample(_document_lines(documents)), corpus.name)
 
 
 def _document_lines(documents: Iterable[str]) -> Iterator[list[str]]:

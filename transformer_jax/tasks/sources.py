@@ -1,11 +1,13 @@
 """What a translator reads for a line: all of it or each sentence, after a prefix that names the task or language."""
 
 import dataclasses
+import functools
 
 import regex
 
 from transformer_jax.tasks.sentences import split_sentences
-from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.base import Tokenizer, pattern_of
+from transformer_jax.tokenizers.placeholders import is_span
 
 # A prefix may be written in the line. Only what no ordinary text starts with counts: "Note:", "error:" or "[sic]" would
 # come back before each sentence.
@@ -32,6 +34,18 @@ _WRITTEN_PREFIX = regex.compile(rf"(?:(?:{_TAG}|{_TRANSLATE}|{_OTHER_TASK})\s*)+
 
 _TRANSLATES = regex.compile(rf"\s*(?:{_TAG}|(?i:translate))")
 _SUMMARISES = regex.compile(r"(?i)\b(?:summar|tl;?dr)")
+
+
+def split_prefix(tokenizer: Tokenizer, source: str) -> tuple[str, str]:
+    """The tags and task names that a source starts with, and the rest of it."""
+    prefix = _prefix_pattern(tuple(tokenizer.symbols)).match(source)
+    return source[: prefix.end()], source[prefix.end() :]
+
+
+@functools.cache
+def _prefix_pattern(symbols: tuple[str, ...]) -> regex.Pattern:
+    tags = pattern_of(symbol for symbol in symbols if not is_span(symbol))
+    return regex.compile(rf"(?:{_WRITTEN_PREFIX.pattern}|(?:{tags.pattern})\s+)*")
 
 
 @dataclasses.dataclass(frozen=True)

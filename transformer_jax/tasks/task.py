@@ -31,6 +31,7 @@ from transformer_jax.tasks.tokenizing import Encoded, Tokenizing, report_unknown
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.borrowed import Framing, borrow
+from transformer_jax.tokenizers.placeholders import Protected
 from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class Prompt(NamedTuple):
     start_token: int | None  # the decoder's first input, where `tokens` go to an encoder
     end_ids: tuple[int, ...]  # any of these ends the output
     forced_token: int | None = None  # starts a translator's output
+    protected: Protected | None = None  # what was taken out of a translator's source, to go back into its output
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -123,6 +125,12 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def prompts(self, texts: Sequence[str], where: Where, new_tokens: int = 0) -> list[Prompt]:
         """Each text as the model is given it. One that is too long, or leaves no room for `new_tokens`, is refused."""
+
+    def output_texts(self, prompts: Sequence[Prompt], outputs: Sequence[Sequence[int]]) -> list[str]:
+        """The text of each output of a decoder, with all that `prompts` took out of the input put back."""
+        texts = self.tokenizer.decode(outputs)
+        pairs = zip(prompts, texts, strict=True)
+        return [prompt.protected.restore(text) if prompt.protected else text for prompt, text in pairs]
 
     def warn_unknown(self, texts: Sequence[str], where: Where) -> None:
         """Logs one warning if the tokenizer lacks some characters of these prompts."""

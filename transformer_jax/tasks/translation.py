@@ -19,10 +19,11 @@ from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.example_format import TRANSLATION_PAIRS
 from transformer_jax.data.packed import PackedRows, Tokens
 from transformer_jax.data.store import Lengths
+from transformer_jax.tasks import copying
 from transformer_jax.tasks.bleu import Scorer
-from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, leading_examples, tokenizer_sample
+from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, leading_examples, text_lines, tokenizer_sample
 from transformer_jax.tasks.sentences import SINGLE_SHARE, single_sentence_share
-from transformer_jax.tasks.sources import SourceReader
+from transformer_jax.tasks.sources import SourceReader, split_prefix
 from transformer_jax.tasks.task import FRAME_TOKENS, Prompt, Task, random_tokens
 from transformer_jax.tasks.texts import Where, encode_within
 from transformer_jax.tasks.tokenizing import Encoded
@@ -31,6 +32,7 @@ from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.borrowed import Framing
 from transformer_jax.tokenizers.conventions import clean
 from transformer_jax.tokenizers.direction import Direction, choose_direction
+from transformer_jax.tokenizers.placeholders import SLOTS, Protected, protect
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 
@@ -54,13 +56,19 @@ class Translation(Task):
 
     @classmethod
     def train_tokenizer(cls, corpus: Corpus, plan: VocabularyPlan) -> Tokenizer:
-        def pairs() -> Iterator[list[str]]:
-            """Both sides together, so that the sample favours neither language."""
-            for example in leading_examples(corpus):
-                source, target = example.texts
-                yield [clean(source[:LINE_CHARACTERS]), target[:LINE_CHARACTERS]]
+        """Both sides of a pair are taken together, so that the sample favours neither language."""
+        pairs = tokenizer_sample(_short_pairs(corpus))
+        lines = text_lines((_protected_pair(*pair) for pair in pairs), corpus.name)
+        with_slots = dataclasses.replace(plan, symbols=tuple(dict.fromkeys([*SLOTS, *plan.symbols])))
+        return _keeping_placeholders(SentencePieceTokenizer.train(lines, with_slots, sentences=True), pairs)
 
-        return SentencePieceTokenizer.train(tokenizer_sample(pairs(), corpus.name), plan, sentences=True)
+    @classmethod
+    def borrow_tokenizer(cls, tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
+        tokenizer = super().borrow_tokenizer(tokenizer, corpus)
+        if tokenizer.decode(tokenizer.encode_targets(SLOTS)) != list(SLOTS):  # T5's has no braces
+            log.warning("This tokenizer cannot spell {0}, so placeholders and URLs are translated like other text.")
+            return tokenizer
+        return _keeping_placeholders(tokenizer, tokenizer_sample(_short_pairs(corpus)))
 
     @classmethod
     def splits_sentences(cls, corpus: Corpus) -> bool:
@@ -121,11 +129,38 @@ class Translation(Task):
         if self.direction.languages:
             for example in examples:
                 self.direction.check_tag(self.clean(example.texts[0]), example.where)
+        if self.tokenizer.keeps_placeholders:
+            examples = [example._replace(texts=self._protect_pair(*example.texts)) for example in examples]
         return super().encode(examples, tallies)
+
+    def encode_for_training(self, examples: Sequence[Example], tallies: Sequence[unknown.Tally] = ()) -> list[Encoded]:
+        if self.tokenizer.keeps_placeholders:
+            examples = [example._replace(texts=self._with_placeholders(*example.texts)) for example in examples]
+        return self.encode(examples, tallies)
+
+    def _with_placeholders(self, source: str, target: str) -> tuple[str, str]:
+        assert self.tokenizer.conventions
+        prefix, rest = split_prefix(self.tokenizer, source)
+        rest, target = copying.with_placeholders(rest, target, self.tokenizer.conventions.lexicon)
+        return prefix + rest, target
+
+    def _protect_pair(self, source: str, target: str) -> tuple[str, str]:
+        source, protected = self._protect(source)
+        return source, protected.protect_target(target) if protected else target
+
+    def _protect(self, source: str) -> tuple[str, Protected | None]:
+        """A source as the model reads it, and its placeholders if the model has learned to keep them."""
+        source = self.clean(source)
+        if not self.tokenizer.keeps_placeholders:
+            return source, None
+        prefix, rest = split_prefix(self.tokenizer, source)
+        protected = protect(rest)
+        return prefix + protected.text, protected
 
     def prompts(self, texts: Sequence[str], where: Where, new_tokens: int = 0) -> list[Prompt]:
         """The output has a row of its own, so `new_tokens` take no room from a source."""
-        texts = list(map(self.clean, texts))
+        protected_texts = list(map(self._protect, texts))
+        texts = [text for text, _ in protected_texts]
         for index, text in enumerate(texts):
             self.direction.check_tag(text, where(index))
         room = self.max_length - len(self._frame_source([]))
@@ -133,7 +168,10 @@ class Translation(Task):
         forced_token = self.direction.first_output
         if forced_token is None:
             forced_token = self.tokenizer.generation.get("forced_bos_token_id")
-        return [Prompt(source, self.decoder_start, self.tokenizer.end_ids, forced_token) for source in sources]
+        return [
+            Prompt(source, self.decoder_start, self.tokenizer.end_ids, forced_token, protected)
+            for source, (_, protected) in zip(sources, protected_texts, strict=True)
+        ]
 
     def reader(self, prefix: str, model_splits: bool | None, split: bool | None) -> SourceReader:
         """What cuts a user's line into the texts for `prompts`."""
@@ -186,3 +224,20 @@ class Translation(Task):
                 f"one piece, the first in {left_out[0].where}. BLEU and chrF count them."
             )
         return scorable
+
+
+def _short_pairs(corpus: Corpus) -> Iterator[list[str]]:
+    for example in leading_examples(corpus):
+        yield [text[:LINE_CHARACTERS] for text in example.texts]
+
+
+def _protected_pair(source: str, target: str) -> list[str]:
+    protected = protect(clean(source))
+    return [protected.text, protected.protect_target(target)]
+
+
+def _keeping_placeholders(tokenizer: Tokenizer, pairs: Sequence[Sequence[str]]) -> Tokenizer:
+    """The tokenizer of a model that will learn to copy placeholders, with the lexicon of these pairs."""
+    counted = even_sample(pairs, copying.LEXICON_PAIRS)
+    lexicon = copying.learn_lexicon([(split_prefix(tokenizer, source)[1], target) for source, target in counted])
+    return tokenizer.with_conventions(keeps_placeholders=True, lexicon=lexicon)

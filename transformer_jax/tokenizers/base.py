@@ -1,6 +1,8 @@
 """The interface of every tokenizer."""
 
 import abc
+import copy
+import dataclasses
 import functools
 import itertools
 import re
@@ -87,6 +89,10 @@ class Tokenizer(abc.ABC):
             return clean(text)
         return text
 
+    @property
+    def keeps_placeholders(self) -> bool:
+        return bool(self.conventions and self.conventions.keeps_placeholders)
+
     def lacks(self, character: str, targets: bool = False) -> bool:
         """Whether that character, standing alone, is lost in encoding."""
         return False
@@ -142,6 +148,12 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def files(self) -> dict[str, bytes]:
         """All that a model folder must hold to restore this tokenizer, by file name."""
+
+    def with_conventions(self, **changes: Any) -> "Tokenizer":
+        """The same tokenizer, with other values for some conventions that do not bear on how it cuts a text."""
+        changed = copy.copy(self)
+        changed.conventions = dataclasses.replace(self.conventions or Conventions(), **changes)
+        return changed
 
     def for_new_run(self) -> "Tokenizer":
         """The same vocabulary, with the text handling that a run begun today gets."""

@@ -22,6 +22,8 @@ class Conventions:
     start_every_window: bool = False
     source_language: str = ""  # this and the next: those that a multilingual translator was fine-tuned on
     target_language: str = ""
+    keeps_placeholders: bool = False  # whether a translator has learned to copy the slots of placeholders.py
+    lexicon: dict[str, Any] = dataclasses.field(default_factory=dict)  # the words with which training teaches that
     generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in generation_config.json
     config: dict[str, Any] = dataclasses.field(default_factory=dict)  # the keys of config.json that export gives back
     chat_templates: dict[str, str] = dataclasses.field(default_factory=dict)  # all but the default one, by file name

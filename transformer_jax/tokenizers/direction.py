@@ -1,6 +1,5 @@
 """The direction of a translation: the languages that a user or a model chose, as the tokens that frame a pair."""
 
-import copy
 import dataclasses
 import difflib
 from collections.abc import Collection
@@ -103,11 +102,7 @@ def with_own_languages(tokenizer: Tokenizer, source: str, target: str) -> Tokeni
     direction = choose_direction(tokenizer, source, target)
     if not direction.target:
         return tokenizer
-    directed = copy.copy(tokenizer)
-    directed.conventions = dataclasses.replace(
-        tokenizer.conventions or Conventions(), source_language=direction.source, target_language=direction.target
-    )
-    return directed
+    return tokenizer.with_conventions(source_language=direction.source, target_language=direction.target)
 
 
 def _missing(side: str, languages: Languages) -> str:

@@ -25,7 +25,7 @@ from transformer_jax.storage.huggingface.tensor_views import export_tensors
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tokenizers.conventions import Conventions
 
-_TEXT_CONVENTIONS = ("clean_sources", "start_every_window", "source_language", "target_language")
+_TEXT_CONVENTIONS = ("clean_sources", "start_every_window", "source_language", "target_language", "keeps_placeholders")
 
 
 def save(saved: SavedModel, folder: Path) -> None:

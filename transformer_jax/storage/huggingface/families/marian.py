@@ -173,7 +173,11 @@ class Marian(SinesFirstLayout):
         has_converted_tokenizer = is_our_export and (folder / PIPELINE).exists()
         if saved.config.start_token == ZERO_VECTOR or has_converted_tokenizer:
             imported = saved.tokenizer.conventions or Conventions()
-            conventions = Conventions(clean_sources=imported.clean_sources, target_language=imported.target_language)
+            conventions = Conventions(
+                clean_sources=imported.clean_sources,
+                target_language=imported.target_language,
+                keeps_placeholders=imported.keeps_placeholders,
+            )
             saved = dataclasses.replace(saved, tokenizer=read_sentencepiece(target_model, conventions))
         return saved
 
