@@ -17,8 +17,9 @@ from transformer_jax.inference.checks import checked_path
 from transformer_jax.inference.model import Model
 from transformer_jax.models import ModuleFactory
 from transformer_jax.parallel.mesh import AXES, make_mesh
-from transformer_jax.storage.model_io import load_model
+from transformer_jax.storage.model_io import load_model, open_model
 from transformer_jax.storage.modules import checked_factory
+from transformer_jax.storage.saved import SavedModel
 from transformer_jax.training.callbacks import Callback
 
 if TYPE_CHECKING:
@@ -55,7 +56,10 @@ def train(
         from transformer_jax.training import driver, parts  # Orbax is slow to import, and logs as it loads
 
         driver.train(draft, workdir, parts.Parts(checked_factory(module), loss, optimizer, trainable), callbacks)
-    return load(workdir, dtype=draft.values["model.dtype"], tune=draft.values["kernels.tune"], module=module)
+    may_be_large = jax.device_count() > 1
+    factory = checked_factory(module)
+    saved = _open(workdir, factory, base=None, in_memory=not may_be_large)
+    return _model(saved, draft.values["model.dtype"], None, draft.values["kernels.tune"], factory)
 
 
 def load(
@@ -72,6 +76,7 @@ def load(
         name: The model.
         dtype: That of the matmuls: "float32", "bfloat16", or "auto" for bfloat16 on accelerators only.
         mesh: Sizes for training's axes, as in `{"tensor": 4}`, to use all devices. The default is one device.
+            On a mesh, the first call moves the weights from their files to the devices, and no host holds them all.
         tune: Whether an accelerator's kernels are checked and timed at each new shape of input.
         module: A function from the `ModelConfig` to a Linen module that the weights fit. A model that was trained with
             its own module needs it.
@@ -80,13 +85,21 @@ def load(
     devices = None if mesh is None else _mesh_from(mesh)
     factory = checked_factory(module)
     base = None if base is None else checked_path(base, "the base")
+    saved = _open(checked_path(name, "the model"), factory, base, in_memory=mesh is None)
+    return _model(saved, dtype, devices, tune, factory)
+
+
+def _open(name: str, factory: ModuleFactory, base: str | None, in_memory: bool) -> SavedModel:
     with _root_logger_left_alone():
-        saved = load_model(checked_path(name, "the model"), module=factory, base=base)
+        return (load_model if in_memory else open_model)(name, module=factory, base=base)
+
+
+def _model(saved: SavedModel, dtype: str, mesh: Mesh | None, tune: bool, factory: ModuleFactory) -> Model:
     try:
         config = dataclasses.replace(saved.config, dtype=dtype)  # type: ignore[arg-type]
     except ValueError as error:
         raise InputError(str(error)) from None
-    return Model(dataclasses.replace(saved, config=config), devices, tune, factory)
+    return Model(dataclasses.replace(saved, config=config), mesh, tune, factory)
 
 
 def _mesh_from(sizes: Mapping[str, int]) -> Mesh:

@@ -47,7 +47,7 @@ def adapted(name, targets=()):
 
 
 def assert_same_model(actual, expected):
-    as_float32 = functools.partial(traverse_util.path_aware_map, lambda _, x: x.astype(np.float32))
+    as_float32 = functools.partial(traverse_util.path_aware_map, lambda _, x: np.asarray(x, np.float32))
     assert_trees_close(as_float32(actual.params), as_float32(expected.params), atol=2e-6)
 
 

@@ -25,7 +25,7 @@ from tests.training.test_fine_tuning import begun, fine_tune
 from transformer_jax.config import load_config, recipe
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage.checkpoint_weights import average_params
-from transformer_jax.storage.model_io import read_model
+from transformer_jax.storage.model_io import load_model, read_model
 from transformer_jax.tools import synthetic
 from transformer_jax.tools.benchmark.train import trainer_for
 
@@ -130,7 +130,7 @@ def test_it_learns_validates_resumes_exactly_and_averages(command, tmp_path):
         )
 
     assert command("train", "--workdir", whole, "--config.train.average=2")[0] == 0
-    models = [read_model(f"{whole}@{step}").params for step in (8, 12)]
+    models = [load_model(f"{whole}@{step}").params for step in (8, 12)]
     assert_trees_close(read_model(whole).params, jax.tree.map(lambda a, b: (a + b) / 2, *models), atol=1e-6)
     assert all(path.endswith(("lora_a", "lora_b")) for path in flat(average_params(whole / "checkpoints", [12])))
 

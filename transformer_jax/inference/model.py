@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from flax import linen as nn
 from jax.sharding import Mesh
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.corpus import Corpus, open_corpus
@@ -46,6 +46,7 @@ from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import LanguageModel, MaskedLanguageModel, Task, Translation, task_for
 from transformer_jax.tasks.texts import Where, line_number
 from transformer_jax.tasks.tokenizing import example_blocks
+from transformer_jax.weights import lazy
 
 SomeTask = TypeVar("SomeTask", bound=Task)
 
@@ -70,7 +71,8 @@ class Model:
         module: ModuleFactory | None = None,
     ) -> None:
         self.config = saved.config
-        self.params = saved.params
+        self._params = saved.params
+        self._has_unread_params = any(isinstance(x, lazy.LazyArray) for x in jax.tree.leaves(saved.params))
         self.tokenizer = saved.tokenizer
         self.decode = saved.decode
         self.columns = saved.columns
@@ -84,6 +86,19 @@ class Model:
         self._tuner = Tuner(gradients=False, tune=tune, all_hosts=self.mesh.is_multi_process)
         self._on_device: DeviceModel | None = None
         self._has_warned_of_special_tokens = False
+
+    @property
+    def params(self) -> PyTree:
+        """The weights. Any that are still only in their files, or on a mesh, are first read into this host's memory."""
+        if self._has_unread_params:
+            self.params = lazy.in_memory(self._params)
+            self._loaded_arrays = weights.weak_references(self._params)
+        return self._params
+
+    @params.setter
+    def params(self, params: PyTree) -> None:
+        self._params = params
+        self._has_unread_params = False
 
     @property
     def module(self) -> nn.Module:
@@ -442,10 +457,10 @@ class Model:
     def _computing(self) -> Iterator[DeviceModel]:
         """Gives the model on its devices, with its mesh in force and the tuner that picks its kernels."""
         with jax.set_mesh(self.mesh), self._tuner.in_force():
-            if not (self._on_device and self._on_device.is_copy_of(self.module, self.params, self.mesh)):
+            if not (self._on_device and self._on_device.is_copy_of(self.module, self._params, self.mesh)):
                 self._on_device = None  # so that the device never holds two
                 self._check_edits()
-                self._on_device = DeviceModel(self.module, self.params, self.config, self.mesh)
+                self._on_device = DeviceModel(self.module, self._params, self.config, self.mesh)
             yield self._on_device
 
     def _check_edits(self) -> None:
@@ -453,8 +468,8 @@ class Model:
         shapes = self._loaded_shapes
         if self.config != self._loaded_config:
             shapes = weights.shapes_of(modules.param_shapes(modules.checked_factory(self._factory), self.config))
-        weights.check_shapes(self.params, shapes)
-        check_finite(weights.replaced(self.params, self._loaded_arrays), "the model")
+        weights.check_shapes(self._params, shapes)
+        check_finite(weights.replaced(self._params, self._loaded_arrays), "the model")
 
     def _decode_with(self, **settings: Any) -> DecodeConfig:
         """`self.decode`, with the settings that are not None."""

@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Collection
+from typing import Any
 
+import jax
 import numpy as np
 from flax import traverse_util
 from jaxtyping import PyTree
@@ -10,7 +12,11 @@ from jaxtyping import PyTree
 from transformer_jax import files
 from transformer_jax.errors import InputError
 from transformer_jax.storage.saved import Adapter, BaseRecord, SavedModel
-from transformer_jax.weights import lora, low_rank
+from transformer_jax.weights import lazy, lora
+from transformer_jax.weights.lazy import HostArray, Index, LazyArray
+from transformer_jax.weights.low_rank import LowRank
+
+DIGEST_BLOCK = 2**18  # the numbers that are made float32 at a time
 
 
 def record_base(name: str, base: SavedModel) -> BaseRecord:
@@ -30,8 +36,9 @@ def weights_digest(saved: SavedModel) -> str:
         params = saved.adapter.params
     for path, array in sorted(traverse_util.flatten_dict(params, sep="/").items()):
         digest.update(f"{path} {array.shape}".encode())
-        for part in array if array.ndim > 2 else [array]:  # a layer at a time, to save memory
-            digest.update(np.ascontiguousarray(part, np.float32).data)
+        for _, tensor in lazy.tensors(array):
+            for part in np.array_split(tensor.reshape(-1), 1 + tensor.size // DIGEST_BLOCK):
+                digest.update(np.ascontiguousarray(part, np.float32).data)
     return digest.hexdigest()
 
 
@@ -64,4 +71,24 @@ def merged_params(base: PyTree, adapter: Adapter, paths: Collection[str]) -> PyT
     """The adapted model's plain parameters, which have these `paths`. It may have another head than its base."""
     of_base = {path: array for path, array in traverse_util.flatten_dict(base, sep="/").items() if path in paths}
     arrays = of_base | traverse_util.flatten_dict(adapter.params, sep="/")
-    return low_rank.merged(lora.attached(traverse_util.unflatten_dict(arrays, sep="/"), adapter.scale))
+    weights = lora.attached(traverse_util.unflatten_dict(arrays, sep="/"), adapter.scale)
+    return jax.tree.map(_merged, weights, is_leaf=lambda weight: isinstance(weight, LowRank))
+
+
+def _merged(weight: LowRank | HostArray) -> HostArray:
+    """A plain weight. A base that is still in its file gets its update a matrix at a time, as it is read."""
+    if not isinstance(weight, LowRank):
+        return weight
+    base, a, b = jax.tree.leaves(weight)
+    if not isinstance(base, LazyArray):
+        return np.asarray(weight.merged())
+    *layers, inputs, outputs = base.shape
+    rank = a.shape[-1]
+    if (a.shape, b.shape) != ((*layers, inputs, rank), (*layers, rank, outputs)):
+        raise ValueError(f"factors of {a.shape} and {b.shape} do not fit a matrix of {base.shape}")
+
+    def read(index: Index) -> np.ndarray:
+        matrix: Any = lazy.values(base[index])
+        return np.asarray(LowRank(matrix, a[index], b[index], weight.scale).merged())
+
+    return LazyArray(base.shape, np.dtype(np.float32), read, len(layers))

@@ -10,7 +10,7 @@ from flax import traverse_util
 from jaxtyping import PyTree
 
 from transformer_jax.storage import checkpoints
-from transformer_jax.storage.native import reading
+from transformer_jax.storage.saved import reading
 from transformer_jax.weights.lazy import Index, LazyArray, matrix_stack_axes
 
 BLOCKS_KEPT = 3  # as many weights as one exported tensor joins

@@ -17,7 +17,7 @@ from jaxtyping import PyTree
 
 from transformer_jax import files
 from transformer_jax.errors import InputError, first_line
-from transformer_jax.storage.native import reading
+from transformer_jax.storage.saved import reading
 from transformer_jax.weights.lazy import matrix_stack_axes
 from transformer_jax.weights.padding import is_padded, unwrapped
 

@@ -1,6 +1,7 @@
 """MODEL: finding out what a name points to, loading it, and exporting it."""
 
 import dataclasses
+import functools
 import logging
 import os
 from pathlib import Path
@@ -16,7 +17,7 @@ from transformer_jax.models import ModuleFactory, build
 from transformer_jax.storage import adapters, modules, native
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder, averaged_steps
-from transformer_jax.storage.saved import Adapter, BaseRecord, SavedModel
+from transformer_jax.storage.saved import Adapter, BaseRecord, SavedModel, reading
 from transformer_jax.weights import lazy
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,14 @@ MOVED_BASE_ADVICE = "Say where it is with --base MODEL, or with base= in Python.
 
 
 def load_model(
+    name: str | os.PathLike, average: int | None = None, module: ModuleFactory = build, base: str | None = None
+) -> SavedModel:
+    """`open_model`, with all the weights in this host's memory."""
+    saved = open_model(name, average, module, base)
+    return dataclasses.replace(saved, params=lazy.in_memory(saved.params))
+
+
+def open_model(
     name: str | os.PathLike, average: int | None = None, module: ModuleFactory = build, base: str | None = None
 ) -> SavedModel:
     """`read_model`, for a model that is to be run: it also checks that `module` is one for these weights."""
@@ -50,7 +59,7 @@ def load_model(
             given = record.name if record else "our unchanged Transformer"
             log.warning(f"{name} was trained with its own module, {saved.module_name}, and is opened with {given}.")
     # Only our own layers are known to cast a pretrained model's 16-bit weights to the type that they compute in.
-    return dataclasses.replace(saved, params=jax.tree.map(lambda x: np.asarray(x, np.float32), saved.params))
+    return dataclasses.replace(saved, params=jax.tree.map(lambda x: lazy.astype(x, np.float32), saved.params))
 
 
 def read_model(
@@ -58,8 +67,8 @@ def read_model(
 ) -> SavedModel:
     """A run gives its finished model, or until then its last checkpoint; RUN@STEP gives the checkpoint of that step.
 
-    `average` takes the mean of that many checkpoints, up to the last or to STEP. The weights are known to be finite,
-    and to have the shapes that their folder describes.
+    `average` takes the mean of that many checkpoints, up to the last or to STEP. The weights have the shapes that their
+    folder describes. They stay in their files, and a tensor that is not finite is refused when it is read.
 
     A LoRA run or a PEFT adapter is merged into its base, which `base` points at if it has moved. `needed_by` are the
     places of the adapters that wait for this model as their base.
@@ -84,7 +93,7 @@ def read_model(
         if is_run:
             params = _run_params(RunFolder(folder_name), description, step, average)
         else:
-            params = native.read_weights(folder, description)
+            params = native.open_weights(folder, description)
         tokenizer = native.read_tokenizer(folder, description)
         module_name = description.module.name if description.module else None
         saved = SavedModel(description.model, params, tokenizer, description.decode, description.columns, module_name)
@@ -93,8 +102,7 @@ def read_model(
             saved = _on_its_base(saved, description, base, needed_by)
     if base and not saved.adapter:
         raise InputError(f"{name} is neither a LoRA run nor a PEFT adapter, so it takes no base")
-    check_finite(saved.params, name)
-    return saved
+    return dataclasses.replace(saved, params=_checked_as_read(saved.params, name))
 
 
 def split_step(name: str) -> tuple[str, int | None]:
@@ -130,8 +138,9 @@ def _on_its_base(
     """The model of a LoRA run, whose own `params` are only its adapter."""
     assert description.lora
     base, record = read_base(description.lora.base, moved_to, (*needed_by, run.place))
-    adapter = Adapter(run.params, description.lora.scale, record)
-    with native.reading(files.absolute(split_step(run.place)[0])):  # factors of the wrong shape
+    factors = lazy.in_memory(_checked_as_read(run.params, run.place))
+    adapter = Adapter(factors, description.lora.scale, record)
+    with reading(files.absolute(split_step(run.place)[0])):  # factors of the wrong shape
         params = adapters.merged_params(base.params, adapter, native.model_shapes(description))
     return dataclasses.replace(run, params=params, adapter=adapter)
 
@@ -147,7 +156,7 @@ def _load_huggingface(name: str, moved_to: str | None, needed_by: tuple[str, ...
         adapter = huggingface.PeftFolder(folder)
         saved = adapter.on_base(*read_base(adapter.base_record(is_download), moved_to, (*needed_by, place)))
     else:
-        saved = huggingface.load(folder)
+        saved = huggingface.open_folder(folder)
         if (folder / huggingface.ADAPTER_CONFIG).exists():
             log.warning(
                 f"{name} holds a whole model and a PEFT adapter. The adapter is not applied, as it may be merged in "
@@ -163,14 +172,14 @@ def _run_params(run: RunFolder, description: Description, step: int | None, aver
                 f"{run.name} has not finished its further training: this is the model from when it finished "
                 f"at step {finished_at}."
             )
-        return native.read_weights(run.path, description)
+        return native.open_weights(run.path, description)
 
     steps = run.steps()
     if step is not None:
         if step not in steps:
             raise InputError(f"{run.name} has no checkpoint of step {step}; it keeps {_listed(steps) or 'none'}")
         steps = [earlier for earlier in steps if earlier <= step]
-    params = lazy.in_memory(run.average_params(_steps_to_read(run, description, steps, average or 1)))
+    params = run.average_params(_steps_to_read(run, description, steps, average or 1))
     native.check_described(params, description, run.checkpoints / str(steps[-1]))
 
     if step is None and (not run.weights.exists() or run.superseded_step()):
@@ -204,9 +213,26 @@ def _listed(steps: list[int]) -> str:
 
 def check_finite(params: PyTree, name: str) -> None:
     for path, weights in traverse_util.flatten_dict(params, sep="/").items():
-        if not np.isfinite(weights).all():
-            value = "NaN" if np.isnan(weights).any() else "infinity"
-            raise InputError(f"{name} is damaged: its weights {path} hold {value}")
+        _finite(weights, path, name)
+
+
+def _checked_as_read(params: PyTree, name: str) -> PyTree:
+    """The same parameters. Those in memory are checked now, and the others each time that they are read."""
+
+    def checked(path: tuple[str, ...], weights: lazy.HostArray) -> lazy.HostArray:
+        check = functools.partial(_finite, path="/".join(path), name=name)
+        if isinstance(weights, lazy.LazyArray):
+            return lazy.transformed(weights, check, weights.dtype)
+        return check(weights)
+
+    return traverse_util.path_aware_map(checked, params)
+
+
+def _finite(weights: np.ndarray, path: str, name: str) -> np.ndarray:
+    if not np.isfinite(weights).all():
+        value = "NaN" if np.isnan(weights).any() else "infinity"
+        raise InputError(f"{name} is damaged: its weights {path} hold {value}")
+    return weights
 
 
 def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = "native") -> None:

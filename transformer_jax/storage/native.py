@@ -1,25 +1,22 @@
 """Our own format: model.json, the tokenizer and params.safetensors. docs/format.md describes it."""
 
-import contextlib
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
 from etils import epath
 from flax import traverse_util
 from jaxtyping import PyTree
 
 from transformer_jax import files
 from transformer_jax.config.schema import DecodeConfig
-from transformer_jax.errors import InputError, first_line, is_out_of_memory
+from transformer_jax.errors import InputError
 from transformer_jax.layers.layer_config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig, build
 from transformer_jax.storage.modules import ModuleRecord, Shapes, first_mismatch, param_shapes, shapes_of
-from transformer_jax.storage.saved import FLOAT_TYPES, BaseRecord, SavedModel
+from transformer_jax.storage.saved import BaseRecord, SavedModel, reading
+from transformer_jax.storage.tensor_files import TensorFile, write_tensors
 from transformer_jax.storage.upgrade import FORMAT, upgrade
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.loading import load_tokenizer
@@ -101,18 +98,6 @@ class Description:
         return self.run.lora if self.run else None
 
 
-@contextlib.contextmanager
-def reading(path: epath.Path) -> Iterator[None]:
-    """Turns whatever a reader makes of a damaged file into one message."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, InputError | PermissionError) or is_out_of_memory(error):
-            raise
-        cause = first_line(error)
-        raise InputError(f"{path} is damaged ({cause})" if path.exists() else f"{path} is missing") from None
-
-
 def write_description(folder: epath.Path, description: Description) -> None:
     record = {"format": FORMAT, **dataclasses.asdict(description)}
     # How a model was computed on one machine says nothing about the next.
@@ -185,15 +170,13 @@ def read_tokenizer(folder: epath.Path, description: Description) -> Tokenizer:
 
 
 def write_weights(folder: epath.Path, params: PyTree) -> None:
-    flat = {name: np.asarray(x, order="C") for name, x in traverse_util.flatten_dict(params, sep="/").items()}
-    files.write(folder / WEIGHTS, safetensors.numpy.save(flat))
+    write_tensors(folder / WEIGHTS, dict(sorted(traverse_util.flatten_dict(params, sep="/").items())))
 
 
-def read_weights(folder: epath.Path, description: Description) -> PyTree:
-    with reading(folder / WEIGHTS):
-        tensors = safetensors.deserialize((folder / WEIGHTS).read_bytes())  # its NumPy reader lacks bfloat16
-        flat = {name: np.frombuffer(x["data"], FLOAT_TYPES[x["dtype"]]).reshape(x["shape"]) for name, x in tensors}
-    params = traverse_util.unflatten_dict(flat, sep="/")
+def open_weights(folder: epath.Path, description: Description) -> PyTree:
+    """The folder's parameters, still unread."""
+    file = TensorFile(folder / WEIGHTS)
+    params = traverse_util.unflatten_dict({path: file.array(path) for path in file.entries}, sep="/")
     check_described(params, description, folder / WEIGHTS)
     return params
 

@@ -12,9 +12,10 @@ from jaxtyping import PyTree
 from transformer_jax import files
 from transformer_jax.errors import InputError
 from transformer_jax.storage import native
-from transformer_jax.storage.native import Description, Finish, reading
+from transformer_jax.storage.native import Description, Finish
 from transformer_jax.storage.reports import BucketReports, Reports
 from transformer_jax.storage.run_lock import FLOCK, RunLock
+from transformer_jax.storage.saved import reading
 from transformer_jax.storage.validations import Validations
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.weights import lazy, lora

@@ -1,13 +1,17 @@
-"""A model in memory, as every format loads and saves it."""
+"""A model as every format opens and saves it."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 import numpy as np
+from etils import epath
 from jaxtyping import PyTree
 from numpy.typing import DTypeLike
 
 from transformer_jax.config.schema import DecodeConfig
+from transformer_jax.errors import InputError, first_line, is_out_of_memory
 from transformer_jax.models import ModelConfig
 from transformer_jax.tokenizers.base import Tokenizer
 
@@ -35,7 +39,7 @@ class Adapter:
 
 @dataclasses.dataclass(frozen=True)
 class SavedModel:
-    """A model's settings, weights and tokenizer, on the host."""
+    """A model's settings, weights and tokenizer. Each weight is a NumPy array, or a `LazyArray` in a file."""
 
     config: ModelConfig
     params: PyTree  # with the layers stacked. Float32, but a pretrained model's matmul weights are as they were stored
@@ -45,3 +49,15 @@ class SavedModel:
     module_name: str | None = None  # of the user's own module, if it was trained with one; for messages only
     place: str = ""  # a name that loads it again from any directory: an absolute path, or hf:NAME@COMMIT
     adapter: Adapter | None = None  # if it is stored as one. `params` has it merged in
+
+
+@contextlib.contextmanager
+def reading(path: epath.Path) -> Iterator[None]:
+    """Turns whatever a reader makes of a damaged file into one message."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError | PermissionError) or is_out_of_memory(error):
+            raise
+        cause = first_line(error)
+        raise InputError(f"{path} is damaged ({cause})" if path.exists() else f"{path} is missing") from None

@@ -97,7 +97,7 @@ def _has_another_mean(job: Job, run: RunFolder, finish: Finish, saved: list[int]
     if finish.average is not None:
         return True
     # An older format does not say what its model is the mean of.
-    weights = native.read_weights(run.path, job.description)
+    weights = native.open_weights(run.path, job.description)
     return not jax.tree.all(jax.tree.map(np.array_equal, weights, run.average_params(steps)))
 
 

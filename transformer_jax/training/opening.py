@@ -13,7 +13,7 @@ from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.errors import InputError
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage import adapters, modules, native
-from transformer_jax.storage.model_io import load_model, read_base
+from transformer_jax.storage.model_io import open_model, read_base
 from transformer_jax.storage.native import Description, LoraRecord, RunRecord
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.saved import SavedModel
@@ -120,7 +120,7 @@ def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descrip
         initial_params = starting_params(base, config, parts.module)
         record = dataclasses.replace(record, lora=dataclasses.replace(record.lora, base=base_record))
     elif config.train.init_from and not has_weights:  # it was killed before its first checkpoint
-        base = load_model(resolve.locate_base(config.train.init_from, record), module=parts.module)
+        base = open_model(resolve.locate_base(config.train.init_from, record), module=parts.module)
         initial_params = starting_params(base, config, parts.module)
 
     changeable = {key: value for key, value in flatten(config).items() if key not in stored_settings.FIXED}

@@ -12,7 +12,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.layers.layer_config import EXECUTION_FIELDS
 from transformer_jax.models import ModelConfig, ModuleFactory, build
 from transformer_jax.storage import native
-from transformer_jax.storage.model_io import load_model, split_step
+from transformer_jax.storage.model_io import open_model, split_step
 from transformer_jax.storage.native import RunRecord
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.training.classifier import with_classifier_head
@@ -35,7 +35,7 @@ def for_new_run(
     """
     base = None
     if init_from := draft.section("train").init_from:
-        base = load_model(locate_base(init_from, restarted), module=module)
+        base = open_model(locate_base(init_from, restarted), module=module)
         _refuse_another_shape(draft, base.config, init_from)
         draft = draft.without(SHAPE).inheriting(_settings_of_base(base))
         if restarted:

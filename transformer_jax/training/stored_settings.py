@@ -13,6 +13,7 @@ from transformer_jax.field_types import in_one_form
 from transformer_jax.storage import native
 from transformer_jax.storage.native import Description, RunRecord
 from transformer_jax.storage.run import RunFolder
+from transformer_jax.storage.saved import reading
 from transformer_jax.training.classifier import with_classifier_head
 from transformer_jax.training.resolve import EXECUTION, model_settings
 
@@ -71,7 +72,7 @@ def _read_settings(stored: Description, run: RunFolder) -> dict[str, Any]:
     """All of a run's stored settings. One that is newer than the run has behaved as its default does."""
     assert stored.run
     settings = {key: DEFAULTS[key] for key in FIXED} | model_settings(stored.model) | stored.run.settings
-    with native.reading(run.path / native.DESCRIPTION):
+    with reading(run.path / native.DESCRIPTION):
         if unknown := [key for key in settings if key not in SETTING_TYPES]:
             raise ValueError(f"there is no setting {unknown[0]}")
     return {key: in_one_form(SETTING_TYPES[key], value) for key, value in settings.items()}

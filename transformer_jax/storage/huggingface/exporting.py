@@ -1,11 +1,7 @@
 """Writing a model as a Hugging Face folder."""
 
 import dataclasses
-import shutil
 from pathlib import Path
-
-import numpy as np
-import safetensors.numpy
 
 from transformer_jax.storage.huggingface import generation_settings, sentence_files
 from transformer_jax.storage.huggingface.config_json import from_model_config
@@ -18,12 +14,13 @@ from transformer_jax.storage.huggingface.folder_layout import (
     DECODE_KEY,
     GENERATION_CONFIG,
     TEXT_KEY,
-    WEIGHTS,
     json_bytes,
 )
+from transformer_jax.storage.huggingface.safetensors_files import write_weight_files
 from transformer_jax.storage.huggingface.tensor_views import export_tensors
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tokenizers.conventions import Conventions
+from transformer_jax.weights.lazy import LazyArray
 
 _TEXT_CONVENTIONS = ("clean_sources", "start_every_window", "source_language", "target_language", "keeps_placeholders")
 
@@ -35,7 +32,7 @@ def save(saved: SavedModel, folder: Path) -> None:
     conventions = saved.tokenizer.conventions or Conventions()
 
     files = family.tokenizer_files(saved.tokenizer, saved.config)
-    tensors = dict(export_tensors(family, saved.config, saved.params))
+    tensors = export_tensors(family, saved.config, saved.params)
     files[CONFIG] = json_bytes(_config_json(family, saved, conventions) | {"dtype": _dtype_name(tensors)})
     if family.generates:
         config = family.exported_config(saved.config)
@@ -44,8 +41,7 @@ def save(saved: SavedModel, folder: Path) -> None:
     for name, content in files.items():
         (folder / name).write_bytes(content)
 
-    safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors makes its file private to the owner
+    write_weight_files(folder, tensors)
 
     sentence_files.write(conventions.sentence_files, folder)
     for name, template in conventions.chat_templates.items():
@@ -54,7 +50,7 @@ def save(saved: SavedModel, folder: Path) -> None:
         path.write_bytes(template.encode())
 
 
-def _dtype_name(tensors: dict[str, np.ndarray]) -> str:
+def _dtype_name(tensors: dict[str, LazyArray]) -> str:
     """The type that transformers loads all tensors in by default, which must round none of them."""
     names = {tensor.dtype.name for tensor in tensors.values()}
     return names.pop() if len(names) == 1 else "float32"

@@ -29,10 +29,17 @@ from transformer_jax.tokenizers.conventions import IMPORTED, Conventions
 from transformer_jax.tokenizers.loading import load_pretrained_tokenizer
 from transformer_jax.tokenizers.pretrained import PIPELINE
 from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
+from transformer_jax.weights import lazy
 
 
 def load(folder: Path) -> SavedModel:
-    """The model with NumPy parameters. Whatever we cannot compute exactly raises InputError."""
+    """`open_folder`, with NumPy parameters."""
+    saved = open_folder(folder)
+    return dataclasses.replace(saved, params=lazy.in_memory(saved.params))
+
+
+def open_folder(folder: Path) -> SavedModel:
+    """The model, with its weights still in their files. Whatever we cannot compute exactly raises InputError."""
     folder = Path(folder)
     config_json = read_json(folder / CONFIG)
     family, config = parse(config_json, folder / CONFIG)

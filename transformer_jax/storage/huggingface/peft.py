@@ -4,18 +4,15 @@ import dataclasses
 import json
 import logging
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 from etils import epath
 from flax import traverse_util
 
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
-from transformer_jax.storage import adapters, native
+from transformer_jax.storage import adapters
 from transformer_jax.storage.huggingface.families import FAMILIES
 from transformer_jax.storage.huggingface.families.family import Family, Json
 from transformer_jax.storage.huggingface.family_choice import choose_family
@@ -26,7 +23,8 @@ from transformer_jax.storage.huggingface.peft_config import PeftConfig, read_pef
 from transformer_jax.storage.huggingface.peft_tensors import AdapterLayout, Factors
 from transformer_jax.storage.huggingface.safetensors_files import StoredTensors
 from transformer_jax.storage.huggingface.tensor_views import renaming
-from transformer_jax.storage.saved import Adapter, BaseRecord, SavedModel
+from transformer_jax.storage.saved import Adapter, BaseRecord, SavedModel, reading
+from transformer_jax.storage.tensor_files import TensorFile, write_tensors
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import Conventions
 from transformer_jax.tokenizers.direction import with_own_languages
@@ -78,12 +76,11 @@ def save_adapter(saved: SavedModel, folder: Path) -> None:
         "clean_sources": conventions.clean_sources,
         "languages": [conventions.source_language, conventions.target_language],
     }
-    safetensors.numpy.save_file(
-        {PREFIX + name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()},
-        folder / ADAPTER_WEIGHTS,
+    write_tensors(
+        epath.Path(folder / ADAPTER_WEIGHTS),
+        {PREFIX + name: np.asarray(tensor, np.float32) for name, tensor in tensors.items()},
         metadata={"format": "pt", METADATA_KEY: json.dumps(ours)},
     )
-    shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)  # safetensors makes its file private
 
     if not _is_huggingface(adapter.base.place):
         log.info(f"PEFT cannot open the base, {adapter.base.place}: export that too, with --format huggingface.")
@@ -140,10 +137,10 @@ class PeftFolder:
             raise InputError(
                 f"{folder} has no {ADAPTER_WEIGHTS}. Other formats are not read, because loading them can run code"
             )
-        with native.reading(epath.Path(self._path)), safetensors.safe_open(self._path, framework="numpy") as file:
-            names = file.keys()
-            self._tensors = {name.removeprefix(PREFIX): file.get_tensor(name).astype(np.float32) for name in names}
-            self._ours: Json = dict(json.loads((file.metadata() or {}).get(METADATA_KEY, "{}")))
+        file = TensorFile(epath.Path(self._path))
+        self._tensors = {name.removeprefix(PREFIX): np.asarray(file.array(name), np.float32) for name in file.entries}
+        with reading(file.path):
+            self._ours: Json = dict(json.loads(file.metadata.get(METADATA_KEY, "{}")))
 
     def base_record(self, is_download: bool) -> BaseRecord:
         """The base that it names: a model on the Hub or, unless the adapter itself is from there, a local path."""

@@ -58,7 +58,7 @@ class AdapterLayout:
             for view in views:
                 a_path, b_path = factor_paths(view.path)
                 if a_path in adapter:
-                    ours = Factors(View(a_path, view.layer).of(adapter), View(b_path, view.layer).of(adapter))
+                    ours = Factors(View(a_path, view.position).of(adapter), View(b_path, view.position).of(adapter))
                     a, b = self._converted(ours, view.path, self._family.export_weight)
                     after = sum(map(self._outputs, views)) - before - b.shape[1]
                     a_parts.append(a)
@@ -82,8 +82,8 @@ class AdapterLayout:
                     *layers, inputs, outputs = self.shapes[view.path].shape
                     adapter[a_path] = np.zeros((*layers, inputs, rank), np.float32)
                     adapter[b_path] = np.zeros((*layers, rank, outputs), np.float32)
-                View(a_path, view.layer).of(adapter)[:, : len(b)] = a
-                View(b_path, view.layer).of(adapter)[: len(b)] = b
+                View(a_path, view.position).of(adapter)[:, : len(b)] = a
+                View(b_path, view.position).of(adapter)[: len(b)] = b
         return adapter
 
     def export_whole(self, adapter: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -105,10 +105,10 @@ class AdapterLayout:
         for name, tensor in by_name.items():
             views = self.views[name]
             for view in views:
-                if view.layer is None:
+                if not view.position:
                     adapter[view.path] = np.empty(self.shapes[view.path].shape, np.float32)
                 elif view.path not in adapter:
-                    adapter[view.path] = of_base[view.path].astype(np.float32)
+                    adapter[view.path] = np.array(of_base[view.path], np.float32)
             parts = [family.tensor_view(view.path, view.of(adapter)) for view in views]
             ends = np.cumsum([part.shape[-1] for part in parts]).tolist()
             if tensor.shape != (needed := (*parts[0].shape[:-1], ends[-1])):

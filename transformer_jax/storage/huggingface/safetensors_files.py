@@ -1,16 +1,20 @@
-"""The safetensors files of a folder, one or sharded, read a tensor at a time."""
+"""The safetensors files of a folder, one or sharded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
+from etils import epath
 
 from transformer_jax.errors import InputError
 from transformer_jax.reading import read_json
-from transformer_jax.storage.huggingface.folder_layout import WEIGHTS, WEIGHTS_INDEX
-from transformer_jax.storage.saved import FLOAT_TYPES
+from transformer_jax.storage.huggingface.folder_layout import WEIGHTS, WEIGHTS_INDEX, json_bytes
+from transformer_jax.storage.tensor_files import TensorFile, write_tensors
+from transformer_jax.weights import lazy
+from transformer_jax.weights.lazy import HostArray, LazyArray
+
+SHARD_BYTES = 5 * 10**9  # the most in a file of an export, unless one tensor has more
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -25,47 +29,63 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / shard for shard in sorted(set(weight_map.values()))]
 
 
+def write_weight_files(folder: Path, tensors: Mapping[str, HostArray]) -> None:
+    """Writes one file, or for a large model several and their index."""
+    sizes = {name: tensor.size * tensor.dtype.itemsize for name, tensor in tensors.items()}
+    shards: list[list[str]] = [[]]
+    filled = 0
+    for name, size in sizes.items():
+        if filled and filled + size > SHARD_BYTES:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += size
+
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file_name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS
+        write_tensors(epath.Path(folder / file_name), {name: tensors[name] for name in names}, {"format": "pt"})
+        weight_map |= dict.fromkeys(names, file_name)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        (folder / WEIGHTS_INDEX).write_bytes(json_bytes(index))
+
+
 class _Location(NamedTuple):
-    path: Path
+    file: TensorFile
     stored_name: str
-    stored_type: str
 
 
 class StoredTensors:
     """An index of a folder's tensors. `rename` gives the name to list each one under, or None to leave it out."""
 
     def __init__(self, folder: Path, rename: Callable[[str], str | None]) -> None:
-        files = weight_files(folder)
-        self.source = files[0] if len(files) == 1 else folder / WEIGHTS_INDEX  # for messages
+        paths = weight_files(folder)
+        self.source = paths[0] if len(paths) == 1 else folder / WEIGHTS_INDEX  # for messages
         self._locations: dict[str, _Location] = {}
-        for path in files:
-            with _open(path) as file:
-                stored_names = file.keys()
-                for stored_name in stored_names:
-                    if name := rename(stored_name):
-                        self._locations[name] = _Location(path, stored_name, file.get_slice(stored_name).get_dtype())
+        for path in paths:
+            file = TensorFile(epath.Path(path))
+            for stored_name in file.entries:
+                if name := rename(stored_name):
+                    self._locations[name] = _Location(file, stored_name)
 
     @property
     def names(self) -> set[str]:
         return set(self._locations)
 
-    def dtype(self, name: str) -> np.dtype:
-        path, stored_name, stored_type = self._locations[name]
-        if stored_type not in FLOAT_TYPES:
-            raise InputError(f"{path}: {stored_name} has the type {stored_type}, which is not supported")
-        return np.dtype(FLOAT_TYPES[stored_type])
+    def array(self, name: str, expected_shape: list[int] | None = None) -> LazyArray:
+        """A tensor, still unread."""
+        file, stored_name = self._locations[name]
+        array = file.array(stored_name)
+        if expected_shape is not None and list(array.shape) != expected_shape:
+            raise InputError(
+                f"{file.path}: {stored_name} has the shape {list(array.shape)}, "
+                f"but config.json implies {expected_shape}"
+            )
+        return array
 
-    def read(self, name: str, expected_shape: list[int] | None = None) -> np.ndarray:
-        self.dtype(name)  # refuses a type that NumPy may lack
-        path, stored_name, _ = self._locations[name]
-        with _open(path) as file:  # closed each time, so that the pages read do not pile up in memory
-            header = file.get_slice(stored_name)
-            if expected_shape is not None and header.get_shape() != expected_shape:
-                raise InputError(
-                    f"{path}: {stored_name} has the shape {header.get_shape()}, "
-                    f"but config.json implies {expected_shape}"
-                )
-            return file.get_tensor(stored_name)
+    def read(self, name: str) -> np.ndarray:
+        return lazy.values(self.array(name))
 
     def differ(self, first: str, second: str) -> bool:
         """Whether both tensors are stored, with different values."""
@@ -81,12 +101,3 @@ class StoredTensors:
 
 def _is_file_name(name: Any) -> bool:
     return isinstance(name, str) and Path(name).name == name
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, framework="numpy")
-    except FileNotFoundError:
-        raise InputError(f"{path} is missing") from None
-    except (safetensors.SafetensorError, OSError) as error:
-        raise InputError(f"{path} is damaged: {error}") from None

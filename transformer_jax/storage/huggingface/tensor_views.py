@@ -1,14 +1,15 @@
 """Conversion between our stacked weights and their named tensors, a tensor at a time.
 
 Each of their tensors is a list of views into our weights. Import writes through those views and export reads from them,
-so the two cannot disagree.
+so the two cannot disagree. Both give lazy arrays, so a tensor is converted only when it is read.
 """
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import traverse_util
@@ -18,21 +19,27 @@ from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig, param_shapes
 from transformer_jax.storage.huggingface.families.family import Family
 from transformer_jax.storage.huggingface.safetensors_files import StoredTensors
+from transformer_jax.weights import lazy
+from transformer_jax.weights.lazy import HostArray, Index, LazyArray
 from transformer_jax.weights.roles import roles
 
-Weights = Mapping[str, np.ndarray]  # by path, such as "decoder/layers/attention/query/kernel"
+Weights = Mapping[str, Any]  # arrays or their shapes, by path, such as "decoder/layers/attention/query/kernel"
 
 _TORCH_SUFFIXES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
+_STACKED_AXES = ("layer", "expert")  # a name that has such a field stands for a tensor at each index of that axis
 
 
 class View(NamedTuple):
-    """A place in our weights: a whole weight, or one layer of a stacked one."""
+    """A place in our weights: a whole weight, one layer of a stacked one, or one expert of such a layer."""
 
     path: str
-    layer: int | None
+    position: Index
 
-    def of(self, weights: Weights) -> np.ndarray:
-        return weights[self.path] if self.layer is None else weights[self.path][self.layer]
+    def of(self, weights: Weights) -> Any:
+        return weights[self.path][self.position] if self.position else weights[self.path]
+
+    def shape_in(self, weights: Weights) -> tuple[int, ...]:
+        return weights[self.path].shape[len(self.position) :]
 
 
 def tensor_views(family: Family, config: ModelConfig, weights: Weights) -> dict[str, list[View]]:
@@ -49,84 +56,110 @@ def tensor_views(family: Family, config: ModelConfig, weights: Weights) -> dict[
         name = names[entry_of(path)]
         if path not in names:
             name += "." + _TORCH_SUFFIXES[path.rpartition("/")[2]]
-        layers = range(len(weights[path])) if "/layers/" in path else [None]
-        for layer in layers:
-            views.setdefault(name.format(layer=layer), []).append(View(path, layer))
+        axes = [axis for axis in _STACKED_AXES if f"{{{axis}}}" in name]
+        for position in np.ndindex(weights[path].shape[: len(axes)]):
+            views.setdefault(name.format(**dict(zip(axes, position, strict=True))), []).append(View(path, position))
     return views
 
 
-def export_tensors(family: Family, config: ModelConfig, params: PyTree) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields each of their tensors with its name. Each has the type of the token table, unless that would round it."""
+def export_tensors(family: Family, config: ModelConfig, params: PyTree) -> dict[str, LazyArray]:
+    """Their tensors by name. Each has the type of the token table, unless that could round it."""
     weights = traverse_util.flatten_dict(params, sep="/") | family.added_weights(config)
-    weights = {path: np.asarray(weight) for path, weight in weights.items()}
-    dtype = _half_or_float32([weights["embedding/tokens"].dtype])
-    for name, views in tensor_views(family, family.exported_config(config), weights).items():
+    table_type = _half_or_float32([weights["embedding/tokens"].dtype])
+    exported_config = family.exported_config(config)
+    has_same_shapes = exported_config == config  # which spares tracing the model
+    shapes = weights if has_same_shapes else traverse_util.flatten_dict(param_shapes(exported_config), sep="/")
+
+    def converted(views: list[View]) -> np.ndarray:
         parts = []
         for view in views:
-            weight = family.export_weight(config, view.path, view.of(weights))
+            weight = family.export_weight(config, view.path, lazy.values(view.of(weights)))
             parts.append(family.tensor_view(view.path, weight))
-        tensor = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
-        # safetensors writes an array's memory as it lies, so a transposed view must be copied into row order.
-        yield name, np.ascontiguousarray(_narrowed_if_exact(tensor, dtype))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+    def fits_table_type(views: list[View]) -> bool:
+        if views[0].path.endswith("/kernel"):  # a family only reorders a matrix, so it need not be read
+            return all(weights[view.path].dtype == table_type for view in views)
+        return _is_exact_in(table_type, converted(views))
+
+    def exported(views: list[View]) -> LazyArray:
+        dtype = table_type if table_type == np.float32 or fits_table_type(views) else np.dtype(np.float32)
+        shape, _ = _tensor_layout(family, views, shapes)
+        return LazyArray(tuple(shape), dtype, lambda _: np.asarray(converted(views), dtype))
+
+    return {name: exported(views) for name, views in tensor_views(family, exported_config, weights).items()}
 
 
-def _narrowed_if_exact(tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if tensor.dtype == dtype:
-        return tensor
+def _is_exact_in(dtype: np.dtype, tensor: np.ndarray) -> bool:
     with np.errstate(over="ignore"):  # float16 ends at 65,504
-        narrowed = tensor.astype(dtype)
-    return narrowed if np.array_equal(narrowed, tensor) else tensor.astype(np.float32)
+        return tensor.dtype == dtype or np.array_equal(tensor.astype(dtype), tensor)
+
+
+def _tensor_layout(family: Family, views: list[View], shapes: Weights) -> tuple[list[int], list[slice]]:
+    """The shape of the tensor that these views make, and where each lies along its last axis."""
+    parts = [family.tensor_view(view.path, np.broadcast_to(0, view.shape_in(shapes))).shape for view in views]
+    edges = [0, *itertools.accumulate(shape[-1] for shape in parts)]
+    return [*parts[0][:-1], edges[-1]], [slice(*bounds) for bounds in itertools.pairwise(edges)]
+
+
+class _Source(NamedTuple):
+    """Where a view's values are stored."""
+
+    tensor: LazyArray
+    part: slice  # of its last axis
 
 
 def import_params(family: Family, config: ModelConfig, folder: Path) -> tuple[ModelConfig, PyTree]:
-    """The config as the folder's tensors correct it, and the parameters."""
+    """The config as the folder's tensors correct it, and the parameters, whose names and shapes have been checked."""
     stored = _index_tensors(family, config, folder)
     config = _tie_or_untie_head(family, config, stored)
+    tree = param_shapes(config)
+    shapes = traverse_util.flatten_dict(tree, sep="/")
+    role_of = traverse_util.flatten_dict(roles(tree), sep="/")
 
-    weights = _empty_weights(family, config, stored)
-    views_by_name = tensor_views(family, config, weights)
+    views_by_name = tensor_views(family, config, shapes)
+    weights: dict[str, HostArray] = {}
     for name in set(family.optional_tensors) - stored.names:
         for view in views_by_name.pop(name):
-            view.of(weights)[...] = 0
+            weights[view.path] = np.zeros(shapes[view.path].shape, np.float32)
     if missing := views_by_name.keys() - stored.names:
         raise InputError(f"{stored.source} lacks {_first_few(missing)}")
     if extra := stored.names - views_by_name.keys():
         raise InputError(f"{stored.source} holds {_first_few(extra)}, for which its config.json has no place")
 
+    sources: dict[str, dict[Index, _Source]] = {}
     for name, views in views_by_name.items():
-        _read_into([family.tensor_view(view.path, view.of(weights)) for view in views], stored, name)
-        for view in views:
-            weight = view.of(weights)
-            weight[...] = family.import_weight(config, view.path, weight)
-    return config, traverse_util.unflatten_dict(weights, sep="/")
+        shape, parts = _tensor_layout(family, views, shapes)
+        tensor = stored.array(name, expected_shape=shape)
+        for view, part in zip(views, parts, strict=True):
+            sources.setdefault(view.path, {})[view.position] = _Source(tensor, part)
+    for path, of_weight in sources.items():
+        # The weights of the matmuls keep their stored type. The others, such as the norms', are used in float32.
+        types = [source.tensor.dtype for source in of_weight.values()] if role_of[path].in_matmul else []
+        weights[path] = _imported(family, config, path, shapes[path].shape, _half_or_float32(types), of_weight)
+    return config, traverse_util.unflatten_dict({path: weights[path] for path in shapes}, sep="/")
 
 
-def _empty_weights(family: Family, config: ModelConfig, stored: StoredTensors) -> dict[str, np.ndarray]:
-    """The weights of the matmuls keep their stored type. The others, such as the norms', are used in float32."""
-    tree = param_shapes(config)
-    shapes = traverse_util.flatten_dict(tree, sep="/")
-    role_of = traverse_util.flatten_dict(roles(tree), sep="/")
+def _imported(
+    family: Family,
+    config: ModelConfig,
+    path: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    sources: Mapping[Index, _Source],
+) -> LazyArray:
+    def read(position: Index) -> np.ndarray:
+        tensor, part = sources[position]
+        weight = np.empty(shape[len(position) :], dtype)
+        family.tensor_view(path, weight)[...] = lazy.values(tensor)[..., part]
+        return np.asarray(family.import_weight(config, path, weight), dtype)
 
-    stored_names = stored.names
-    stored_types: dict[str, list[np.dtype]] = {path: [] for path in shapes}
-    for name, views in tensor_views(family, config, shapes).items():
-        for view in views:
-            if name in stored_names and role_of[view.path].in_matmul:
-                stored_types[view.path].append(stored.dtype(name))
-    return {path: np.empty(shapes[path].shape, _half_or_float32(types)) for path, types in stored_types.items()}
+    return LazyArray(shape, dtype, read, stacked_axes=len(next(iter(sources))))
 
 
 def _half_or_float32(types: list[np.dtype]) -> np.dtype:
     """The 16-bit type that all of these are, or else float32."""
     return types[0] if len(set(types)) == 1 and types[0].itemsize == 2 else np.dtype(np.float32)
-
-
-def _read_into(parts: list[np.ndarray], stored: StoredTensors, name: str) -> None:
-    """Fills the parts with the stored tensor, which holds them side by side along its last axis."""
-    ends = np.cumsum([part.shape[-1] for part in parts]).tolist()
-    tensor = stored.read(name, expected_shape=[*parts[0].shape[:-1], ends[-1]])
-    for part, values in zip(parts, np.split(tensor, ends[:-1], axis=-1), strict=True):
-        part[...] = values
 
 
 def renaming(family: Family, config: ModelConfig) -> Callable[[str], str | None]:
