@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from transformer_jax.storage.native import reading
 from transformer_jax.storage.run import RunFolder
+from transformer_jax.storage.saved import reading
 
 MOST_SKIPS = 3  # this many within WINDOW steps stop a run
 WINDOW = 100
