@@ -52,7 +52,6 @@ def emulator(tmp_path_factory):
 
 
 @pytest.fixture
-def bucket(emulator, tmp_path, monkeypatch):
-    """An empty bucket, with `url`, `put(name, content)` and `get(name)`. Copies of its objects go to `tmp_path`."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache-home"))
+def bucket(emulator):
+    """An empty bucket, with `url`, `put(name, content)` and `get(name)`."""
     return emulator.new_bucket()

@@ -1,10 +1,8 @@
 """files.py, on a disk and in the emulator's buckets."""
 
 import gc
-import os
 from concurrent import futures
 
-import numpy as np
 import pytest
 from etils import epath
 
@@ -50,7 +48,8 @@ def test_patterns_match_objects_in_order(bucket):
         bucket.put(name, b"" if name.endswith("/") else name[0].encode())
 
     def found(pattern):
-        return [str(each.path.relative_to(bucket.url)) for each in files.matching_objects(f"{bucket.url}/{pattern}")]
+        paths = [each.path for each in files.matching_objects(f"{bucket.url}/{pattern}")]
+        return [str(path).removeprefix(f"{bucket.url}/") for path in paths]
 
     assert found("*.txt") == ["a.txt", "b.txt"]
     assert found("**/*.txt") == ["a.txt", "b.txt", "deep.txt/er/c.txt"]
@@ -66,20 +65,6 @@ def test_what_another_host_writes_is_seen_at_once(bucket):
         count = len(list(folder.iterdir()))
         bucket.put(f"run/{count}", b"")
         assert (folder / str(count)).exists() and len(list(folder.iterdir())) == count + 1
-
-
-def test_an_object_is_downloaded_once_until_it_changes(bucket):
-    bucket.put("tokens", bytes([1, 2, 3]))
-    path = files.absolute(f"{bucket.url}/tokens")
-    with futures.ThreadPoolExecutor(3) as pool:
-        maps = list(pool.map(lambda _: files.memory_map(path, np.dtype(np.uint8)).tolist(), range(3)))
-    assert maps == [[1, 2, 3]] * 3 and bucket.downloads == [("tokens", 3)]
-
-    old_copy = files.local_copy(path)
-    os.utime(old_copy, (0, 0))
-    bucket.put("tokens", bytes([4, 5, 6]))
-    assert files.local_copy(path).read_bytes() == bytes([4, 5, 6])
-    assert not old_copy.exists()
 
 
 def test_what_cannot_be_reached_is_refused(bucket):

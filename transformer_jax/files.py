@@ -1,25 +1,19 @@
-"""Finding, writing and mapping files that may be local or in a bucket."""
+"""Finding, reading and writing files that may be local or in a bucket."""
 
 import contextlib
 import glob
-import hashlib
 import os
 import re
 import secrets
 import shutil
-import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
 from etils import epath
 
 from transformer_jax.errors import InputError
-from transformer_jax.places import cache_folder
-
-UNUSED_COPY_SECONDS = 7 * 24 * 3600
 
 
 def is_local(path: epath.PathLike) -> bool:
@@ -136,38 +130,3 @@ def create(path: epath.Path, data: bytes) -> bool:
             _buckets().client().pipe_file(os.fspath(path), data, mode="create")
             return True
     return False
-
-
-def local_copy(path: epath.Path) -> Path:
-    """A file on this host's disk with the content of `path`.
-
-    An object is downloaded to the cache folder once, for all of the host's processes and for later runs.
-    """
-    if is_local(path):
-        return Path(path)
-    import filelock
-
-    folder = cache_folder() / "buckets"
-    folder.mkdir(parents=True, exist_ok=True)
-    copy = folder / hashlib.sha256(f"{path} {stored_object(path).checksum}".encode()).hexdigest()
-    with filelock.FileLock(copy.with_suffix(".lock")):
-        if not copy.exists():
-            _remove_unused_copies(folder)
-            remove_partial(epath.Path(folder), [copy.name])
-            with path.open("rb") as remote, replacing(epath.Path(copy)) as local:
-                shutil.copyfileobj(remote, local, 2**24)
-        copy.touch()
-    return copy
-
-
-def _remove_unused_copies(folder: Path) -> None:
-    """Deletes what no run has opened for a week. A process that still maps such a file keeps it."""
-    for path in folder.iterdir():
-        with contextlib.suppress(FileNotFoundError):  # another process was quicker
-            if time.time() - path.stat().st_mtime > UNUSED_COPY_SECONDS:
-                path.unlink()
-
-
-def memory_map(path: epath.Path, dtype: np.dtype) -> np.ndarray:
-    """Maps a file read-only."""
-    return np.asarray(np.memmap(local_copy(path), dtype, "r"))

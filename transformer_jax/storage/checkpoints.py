@@ -23,6 +23,7 @@ from transformer_jax.weights.padding import is_padded, unwrapped
 
 ITEMS = ("params", "optimizer")
 DELETED = ".deleted"
+COMMITTED = "commit_success.txt"  # Orbax's mark on a whole checkpoint in a bucket, where a folder cannot be renamed
 TRUE_SHAPES = "true_shapes"  # in an item's own metadata: the shape of each array that is stored with padding
 LARGE_LAYER = 2**20  # elements. A stack of such layers is stored layer by layer, so that one can be read alone
 
@@ -43,6 +44,7 @@ def delete_except(directory: epath.Path, keep: Collection[int]) -> None:
             if files.is_local(path):  # a kill halfway through leaves nothing that looks like a checkpoint
                 path.rename(path.with_name(f"{step}{DELETED}"))
             else:
+                (path / COMMITTED).unlink(missing_ok=True)
                 path.rmtree()
     for path in directory.glob(f"*{DELETED}"):
         path.rmtree()
