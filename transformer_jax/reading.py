@@ -10,7 +10,7 @@ from transformer_jax.errors import InputError
 
 def read_bytes(path: epath.PathLike) -> bytes:
     try:
-        return epath.Path(path).read_bytes()
+        return (path if isinstance(path, epath.Path) else epath.Path(path)).read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 

@@ -182,17 +182,35 @@ def restore(directory: epath.Path, step: int, item: str, like: PyTree) -> PyTree
 
 
 def opens(directory: epath.Path, step: int) -> bool:
-    """Whether all of a checkpoint can be read. It holds one chunk of an array at a time."""
+    """Whether all of a checkpoint is there. It reads the indexes, and of each file of chunks only the last byte."""
     try:
-        for path in (directory / str(step) / item for item in ITEMS):
-            with reading(path):
-                _reader().metadata(path)
-                store = open_store(path)
-                for key in store.list().result():
-                    store.read(key).result()
+        for item in (directory / str(step) / name for name in ITEMS):
+            with reading(item):
+                _reader().metadata(item)
+                base = open_store(item).base
+                assert base is not None
+                ends: dict[str, int] = {}
+                for file, end in _chunk_ends(base):
+                    ends[file] = max(end, ends.get(file, 0))
+                last_bytes = [tensorstore.ocdbt.dump(base, f"{file}:{end - 1}:1") for file, end in ends.items()]
+                for last_byte in last_bytes:
+                    last_byte.result()
     except InputError:
         return False
     return True
+
+
+def _chunk_ends(base: tensorstore.KvStore) -> Iterator[tuple[str, int]]:
+    """Yields the file that holds each chunk and the offset of its end, from the tree that is the store's index."""
+    manifest = tensorstore.ocdbt.dump(base).result()
+    nodes = [manifest["versions"][-1]["root"]]
+    while nodes:
+        for entry in tensorstore.ocdbt.dump(base, nodes.pop()["location"]).result()["entries"]:
+            if "location" in entry:
+                nodes.append(entry)
+            elif "indirect_value" in entry:  # a small chunk lies in the index itself
+                file, offset, length = entry["indirect_value"].rsplit(":", 2)
+                yield file, int(offset) + int(length)
 
 
 def set_aside(directory: epath.Path, step: int) -> epath.Path:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 import os
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -146,11 +145,10 @@ def _on_its_base(
 
 
 def _load_huggingface(name: str, moved_to: str | None, needed_by: tuple[str, ...]) -> SavedModel:
-    _require_local(name)
     from transformer_jax.storage import huggingface
 
     is_download = name.startswith("hf:")
-    folder = huggingface.download(name.removeprefix("hf:")) if is_download else Path(files.absolute(name))
+    folder = files.absolute(huggingface.download(name.removeprefix("hf:")) if is_download else name)
     place = f"{name.partition('@')[0]}@{folder.name}" if is_download else str(folder)
     if huggingface.is_adapter(folder):
         adapter = huggingface.PeftFolder(folder)
@@ -240,13 +238,11 @@ def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = 
     if form == "peft" and not saved.adapter:
         raise InputError("--format peft writes an adapter, so it needs a run that was trained with train.lora_rank")
     folder = files.absolute(destination)
-    if form != "native":
-        _require_local(destination)
-        if saved.module_name:
-            raise InputError(
-                f"this model has its own module, {saved.module_name}, which no Hugging Face class computes: "
-                "export it with --format native"
-            )
+    if form != "native" and saved.module_name:
+        raise InputError(
+            f"this model has its own module, {saved.module_name}, which no Hugging Face class computes: "
+            "export it with --format native"
+        )
     existed = folder.exists()
     if existed and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{destination} already exists and is not an empty folder")
@@ -258,7 +254,7 @@ def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = 
             from transformer_jax.storage import huggingface
 
             save = huggingface.save_adapter if form == "peft" else huggingface.save
-            save(saved, Path(folder))
+            save(saved, folder)
     except BaseException:
         for path in folder.iterdir():
             if path.is_dir():
@@ -268,8 +264,3 @@ def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = 
         if not existed:
             folder.rmdir()
         raise
-
-
-def _require_local(name: str | os.PathLike) -> None:
-    if not files.is_local(name):
-        raise InputError(f"{name}: a Hugging Face folder must be on a local disk")

@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any, NoReturn
+
+from etils import epath
 
 from transformer_jax.errors import InputError
 from transformer_jax.layers.layer_config import TRAINING_FIELDS
@@ -35,7 +36,7 @@ _UNSUPPORTED: Json = {
 _KEPT_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "tokenizer_class", "task_specific_params")
 
 
-def parse(config_json: Json, path: Path) -> tuple[Family, ModelConfig]:
+def parse(config_json: Json, path: epath.Path) -> tuple[Family, ModelConfig]:
     """The family and the model that the config.json at `path` describes. What we lack is refused by name."""
     try:
         family = find_family(config_json.get("model_type"), config_json.get("architectures") or ())

@@ -1,8 +1,10 @@
 """Writing a model as a Hugging Face folder."""
 
 import dataclasses
-from pathlib import Path
 
+from etils import epath
+
+from transformer_jax import files
 from transformer_jax.storage.huggingface import generation_settings, sentence_files
 from transformer_jax.storage.huggingface.config_json import from_model_config
 from transformer_jax.storage.huggingface.families.family import Family, Json
@@ -25,20 +27,20 @@ from transformer_jax.weights.lazy import LazyArray
 _TEXT_CONVENTIONS = ("clean_sources", "start_every_window", "source_language", "target_language", "keeps_placeholders")
 
 
-def save(saved: SavedModel, folder: Path) -> None:
+def save(saved: SavedModel, folder: epath.PathLike) -> None:
     """Fills an empty folder. If no family can express the model, it raises InputError and writes nothing."""
-    folder = Path(folder)
+    folder = files.absolute(folder)
     family = choose_family(saved.config, saved.tokenizer)
     conventions = saved.tokenizer.conventions or Conventions()
 
-    files = family.tokenizer_files(saved.tokenizer, saved.config)
+    contents = family.tokenizer_files(saved.tokenizer, saved.config)
     tensors = export_tensors(family, saved.config, saved.params)
-    files[CONFIG] = json_bytes(_config_json(family, saved, conventions) | {"dtype": _dtype_name(tensors)})
+    contents[CONFIG] = json_bytes(_config_json(family, saved, conventions) | {"dtype": _dtype_name(tensors)})
     if family.generates:
         config = family.exported_config(saved.config)
         generation = generation_settings.for_export(family, config, saved.tokenizer, saved.decode)
-        files[GENERATION_CONFIG] = json_bytes(generation)
-    for name, content in files.items():
+        contents[GENERATION_CONFIG] = json_bytes(generation)
+    for name, content in contents.items():
         (folder / name).write_bytes(content)
 
     write_weight_files(folder, tensors)

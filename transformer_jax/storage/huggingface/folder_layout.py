@@ -1,8 +1,9 @@
 """The files of a Hugging Face folder, other than the tokenizer's."""
 
 import json
-from pathlib import Path
 from typing import Any
+
+from etils import epath
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -18,7 +19,7 @@ TEXT_KEY = "transformer_jax_text"
 COLUMNS_KEY = "transformer_jax_columns"
 
 
-def is_adapter(folder: Path) -> bool:
+def is_adapter(folder: epath.Path) -> bool:
     """Whether it holds a PEFT adapter, and no whole model beside it."""
     return (folder / ADAPTER_CONFIG).exists() and not any((folder / name).exists() for name in (WEIGHTS, WEIGHTS_INDEX))
 

@@ -2,8 +2,9 @@
 
 import json
 import logging
-from pathlib import Path
 from typing import Any
+
+from etils import epath
 
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.errors import InputError
@@ -69,7 +70,7 @@ _ALL_KEYS = {
 }
 
 
-def read(family: Family, folder: Path, config_json: Json) -> Json:
+def read(family: Family, folder: epath.Path, config_json: Json) -> Json:
     """The model's checked settings. As in transformers, those in config.json count only if there are no others."""
     if not family.generates:
         return {}
@@ -112,7 +113,7 @@ def _only_settings(content: Json) -> Json:
     }
 
 
-def _check(generation: Json, path: Path) -> None:
+def _check(generation: Json, path: epath.Path) -> None:
     for key, value in generation.items():
         if key in _REFUSED and value:
             raise InputError(f"{path}: {key} is not supported")
@@ -132,7 +133,7 @@ def _check_type(value: Any, expected: Any, name: str) -> None:
         raise InputError(f"{name} must be {describe(expected)}, not {json.dumps(value)}")
 
 
-def _warn_of_unapplied(family: Family, generation: Json, path: Path) -> None:
+def _warn_of_unapplied(family: Family, generation: Json, path: epath.Path) -> None:
     neutral = _UNAPPLIED | family.unapplied_generation(generation)
     unapplied = [key for key in generation if key in neutral and generation[key] != neutral[key]]
     if unapplied:

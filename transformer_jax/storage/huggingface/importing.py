@@ -2,10 +2,10 @@
 
 import dataclasses
 import json
-from pathlib import Path
 
 from etils import epath
 
+from transformer_jax import files
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
@@ -32,15 +32,15 @@ from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
 from transformer_jax.weights import lazy
 
 
-def load(folder: Path) -> SavedModel:
+def load(folder: epath.PathLike) -> SavedModel:
     """`open_folder`, with NumPy parameters."""
     saved = open_folder(folder)
     return dataclasses.replace(saved, params=lazy.in_memory(saved.params))
 
 
-def open_folder(folder: Path) -> SavedModel:
+def open_folder(folder: epath.PathLike) -> SavedModel:
     """The model, with its weights still in their files. Whatever we cannot compute exactly raises InputError."""
-    folder = Path(folder)
+    folder = files.absolute(folder)
     config_json = read_json(folder / CONFIG)
     family, config = parse(config_json, folder / CONFIG)
     of_sentences = {} if family.generates else sentence_files.read(folder)
@@ -70,9 +70,11 @@ def open_folder(folder: Path) -> SavedModel:
     return family.finish_import(saved, folder, is_our_export=DECODE_KEY in config_json)
 
 
-def read_tokenizer(family: Family, config: ModelConfig, folder: Path, conventions: Conventions | None) -> Tokenizer:
+def read_tokenizer(
+    family: Family, config: ModelConfig, folder: epath.Path, conventions: Conventions | None
+) -> Tokenizer:
     """The tokenizer in a model's or an adapter's folder. One that does not fit the model is refused."""
-    tokenizer = load_pretrained_tokenizer(epath.Path(folder), conventions)
+    tokenizer = load_pretrained_tokenizer(folder, conventions)
     if tokenizer.vocab_size > config.vocab_size:
         tokenizer = _without_added_tokens(tokenizer, family.tokens_without_rows, folder)
     try:
@@ -82,7 +84,7 @@ def read_tokenizer(family: Family, config: ModelConfig, folder: Path, convention
     return tokenizer
 
 
-def _read_chat_templates(folder: Path) -> dict[str, str]:
+def _read_chat_templates(folder: epath.Path) -> dict[str, str]:
     """The templates other than the default one, by file name."""
     return {path.name: read_bytes(path).decode(errors="replace") for path in sorted(folder.glob(CHAT_TEMPLATES))}
 
@@ -94,14 +96,14 @@ def _decode_config(family: Family, config_json: Json) -> DecodeConfig:
     return DecodeConfig(**(older_exports | config_json[DECODE_KEY]))
 
 
-def _without_added_tokens(tokenizer: Tokenizer, names: tuple[str, ...], folder: Path) -> Tokenizer:
+def _without_added_tokens(tokenizer: Tokenizer, names: tuple[str, ...], folder: epath.Path) -> Tokenizer:
     """The tokenizer without these tokens, which are then ordinary text."""
     if not names or not isinstance(tokenizer, PipelineTokenizer):
         return tokenizer
-    files = original_files(tokenizer)
-    pipeline = json.loads(files[PIPELINE])
+    original = original_files(tokenizer)
+    pipeline = json.loads(original[PIPELINE])
     pipeline["added_tokens"] = [token for token in pipeline["added_tokens"] if token["content"] not in names]
-    return PipelineTokenizer(files | {PIPELINE: json_bytes(pipeline)}, epath.Path(folder), tokenizer.conventions)
+    return PipelineTokenizer(original | {PIPELINE: json_bytes(pipeline)}, folder, tokenizer.conventions)
 
 
 def _check_tokenizer(family: Family, config: ModelConfig, tokenizer: Tokenizer) -> None:

@@ -4,12 +4,12 @@ import dataclasses
 import json
 import logging
 import re
-from pathlib import Path
 
 import numpy as np
 from etils import epath
 from flax import traverse_util
 
+from transformer_jax import files
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModelConfig
 from transformer_jax.storage import adapters
@@ -45,7 +45,7 @@ HEAD_FIELDS = ("head", "output_bias", "labels", "problem_type", "classifier_acti
 Tensors = dict[str, np.ndarray]
 
 
-def save_adapter(saved: SavedModel, folder: Path) -> None:
+def save_adapter(saved: SavedModel, folder: epath.Path) -> None:
     """Fills an empty folder with the model's adapter."""
     adapter = saved.adapter
     assert adapter
@@ -77,7 +77,7 @@ def save_adapter(saved: SavedModel, folder: Path) -> None:
         "languages": [conventions.source_language, conventions.target_language],
     }
     write_tensors(
-        epath.Path(folder / ADAPTER_WEIGHTS),
+        folder / ADAPTER_WEIGHTS,
         {PREFIX + name: np.asarray(tensor, np.float32) for name, tensor in tensors.items()},
         metadata={"format": "pt", METADATA_KEY: json.dumps(ours)},
     )
@@ -87,7 +87,7 @@ def save_adapter(saved: SavedModel, folder: Path) -> None:
 
 
 def _is_huggingface(place: str) -> bool:
-    return place.startswith("hf:") or (epath.Path(place) / CONFIG).exists()
+    return place.startswith("hf:") or (files.absolute(place) / CONFIG).exists()
 
 
 def _family(config: ModelConfig, tokenizer: Tokenizer, base: BaseRecord) -> Family:
@@ -129,7 +129,7 @@ def _saved_module(tensor_name: str) -> str:
 class PeftFolder:
     """An adapter that has been read, and still needs its base."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
         self._path = folder / ADAPTER_WEIGHTS
         self._settings = read_peft_config(folder / ADAPTER_CONFIG)
@@ -137,7 +137,7 @@ class PeftFolder:
             raise InputError(
                 f"{folder} has no {ADAPTER_WEIGHTS}. Other formats are not read, because loading them can run code"
             )
-        file = TensorFile(epath.Path(self._path))
+        file = TensorFile(self._path)
         self._tensors = {name.removeprefix(PREFIX): np.asarray(file.array(name), np.float32) for name in file.entries}
         with reading(file.path):
             self._ours: Json = dict(json.loads(file.metadata.get(METADATA_KEY, "{}")))
@@ -236,7 +236,7 @@ def _stored_pooler(base: SavedModel, family: Family, config: ModelConfig) -> Ten
     gets_classifier = config.head == "classifier" and base.config.head != "classifier"
     if not gets_classifier or base.adapter or not _is_huggingface(base.place):
         return {}
-    folder = download(base.place.removeprefix("hf:")) if base.place.startswith("hf:") else Path(base.place)
+    folder = files.absolute(download(base.place.removeprefix("hf:")) if base.place.startswith("hf:") else base.place)
     stored = StoredTensors(folder, renaming(family, config))
     pooler = family.tensor_names(config)["head/pooler"]
     return {name: stored.read(name) for name in stored.names if _module_of(name) == pooler}

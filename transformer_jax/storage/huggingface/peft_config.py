@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from etils import epath
+
 from transformer_jax.errors import InputError
 from transformer_jax.reading import read_json
 from transformer_jax.storage.huggingface.families.family import Json
@@ -80,7 +82,7 @@ class PeftConfig:
         }
 
 
-def read_peft_config(path: Path) -> PeftConfig:
+def read_peft_config(path: epath.Path) -> PeftConfig:
     """Reads the file. A setting that we do not implement, such as DoRA, is refused by name."""
     stored = read_json(path)
     for key, value in stored.items():

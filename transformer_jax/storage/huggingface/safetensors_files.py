@@ -17,7 +17,7 @@ from transformer_jax.weights.lazy import HostArray, LazyArray
 SHARD_BYTES = 5 * 10**9  # the most in a file of an export, unless one tensor has more
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: epath.Path) -> list[epath.Path]:
     if (folder / WEIGHTS).exists():
         return [folder / WEIGHTS]
     index = folder / WEIGHTS_INDEX
@@ -29,7 +29,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / shard for shard in sorted(set(weight_map.values()))]
 
 
-def write_weight_files(folder: Path, tensors: Mapping[str, HostArray]) -> None:
+def write_weight_files(folder: epath.Path, tensors: Mapping[str, HostArray]) -> None:
     """Writes one file, or for a large model several and their index."""
     sizes = {name: tensor.size * tensor.dtype.itemsize for name, tensor in tensors.items()}
     shards: list[list[str]] = [[]]
@@ -44,7 +44,7 @@ def write_weight_files(folder: Path, tensors: Mapping[str, HostArray]) -> None:
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file_name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS
-        write_tensors(epath.Path(folder / file_name), {name: tensors[name] for name in names}, {"format": "pt"})
+        write_tensors(folder / file_name, {name: tensors[name] for name in names}, {"format": "pt"})
         weight_map |= dict.fromkeys(names, file_name)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
@@ -59,12 +59,12 @@ class _Location(NamedTuple):
 class StoredTensors:
     """An index of a folder's tensors. `rename` gives the name to list each one under, or None to leave it out."""
 
-    def __init__(self, folder: Path, rename: Callable[[str], str | None]) -> None:
+    def __init__(self, folder: epath.Path, rename: Callable[[str], str | None]) -> None:
         paths = weight_files(folder)
         self.source = paths[0] if len(paths) == 1 else folder / WEIGHTS_INDEX  # for messages
         self._locations: dict[str, _Location] = {}
         for path in paths:
-            file = TensorFile(epath.Path(path))
+            file = TensorFile(path)
             for stored_name in file.entries:
                 if name := rename(stored_name):
                     self._locations[name] = _Location(file, stored_name)

@@ -8,6 +8,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from etils import epath
+
 from transformer_jax.errors import InputError
 from transformer_jax.field_types import Count, Length, accepts, describe
 from transformer_jax.reading import read_bytes
@@ -50,7 +52,7 @@ class SentenceSettings(NamedTuple):
     dimensions: int | None = None  # only this many are kept
 
 
-def read(folder: Path) -> Files:
+def read(folder: epath.Path) -> Files:
     """The files that a folder has. What we do not implement is refused by name."""
     if not (folder / MODULES).exists():
         return {}
@@ -64,7 +66,7 @@ def read(folder: Path) -> Files:
     return files
 
 
-def write(files: Files, folder: Path) -> None:
+def write(files: Files, folder: epath.Path) -> None:
     for name, content in files.items():
         if ".." in Path(name).parts or Path(name).is_absolute():
             raise InputError(f"the model's sentence-transformers files are damaged: {name} is outside its folder")

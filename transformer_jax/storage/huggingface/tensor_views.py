@@ -8,10 +8,10 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from etils import epath
 from flax import traverse_util
 from jaxtyping import PyTree
 
@@ -109,7 +109,7 @@ class _Source(NamedTuple):
     part: slice  # of its last axis
 
 
-def import_params(family: Family, config: ModelConfig, folder: Path) -> tuple[ModelConfig, PyTree]:
+def import_params(family: Family, config: ModelConfig, folder: epath.Path) -> tuple[ModelConfig, PyTree]:
     """The config as the folder's tensors correct it, and the parameters, whose names and shapes have been checked."""
     stored = _index_tensors(family, config, folder)
     config = _tie_or_untie_head(family, config, stored)
@@ -177,7 +177,7 @@ def renaming(family: Family, config: ModelConfig) -> Callable[[str], str | None]
     return rename
 
 
-def _index_tensors(family: Family, config: ModelConfig, folder: Path) -> StoredTensors:
+def _index_tensors(family: Family, config: ModelConfig, folder: epath.Path) -> StoredTensors:
     """The folder's tensors under the names in the family's table, without duplicates or those that it ignores."""
     names = family.tensor_names(config)
     stored = StoredTensors(folder, renaming(family, config))

@@ -6,10 +6,10 @@ an array in our parameters, named by its path, and a *tensor* is an array in the
 
 import abc
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from etils import epath
 
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.models import ModelConfig
@@ -176,7 +176,7 @@ class Family(abc.ABC):
 
     # ---- The whole model
 
-    def finish_import(self, saved: SavedModel, folder: Path, is_our_export: bool) -> SavedModel:
+    def finish_import(self, saved: SavedModel, folder: epath.Path, is_our_export: bool) -> SavedModel:
         """Import: the last word on the loaded model, such as to undo what our export added."""
         return saved
 

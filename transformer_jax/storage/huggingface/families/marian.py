@@ -5,7 +5,6 @@ a `<pad>` token whose embedding is zero, where ours starts from a zero vector th
 """
 
 import dataclasses
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -163,9 +162,9 @@ class Marian(SinesFirstLayout):
         }
         return converted
 
-    def finish_import(self, saved: SavedModel, folder: Path, is_our_export: bool) -> SavedModel:
+    def finish_import(self, saved: SavedModel, folder: epath.Path, is_our_export: bool) -> SavedModel:
         """Gives a model that was trained here back as it was: without the added `<pad>`, and with our tokenizer."""
-        target_model = epath.Path(folder) / TARGET_MODEL
+        target_model = folder / TARGET_MODEL
         if not target_model.exists():
             return saved
         if _has_added_pad(saved):

@@ -1,8 +1,9 @@
 """mBART (Liu et al., 2020) and mBART-50: BART with Pre-LN, and with a token for each language."""
 
 import dataclasses
-from pathlib import Path
 from typing import ClassVar
+
+from etils import epath
 
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.storage.huggingface.families.bart import BartLayout
@@ -28,7 +29,7 @@ class MBart(BartLayout):
             "tokenizer_class": config_json.get("tokenizer_class") or "MBartTokenizer"
         }
 
-    def finish_import(self, saved: SavedModel, folder: Path, is_our_export: bool) -> SavedModel:
+    def finish_import(self, saved: SavedModel, folder: epath.Path, is_our_export: bool) -> SavedModel:
         """A model without languages, such as BARThez, is no translator, and reads whole documents."""
         if is_our_export or saved.tokenizer.languages:
             return saved
