@@ -127,6 +127,7 @@ CASES = {
     "data.max_length": Case(40),
     "data.tokenizer": Case(BASE, kinds=(TRANSLATOR, DECODER)),  # it has no mask token
     "data.symbols": Case("Why?,<b>"),
+    "data.segmentations": Case(2, seen_in="run", kinds=(TRANSLATOR,)),
     "data.source_language": Case("en", kinds=()),  # these two need a multilingual base: see test_languages.py
     "data.target_language": Case("de", kinds=()),
     "optimizer.name": Case("muon"),

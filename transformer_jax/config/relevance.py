@@ -53,7 +53,7 @@ RULES = (
         reason="this model is an encoder alone",
     ),
     Rule(
-        keys=("model.start_token", "model.separate_positions", *_BLEU, *section_keys("decode")),
+        keys=("model.start_token", "model.separate_positions", "data.segmentations", *_BLEU, *section_keys("decode")),
         condition=lambda config: "encoder" in config.model.stacks and "decoder" in config.model.stacks,
         depends_on=_ARCHITECTURE,
         reason="it is for a translator, whose model.kind is encoder-decoder",

@@ -52,6 +52,7 @@ Symbols = Annotated[
 Alpha = Annotated[float, Field(ge=0, le=10, description="a number from 0 to 10")]  # the penalty must fit a float32
 Tokens = Annotated[int, Field(ge=0, le=10**6, description="a whole number from 0 to 1,000,000")]  # added to lengths
 Beams = Annotated[int, Field(ge=1, le=64, description="a whole number from 1 to 64")]
+Segmentations = Annotated[int, Field(ge=1, le=64, description="a whole number from 1 to 64")]
 HeldOut = Annotated[float, Field(gt=0, lt=1, description="a share above 0 and below 1")]
 
 
@@ -69,6 +70,7 @@ class DataConfig(Settings):
     max_length: Length | None = None  # a lower limit than the model's, for training pairs and rows of running text
     tokenizer: str = ""  # a MODEL or a SentencePiece file whose tokenizer is taken; empty: one is trained
     symbols: Symbols | None = None  # texts that are reserved as single tokens
+    segmentations: Segmentations = 1  # above 1, so many sampled ways to cut the text into subwords take turns
     source_language: str = ""  # this and the next: a multilingual translator's codes; empty: its own
     target_language: str = ""
 

@@ -165,6 +165,10 @@ class Task(abc.ABC):
         """`encode`, with any noise that only training gets. An example's tokens depend on that example alone."""
         return self.encode(examples, tallies)
 
+    def with_segmentation(self, number: int) -> Self:
+        """The task that trains on one sampled segmentation of its texts, counted from 1."""
+        raise InputError("data.segmentations is for a translator")
+
     def _encode_pair(self, first: str, second: str, first_ids: list[int], second_ids: list[int]) -> Encoded:
         context, target = self.frame((first_ids, second_ids))
         is_empty = not (first.strip() and second.strip())

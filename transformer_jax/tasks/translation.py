@@ -33,6 +33,7 @@ from transformer_jax.tokenizers.borrowed import Framing
 from transformer_jax.tokenizers.conventions import clean
 from transformer_jax.tokenizers.direction import Direction, choose_direction
 from transformer_jax.tokenizers.placeholders import SLOTS, Protected, protect
+from transformer_jax.tokenizers.sampling import SubwordSampler
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 
@@ -53,6 +54,7 @@ class Translation(Task):
     start_token: int  # the decoder's first input, unless a language takes its place
     source_language: str = ""  # this and the next: empty for the model's own
     target_language: str = ""
+    segmentation: int = 0  # which sampled one training gets; 0: the tokenizer's own
 
     @classmethod
     def train_tokenizer(cls, corpus: Corpus, plan: VocabularyPlan) -> Tokenizer:
@@ -136,7 +138,26 @@ class Translation(Task):
     def encode_for_training(self, examples: Sequence[Example], tallies: Sequence[unknown.Tally] = ()) -> list[Encoded]:
         if self.tokenizer.keeps_placeholders:
             examples = [example._replace(texts=self._with_placeholders(*example.texts)) for example in examples]
-        return self.encode(examples, tallies)
+        encoded = self.encode(examples, tallies)
+        return list(map(self._sampled, encoded)) if self.segmentation else encoded
+
+    def with_segmentation(self, number: int) -> Self:
+        return dataclasses.replace(self, segmentation=number)
+
+    @property
+    def cache_key(self) -> object:
+        return (self.kind, self.segmentation) if self.segmentation else self.kind
+
+    @functools.cached_property
+    def _sampler(self) -> SubwordSampler:
+        return SubwordSampler(self.tokenizer, self.segmentation)
+
+    def _sampled(self, pair: Encoded) -> Encoded:
+        """The pair in this task's segmentation, unless that would no longer fit a row."""
+        source = self._sampler.sample(pair.context)
+        target = self._sampler.sample(pair.target)
+        fits = self.pair_length(len(source), len(target)) <= self.max_length
+        return dataclasses.replace(pair, context=source, target=target) if fits else pair
 
     def _with_placeholders(self, source: str, target: str) -> tuple[str, str]:
         assert self.tokenizer.conventions

@@ -66,6 +66,11 @@ class SentencePieceTokenizer(Tokenizer):
         pieces = enumerate(self.proto.pieces)
         return {piece.piece: i for i, piece in pieces if piece.type == piece.USER_DEFINED and i not in self.special_ids}
 
+    @functools.cached_property
+    def text_pieces(self) -> dict[str, int]:
+        """The id of each piece that merges make or use: all but the special tokens, the symbols and the bytes."""
+        return {piece.piece: i for i, piece in enumerate(self.proto.pieces) if piece.type == piece.NORMAL}
+
     @classmethod
     def train(
         cls, lines: Sequence[str], plan: VocabularyPlan | int, sentences: bool, mask: bool = False

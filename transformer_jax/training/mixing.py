@@ -1,12 +1,15 @@
 """A job's training rows, from one corpus or from a mixture, and what the log says of them."""
 
 import logging
+import math
+from collections.abc import Sequence
 
 from transformer_jax.config.schema import Config
 from transformer_jax.data.batches import Batches, ShuffledBatches
 from transformer_jax.data.mixture import MixedBatches, Mixture
 from transformer_jax.data.prepared import PreparedCorpus
 from transformer_jax.data.token_cache import TokenCache
+from transformer_jax.data.turns import BatchesByTurns, Turns
 from transformer_jax.tasks import Task
 from transformer_jax.tasks.preparing import prepare_corpora
 from transformer_jax.tokenizers.base import Tokenizer
@@ -15,7 +18,7 @@ from transformer_jax.training.parts import training_task
 
 log = logging.getLogger(__name__)
 
-TrainingData = PreparedCorpus | Mixture
+TrainingData = PreparedCorpus | Mixture | Turns
 
 
 def prepare_data(
@@ -23,27 +26,34 @@ def prepare_data(
 ) -> tuple[Task, TrainingData]:
     """The rows to train on, and the task that is set for them."""
     tasks = [training_task(config, tokenizer, member.corpus) for member in corpora.mixture]
-    if len(tasks) == 1:
-        [task] = tasks
-        data = task.training_data(corpora.train, config.max_length, cache)
-        _describe(task, data, config.max_length, "Data")
-        return task.for_data(data), data
+    count = config.data.segmentations
+    segmented = tasks if count == 1 else [task.with_segmentation(n + 1) for n in range(count) for task in tasks]
+    texts = [corpora.train] if len(tasks) == 1 else [member.corpus for member in corpora.mixture]
+    prepared = prepare_corpora(list(zip(segmented, texts * count, strict=True)), config.max_length, cache)
+    for task, member, data in zip(tasks, corpora.mixture, prepared, strict=False):
+        _describe(task, data, config.max_length, "Data" if len(tasks) == 1 else f"Corpus {member.title}")
 
-    parts = [(task, member.corpus) for task, member in zip(tasks, corpora.mixture, strict=True)]
-    prepared = prepare_corpora(parts, config.max_length, cache)
-    for task, member, data in zip(tasks, corpora.mixture, prepared, strict=True):
-        _describe(task, data, config.max_length, f"Corpus {member.title}")
-    mixture = Mixture(prepared, corpora.weights)
-    main = int(mixture.token_shares.argmax())  # the tasks of a mixture have the same loss, and differ only in its speed
-    return tasks[main].for_data(prepared[main]), mixture
+    versions: Sequence[PreparedCorpus | Mixture] = prepared  # one for each segmentation
+    main = 0
+    if len(tasks) > 1:
+        starts = range(0, len(prepared), len(tasks))
+        mixtures = [Mixture(prepared[start : start + len(tasks)], corpora.weights) for start in starts]
+        main = int(mixtures[0].token_shares.argmax())  # the tasks have the same loss, and differ only in its speed
+        versions = mixtures
+    return tasks[main].for_data(prepared[main]), versions[0] if count == 1 else Turns(versions)
 
 
 def training_batches(data: TrainingData, rows: int, seed: int) -> Batches:
+    if isinstance(data, Turns):
+        sources = [training_batches(version, rows, seed + number) for number, version in enumerate(data.versions)]
+        return BatchesByTurns(sources, turn_steps=math.ceil(len(data) / rows))
     return MixedBatches(data, rows, seed) if isinstance(data, Mixture) else ShuffledBatches(data, rows, seed)
 
 
 def describe_shares(corpora: Corpora, data: TrainingData, rows: int) -> None:
     """Logs what each corpus of a mixture gets in a run of that many rows."""
+    if isinstance(data, Turns):
+        data = data.versions[0]
     if not isinstance(data, Mixture):
         return
     for member, share, epochs in zip(corpora.mixture, data.token_shares, data.epochs(rows), strict=True):

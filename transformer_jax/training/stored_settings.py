@@ -36,6 +36,7 @@ FIXED = (
     "data.prefix",
     "data.tokenizer",
     "data.symbols",
+    "data.segmentations",
     "data.source_language",
     "data.target_language",
 )

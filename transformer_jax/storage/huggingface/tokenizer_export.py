@@ -107,7 +107,7 @@ def _model(tokenizer: SentencePieceTokenizer, vocabulary: dict[str, int]) -> dic
         "unk_token": processor.id_to_piece(processor.unk_id()),
         "byte_fallback": byte_fallback,
         "vocab": vocabulary,
-        "merges": _merges(tokenizer, vocabulary),
+        "merges": _merges(tokenizer),
     }
     if tokenizer.symbols:
         model["ignore_merges"] = True  # so a symbol that was cut out is looked up whole
@@ -135,14 +135,9 @@ def _symbol_splitter(tokenizer: SentencePieceTokenizer) -> dict[str, Any] | None
     return {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
 
 
-def _merges(tokenizer: SentencePieceTokenizer, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+def _merges(tokenizer: SentencePieceTokenizer) -> list[tuple[str, str]]:
     """SentencePiece joins whichever two neighbours make the best token, so every split of a token is a merge."""
-    processor = tokenizer.processor
-    scores = {
-        name: processor.get_score(token)
-        for name, token in vocabulary.items()
-        if token not in tokenizer.special_ids and name not in tokenizer.symbols and not processor.is_byte(token)
-    }
+    scores = {name: tokenizer.processor.get_score(token) for name, token in tokenizer.text_pieces.items()}
     best_first = sorted(scores, key=lambda name: -scores[name])
     splits = ((name[:cut], name[cut:]) for name in best_first for cut in range(1, len(name)))
     return [(left, right) for left, right in splits if left in scores and right in scores]
