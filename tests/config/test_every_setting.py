@@ -128,6 +128,7 @@ CASES = {
     "data.tokenizer": Case(BASE, kinds=(TRANSLATOR, DECODER)),  # it has no mask token
     "data.symbols": Case("Why?,<b>"),
     "data.segmentations": Case(2, seen_in="run", kinds=(TRANSLATOR,)),
+    "data.cache": Case("cache"),  # the run then holds no tokens
     "data.source_language": Case("en", kinds=()),  # these two need a multilingual base: see test_languages.py
     "data.target_language": Case("de", kinds=()),
     "optimizer.name": Case("muon"),

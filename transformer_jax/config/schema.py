@@ -71,6 +71,7 @@ class DataConfig(Settings):
     tokenizer: str = ""  # a MODEL or a SentencePiece file whose tokenizer is taken; empty: one is trained
     symbols: Symbols | None = None  # texts that are reserved as single tokens
     segmentations: Segmentations = 1  # above 1, so many sampled ways to cut the text into subwords take turns
+    cache: str = ""  # a folder or bucket in which runs share their prepared corpora; empty: the run keeps its own
     source_language: str = ""  # this and the next: a multilingual translator's codes; empty: its own
     target_language: str = ""
 

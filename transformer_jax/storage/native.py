@@ -69,7 +69,7 @@ class RunRecord:
     recipe: str  # the built-in one that they started from, if any
     chosen: list[str]  # those of them that the user set when it began
     fingerprint: str  # of the training text
-    absolute_names: dict[str, str]  # of the corpora and `train.init_from`, for a resume from another directory
+    absolute_names: dict[str, str]  # of the corpora, their cache and `train.init_from`, for a resume from elsewhere
     layouts: dict[str, Any]  # how each corpus is read, by setting. One that is not here is worked out from its files
     legacy: bool = False  # begun in format 1 or 2, and so its corpora are read as they were then
     finish: Finish | None = None

@@ -9,14 +9,12 @@ from jaxtyping import PyTree
 from transformer_jax.config.draft import ConfigDraft, Values
 from transformer_jax.config.schema import Config
 from transformer_jax.data.batches import Batches, batch_rows
-from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import InputError
 from transformer_jax.field_types import MAX_INT
-from transformer_jax.parallel import hosts
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.tasks import Task
-from transformer_jax.training import mixing
+from transformer_jax.training import caching, mixing
 from transformer_jax.training.lora import FrozenBase, LoraSetup, with_cpu_microbatches
 from transformer_jax.training.opening import OpenRun, begin_run, resume_run
 from transformer_jax.training.part_checks import refuse_replaced_settings
@@ -92,13 +90,12 @@ def open_run(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool =
 def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, opened: OpenRun, changed: list[str]) -> Job:
     """The job of an open run. All hosts call this at once, and share the work on its corpora."""
     config = opened.config
-    cache = TokenCache(run.tokens)
+    assert opened.description.run
     validator = None
-    if validation_sets := opened.corpora.validation_sets:
-        validator = ValidationSets(validation_sets, config, opened.tokenizer, parts.module, cache)
-    task, data = mixing.prepare_data(config, opened.corpora, opened.tokenizer, cache)
-    if hosts.is_leader():
-        cache.remove_unused()
+    with caching.token_cache(config, opened.description.run, run) as cache:
+        if validation_sets := opened.corpora.validation_sets:
+            validator = ValidationSets(validation_sets, config, opened.tokenizer, parts.module, cache)
+        task, data = mixing.prepare_data(config, opened.corpora, opened.tokenizer, cache)
     rows = batch_rows(config.train.batch_tokens, data.row_length)
     steps = config.train.steps or math.ceil(config.train.epochs * len(data) / rows)
     if steps > MAX_INT:
@@ -106,7 +103,6 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, opened: OpenRun, c
     mixing.describe_shares(opened.corpora, data, steps * rows)
     lora_base = None
     if config.train.lora_rank:
-        assert opened.description.run
         if "train.accumulate" not in {*draft.chosen, *opened.description.run.chosen}:
             config = with_cpu_microbatches(config, opened.mesh, rows, data.row_length)
         lora_base = FrozenBase(LoraSetup(config, parts.module), opened.initial_params)

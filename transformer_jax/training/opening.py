@@ -20,7 +20,7 @@ from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import task_class
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.direction import trained_direction, with_own_languages
-from transformer_jax.training import resolve, stored_settings, vocabulary
+from transformer_jax.training import caching, resolve, stored_settings, vocabulary
 from transformer_jax.training.classifier import starting_params, with_labels
 from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
 from transformer_jax.training.lora import LoraSetup
@@ -75,7 +75,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
         if stored and is_begun and not native.altered_tokenizer_files(run.path, stored):
             tokenizer = native.read_tokenizer(run.path, stored)
         else:
-            tokenizer = vocabulary.new_tokenizer(config, corpora, record.chosen)
+            tokenizer = vocabulary.new_tokenizer(config, corpora, record.chosen, caching.shared_cache(config, record))
         config = vocabulary.with_vocabulary(config, tokenizer, record.chosen)
     if task_class(config.model).translates:
         tokenizer = _in_direction_of_run(tokenizer, config)
@@ -123,11 +123,12 @@ def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descrip
         base = open_model(resolve.locate_base(config.train.init_from, record), module=parts.module)
         initial_params = starting_params(base, config, parts.module)
 
+    absolute_names = corpora.absolute_names | caching.absolute_names(config, record, draft.chosen)
     changeable = {key: value for key, value in flatten(config).items() if key not in stored_settings.FIXED}
     record = dataclasses.replace(
         record,
         settings=record.settings | changeable,
-        absolute_names=record.absolute_names | corpora.absolute_names,
+        absolute_names=record.absolute_names | absolute_names,
         layouts=record.layouts | corpora.layouts,
     )
     module = modules.record_module(parts.module, config.model)  # which may have a new name
@@ -156,7 +157,7 @@ def _new_record(
     chosen = set(draft.chosen)
     if restarted:
         chosen.update(restarted.chosen)
-    absolute_names = dict(corpora.absolute_names)
+    absolute_names = corpora.absolute_names | caching.absolute_names(config, restarted, draft.chosen)
     if base:
         absolute_names["train.init_from"] = base.place  # a download's has its commit
     return RunRecord(

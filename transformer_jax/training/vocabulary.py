@@ -1,10 +1,12 @@
 """The tokenizer of a model that starts from nothing: the one that `data.tokenizer` names, or one trained for it."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Collection
 
 from transformer_jax.config.schema import Config
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import InputError
 from transformer_jax.models.model_config import ZERO_VECTOR
 from transformer_jax.storage.tokenizer_source import read_tokenizer
@@ -12,20 +14,28 @@ from transformer_jax.tasks import task_class
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 from transformer_jax.tokenizers.vocabulary import VocabularyPlan
+from transformer_jax.training.caching import cached_tokenizer
 from transformer_jax.training.corpora import Corpora
 
 log = logging.getLogger(__name__)
 
 
-def new_tokenizer(config: Config, corpora: Corpora, chosen: Collection[str]) -> Tokenizer:
-    """The tokenizer of a new run with no `train.init_from`. `chosen` are the settings that the user gave."""
+def new_tokenizer(
+    config: Config, corpora: Corpora, chosen: Collection[str], cache: TokenCache | None = None
+) -> Tokenizer:
+    """The tokenizer of a new run with no `train.init_from`.
+
+    `chosen` are the settings that the user gave. A tokenizer that is trained is shared through `cache`.
+    """
     if config.data.tokenizer:
         return _existing(config, corpora)
-    for validation_set in corpora.validation_sets:
-        for _ in validation_set.corpus.read():  # so that a broken one is refused before the long work
-            pass
+    if not isinstance(config.data.val, float):  # reading a held-out share means reading the whole corpus
+        for validation_set in corpora.validation_sets:
+            for _ in validation_set.corpus.read():  # so that a broken one is refused before the long work
+                pass
     may_grow = "model.vocab_size" not in chosen
-    return _trained(config, corpora, VocabularyPlan(config.model.vocab_size, may_grow, reserved_symbols(config)))
+    plan = VocabularyPlan(config.model.vocab_size, may_grow, reserved_symbols(config))
+    return _trained(config, corpora, plan, cache)
 
 
 def reserved_symbols(config: Config) -> tuple[str, ...]:
@@ -33,8 +43,13 @@ def reserved_symbols(config: Config) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*(config.data.symbols or ()), *config.data.tags]))
 
 
-def _trained(config: Config, corpora: Corpora, plan: VocabularyPlan) -> Tokenizer:
-    return task_class(config.model, corpora.train).train_tokenizer(corpora.sample, plan)
+def _trained(config: Config, corpora: Corpora, plan: VocabularyPlan, cache: TokenCache | None) -> Tokenizer:
+    task = task_class(config.model, corpora.train)
+    train = functools.partial(task.train_tokenizer, corpora.sample, plan)
+    if cache is None:
+        return train()
+    text = [[shard.key for shard in member.corpus.shards] for member in corpora.mixture]
+    return cached_tokenizer(cache, (task.__name__, plan, text, corpora.weights), train)
 
 
 def _existing(config: Config, corpora: Corpora) -> Tokenizer:
