@@ -16,7 +16,7 @@ from transformer_jax.data.batches import device_batches
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training.costs import peak_memory
-from transformer_jax.training.job import prepare
+from transformer_jax.training.job import open_run, prepare
 from transformer_jax.training.parts import Parts
 
 STEPS = 200
@@ -30,12 +30,13 @@ def main(folder, source, target, pairs):
     draft = read_draft("base", {"data.train": f"{folder}/source,{folder}/target", "train.batch_tokens": BATCH_TOKENS})
     for attempt in "preparing", "finding it prepared":
         began = time.perf_counter()
-        job = prepare(draft, RunFolder(folder), Parts())
+        run = RunFolder(folder)
+        job = prepare(draft, run, Parts(), *open_run(draft, run, Parts()))
         print(f"{attempt}: {time.perf_counter() - began:.1f} s, peak memory {peak_memory() >> 20:,} MiB")
 
     began = time.perf_counter()
     batches = sum(1 for _ in device_batches(job.batches, range(1, STEPS + 1), make_mesh()))
-    tokens = batches * job.rows * job.data.store.lengths.sum() / len(job.data)
+    tokens = batches * job.rows * job.data.summary.tokens / len(job.data)
     print(f"streaming: {tokens / (time.perf_counter() - began) / 1e6:.1f} M source and target tokens/s")
     print(f"target slots filled: {job.data.fill:.1%}")
 

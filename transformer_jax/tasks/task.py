@@ -227,6 +227,7 @@ class Task(abc.ABC):
         limited = dataclasses.replace(self, max_length=max_length)
         return Tokenizing(
             encode=limited.encode_for_training if training else limited.encode,
+            frame_document=self.frame if training and not self.limits_documents else None,
             tokenizer=self.tokenizer,
             key=self.cache_key,
             pair_roles=self.example_format.pair_roles,

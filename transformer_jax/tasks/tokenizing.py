@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from transformer_jax.data.corpus import Corpus, Example
-from transformer_jax.data.store import Index, Summary, TokenStore, token_dtype
+from transformer_jax.data.store import NO_GAPS, Index, Summary, TokenStore, token_dtype
 from transformer_jax.errors import InputError
 from transformer_jax.progress import progress_bar
 from transformer_jax.tokenizers import unknown
@@ -27,6 +27,7 @@ EXAMPLE_CHARACTERS = 32  # what an example costs beside its text, so that a bloc
 # The tokenizers spread a block over all cores themselves. Several blocks at once keep the cores busy while Python
 # reads and frames, and where a block is one long document.
 THREADS = min(os.cpu_count() or 1, 16)
+ANY_TEXT = -1  # stands for the tokens of a text, to see what framing puts around them
 
 Read = Callable[[], Iterator[Example]]
 
@@ -104,6 +105,8 @@ class Tokenizing:
     """How a task turns examples into tokens. Examples that are empty or too long are counted and left out."""
 
     encode: Callable[[Sequence[Example], Sequence[unknown.Tally]], list[Encoded]]
+    # `Task.frame`, if all that `encode` does to a document is to frame its tokens. Documents then take a faster way.
+    frame_document: Callable[[Sequence[list[int]]], tuple[list[int], list[int]]] | None
     tokenizer: Tokenizer
     key: object  # tells this `encode` from any other with the same tokenizer
     pair_roles: Sequence[str] | None
@@ -152,6 +155,14 @@ class Tokenizing:
 
     def _block(self, examples: Sequence[Example]) -> Block:
         tallies = [unknown.Tally(self.tokenizer), unknown.Tally(self.tokenizer, targets=True)]
+        paired = len(examples[0].texts) > 1
+        tokenize = self._documents if self.frame_document and not paired else self._examples
+        tokens, index, losses = tokenize(examples, tallies)
+        unknown_counts = [UnknownCounts(dict(tally.counts), tally.characters, tally.first) for tally in tallies]
+        return Block(tokens, index, Findings(index.summary(paired) + losses, examples[0].where, unknown_counts))
+
+    def _examples(self, examples: Sequence[Example], tallies: list[unknown.Tally]) -> tuple[np.ndarray, Index, Summary]:
+        """The tokens and the index of the examples that are kept, and counts of those that were cut or left out."""
         kept = []
         empty = 0
         too_long = 0
@@ -166,10 +177,30 @@ class Tokenizing:
                 too_long += 1
 
         tokens, index = as_arrays(kept, token_dtype(self.tokenizer))
-        summary = index.summary(paired=len(examples[0].texts) > 1)
-        summary += Summary(empty=empty, too_long=too_long, cut=sum(encoded.is_cut for encoded in kept))
-        unknown_counts = [UnknownCounts(dict(tally.counts), tally.characters, tally.first) for tally in tallies]
-        return Block(tokens, index, Findings(summary, examples[0].where, unknown_counts))
+        return tokens, index, Summary(empty=empty, too_long=too_long, cut=sum(encoded.is_cut for encoded in kept))
+
+    def _documents(
+        self, examples: Sequence[Example], tallies: list[unknown.Tally]
+    ) -> tuple[np.ndarray, Index, Summary]:
+        """The same for training documents, with no Python object for a token. Training needs no count of bytes."""
+        assert self.frame_document
+        context, target = self.frame_document([[ANY_TEXT]])
+        frame = np.array(context + target)
+        [place] = np.flatnonzero(frame == ANY_TEXT)
+        before, after = frame[:place], frame[place + 1 :]
+
+        texts = [example.texts[0] for example in examples]
+        all_ids = self.tokenizer.encode_arrays(texts)
+        tallies[0].add(texts, lambda index: examples[index].where, all_ids)
+        kept = [ids for text, ids in zip(texts, all_ids, strict=True) if text and not text.isspace()]
+        parts = [part for ids in kept for part in (before, ids, after)] or [frame[:0]]
+        tokens = np.concatenate(parts, dtype=token_dtype(self.tokenizer), casting="unsafe")
+
+        sizes = np.fromiter(map(len, kept), np.int32) + len(before) + len(after)
+        lengths = np.stack([np.full_like(sizes, len(context)), sizes - len(context)], axis=1)
+        zeros = np.zeros_like(sizes)
+        index = Index(lengths, text_bytes=zeros, gap_counts=zeros, gaps=NO_GAPS)
+        return tokens, index, Summary(empty=len(texts) - len(kept))
 
     def accept(self, corpus: Corpus, findings: Findings) -> Summary:
         """The summary of a whole corpus. One of which too little can be used is refused."""

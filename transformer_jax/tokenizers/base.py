@@ -9,6 +9,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+from jaxtyping import Int
+
 from transformer_jax.tokenizers.conventions import Conventions, clean
 from transformer_jax.tokenizers.languages import Languages
 
@@ -45,6 +48,10 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The token ids of each text."""
+
+    def encode_arrays(self, texts: Sequence[str]) -> list[Int[np.ndarray, " tokens"]]:
+        """`encode`, as arrays. A library that gives those itself saves a list, which can cost as much as tokenising."""
+        return [np.array(ids, np.int32) for ids in self.encode(texts)]
 
     def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
         """The token ids of a translator's targets. A few tokenizers cut the two languages differently."""

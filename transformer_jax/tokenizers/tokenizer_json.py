@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+import numpy as np
 from etils import epath
 
 from transformer_jax.errors import InputError
@@ -51,8 +53,16 @@ class PipelineTokenizer(PretrainedTokenizer):
         return piece in self._special
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        encodings = self._pipeline.encode_batch(list(texts), add_special_tokens=False, **self._encode_options)
-        return [list(encoding.ids) for encoding in encodings]
+        return [list(encoding.ids) for encoding in self._encodings(texts)]
+
+    def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encodings = self._encodings(texts)
+        if encodings and hasattr(encodings[0], "ids_dlpack"):  # tokenizers 1.0 and later
+            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def _encodings(self, texts: Sequence[str]) -> list[Any]:
+        return self._pipeline.encode_batch(list(texts), add_special_tokens=False, **self._encode_options)
 
     def encode_with_special_tokens(self, texts: Sequence[str]) -> list[list[int]]:
         encoder = self._special_encoder

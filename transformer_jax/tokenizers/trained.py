@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import sentencepiece
 
 from transformer_jax.errors import InputError
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 MASK = "<mask>"
 LANGUAGE_TAG = re.compile(r">>[a-z]{2,3}([_-][A-Za-z]+)*<<")  # starts a source, to pick the target language
 OWN_PIECES = re.compile(r"</s>|<unk>|<mask>|<0x[0-9A-F]{2}>")  # the names that a new vocabulary uses itself
+GIVES_ARRAYS = sentencepiece.__version__ != "0.2.1"  # the oldest that we support gives only lists
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -139,6 +141,15 @@ class SentencePieceTokenizer(Tokenizer):
         parts = [self._split_off_tag(text) for text in texts]
         encoded = self._encode_plain([rest for _, rest in parts])
         return [tag + ids for (tag, _), ids in zip(parts, encoded, strict=True)]
+
+    def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if self.language_tags or not GIVES_ARRAYS:
+            return super().encode_arrays(texts)
+        encoded = self.processor.encode(list(texts), return_type="numpy")
+        for index, text in enumerate(texts):
+            if SPACE_MARK in text:
+                [encoded[index]] = super().encode_arrays([text])
+        return encoded
 
     def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
         return self._encode_plain(texts)  # in a target, a language tag is text

@@ -4,7 +4,7 @@ import collections
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Tally:
     def share(self) -> float:
         return min(self.counts.total() / max(self.characters, 1), 1.0)
 
-    def add(self, texts: Sequence[str], where: Callable[[int], str], encoded: Sequence[list[int]] = ()) -> None:
+    def add(self, texts: Sequence[str], where: Callable[[int], str], encoded: Sequence[Collection[int]] = ()) -> None:
         """Counts more texts. `where` names the place of each. Their ids, as `encoded`, save tokenising some again."""
         if self.tokenizer.knows_every_character:
             return
@@ -48,7 +48,7 @@ class Tally:
                     self.counts[match[0]] += 1
                     self.first = self.first or where(index)
 
-    def _is_known_in_context(self, text: str, ids: list[int] | None) -> bool:
+    def _is_known_in_context(self, text: str, ids: Collection[int] | None) -> bool:
         """Whether a text has no unknown token after all. A character may be known only as part of a language tag."""
         if self.tokenizer.unknown_id is None:
             return False
