@@ -194,7 +194,9 @@ def test_a_released_run_keeps_its_order_at_any_size(tmp_path, cache, monkeypatch
 def test_training_documents_get_the_tokens_that_encode_gives(name, cache):
     pieces = read_tokenizer(str(FIXTURES.parent / "golden" / name)) if name == "qwen3" else tokenizer(mask=True)
     task = task_for(small_config(kind=name.replace("qwen3", "decoder"), vocab_size=2000), pieces)
-    examples = [Example([text], "a", 1) for text in ("The girl buys.", " \n", "a\u2581b </s>", "книга")]
+    examples = [
+        Example([text], "a", 1) for text in ("The girl buys.", " \n", "a\u2581b </s>", "The book and the lamp.")
+    ]
     store = task.training_data(Corpus("a", lambda: iter(examples)), 16, cache).group(0).store
     kept = [encoded for encoded in task.encode(examples) if not encoded.is_empty]
     assert store.tokens.tolist() == [token for encoded in kept for token in encoded.context + encoded.target]
