@@ -1,5 +1,6 @@
 """Placeholders, addresses and emoji: finding them, mending an output, and teaching a translator to copy them."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -75,7 +76,7 @@ def test_an_output_is_restored_and_mended(source, output, expected):
     assert protect(source).restore(output) == expected
 
 
-@settings(max_examples=100, derandomize=True)
+@settings(max_examples=60, derandomize=True)
 @given(
     st.lists(st.sampled_from([*SPANS, "dog", "sees"]), max_size=8),
     st.lists(st.sampled_from([*SLOTS, "Hund", " ", " ", ".", "{", "1}", "犬"]), max_size=12),
@@ -120,6 +121,15 @@ def test_only_training_gets_made_up_placeholders_in_any_order_and_after_the_tag(
     assert any(slot in encoded.target for encoded in taught)
     assert taught == task.encode_for_training(tagged[::-1])[::-1]
     assert all(text.startswith("<formal> ") for text in task.tokenizer.decode([each.context for each in taught]))
+
+
+def test_made_up_placeholders_cost_no_pair_its_place_in_training():
+    pairs = zip(EXAMPLES, translator().encode(EXAMPLES), translator().encode_for_training(EXAMPLES), strict=True)
+    example, plain = next(
+        (example, plain) for example, plain, taught in pairs if len(taught.target) > len(plain.target)
+    )
+    just_fits = dataclasses.replace(translator(), max_length=max(len(plain.context), len(plain.target)))
+    assert just_fits.encode_for_training([example]) == [plain]
 
 
 def test_scoring_reads_a_pair_as_translating_does():

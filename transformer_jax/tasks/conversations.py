@@ -25,9 +25,9 @@ from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 
 NO_TEMPLATE = (
     "the corpus holds conversations, but this model has no chat template to write them out with. Use a model that "
-    "was tuned for chat (often named -Instruct or -it; in training, as train.init_from), put a chat_template.jinja in "
-    "a Hugging Face model's folder, or give documents or pairs of a prompt and an answer. If the table has those too, "
-    "name them, as in data.columns=text"
+    "was tuned for chat (often named -Instruct or -it; in training, as train.init_from or data.tokenizer), put a "
+    "chat_template.jinja in a Hugging Face model's folder, or give documents or pairs of a prompt and an answer. If "
+    "the table has those too, name them, as in data.columns=text"
 )
 
 

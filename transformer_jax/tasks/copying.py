@@ -106,7 +106,9 @@ def _at_words(source: str, target: str, lexicon: Lexicon, rng: random.Random) ->
         if len(translations) == 1:
             both = found, target_words.pop(translations.pop())
             follows = rng.random() < AFTER_A_WORD
-            source_edit, target_edit = (_after(match) if follows else Edit(*match.span(), "{}") for match in both)
+            source_edit, target_edit = (
+                _after(match) if follows else Edit(match.start(), match.end(), "{}") for match in both
+            )
             edits.append((source_edit, target_edit))
     return edits
 

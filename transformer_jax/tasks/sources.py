@@ -45,7 +45,7 @@ def split_prefix(tokenizer: Tokenizer, source: str) -> tuple[str, str]:
 @functools.cache
 def _prefix_pattern(symbols: tuple[str, ...]) -> regex.Pattern:
     tags = pattern_of(symbol for symbol in symbols if not is_span(symbol))
-    return regex.compile(rf"(?:{_WRITTEN_PREFIX.pattern}|(?:{tags.pattern})\s+)*")
+    return regex.compile(rf"(?:{_WRITTEN_PREFIX.pattern}|(?:{tags.pattern})(?:\s+|(?<=[>\]_])))*")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -136,9 +136,11 @@ class Translation(Task):
         return super().encode(examples, tallies)
 
     def encode_for_training(self, examples: Sequence[Example], tallies: Sequence[unknown.Tally] = ()) -> list[Encoded]:
-        if self.tokenizer.keeps_placeholders:
-            examples = [example._replace(texts=self._with_placeholders(*example.texts)) for example in examples]
-        encoded = self.encode(examples, tallies)
+        taught = list(map(self._with_placeholders, examples)) if self.tokenizer.keeps_placeholders else examples
+        encoded = self.encode(taught, tallies)
+        for index, example in enumerate(examples):
+            if encoded[index].is_too_long and taught[index] != example:  # it may fit without them
+                [encoded[index]] = self.encode([example])
         return list(map(self._sampled, encoded)) if self.segmentation else encoded
 
     def with_segmentation(self, number: int) -> Self:
@@ -159,11 +161,13 @@ class Translation(Task):
         fits = self.pair_length(len(source), len(target)) <= self.max_length
         return dataclasses.replace(pair, context=source, target=target) if fits else pair
 
-    def _with_placeholders(self, source: str, target: str) -> tuple[str, str]:
+    def _with_placeholders(self, example: Example) -> Example:
+        """The example with the made-up placeholders that teach copying, if it is one of those that get any."""
         assert self.tokenizer.conventions
+        source, target = example.texts
         prefix, rest = split_prefix(self.tokenizer, source)
         rest, target = copying.with_placeholders(rest, target, self.tokenizer.conventions.lexicon)
-        return prefix + rest, target
+        return example._replace(texts=(prefix + rest, target))
 
     def _protect_pair(self, source: str, target: str) -> tuple[str, str]:
         source, protected = self._protect(source)
@@ -193,6 +197,9 @@ class Translation(Task):
             Prompt(source, self.decoder_start, self.tokenizer.end_ids, forced_token, protected)
             for source, (_, protected) in zip(sources, protected_texts, strict=True)
         ]
+
+    def warn_unknown(self, texts: Sequence[str], where: Where) -> None:
+        super().warn_unknown([self._protect(text)[0] for text in texts], where)
 
     def reader(self, prefix: str, model_splits: bool | None, split: bool | None) -> SourceReader:
         """What cuts a user's line into the texts for `prompts`."""

@@ -2,6 +2,10 @@
 
 base.py         the interface
 trained.py      the SentencePiece tokenizer that a run trains on its corpus
+vocabulary.py   what that one is asked to hold, and the size that suits a script
+borrowed.py     another model's tokenizer, made ready for a new model
+placeholders.py carrying placeholders, addresses and emoji through a translation
+sampling.py     other ways to cut the same text into subwords
 pretrained.py   what the two tokenizers of Hugging Face models share: tokenizer_json.py and marian.py
 sentencepiece_files.py  the pretrained ones that are a SentencePiece model alone
 languages.py    the tokens that name a language to a multilingual translator
