@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from transformer_jax.data import readers
 from transformer_jax.data.columns import (
@@ -16,6 +15,7 @@ from transformer_jax.data.columns import (
     texts_of_binding,
 )
 from transformer_jax.data.conversations import as_pair
+from transformer_jax.data.corpus_files import File
 from transformer_jax.data.describe import log_layout
 from transformer_jax.data.example import Example as Example
 from transformer_jax.data.example import Examples
@@ -69,7 +69,7 @@ class Corpus:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash that changes with the content and with how it is read, and not when files move. Runs store it."""
-        file_digests = self.location.file_digests if self.location else b""
+        file_digests = self.location.joined_digests if self.location else b""
         name = "" if file_digests else self.name
         return hashlib.sha256(repr((self.fingerprint_values, name)).casefold().encode() + file_digests).hexdigest()
 
@@ -190,7 +190,7 @@ def _open(name: str, options: ReadOptions, stored: Json | None, train: CorpusLay
 def _decided_for(location: Location, options: ReadOptions) -> Json:
     """All that a layout is guessed from. The files count by their content, so they may move."""
     decided_for = {
-        "text": location.name if location.dataset else hashlib.sha256(location.file_digests).hexdigest(),
+        "text": location.name if location.dataset else hashlib.sha256(location.joined_digests).hexdigest(),
         "is_aligned": location.is_aligned,
         "as_text": location.as_text,
         "columns": options.columns,
@@ -229,8 +229,8 @@ def _fingerprint_values(location: Location, layout: CorpusLayout, options: ReadO
 
 
 def _sharded_examples(location: Location, layout: CorpusLayout, options: ReadOptions) -> ShardedExamples:
-    """A shard for each file, pair of aligned files, or dataset."""
-    digests = dict(zip(location.files, location.digests, strict=True))
+    """A shard for each file, pair of aligned files, or part of a dataset."""
+    digests = location.digests
     settings = (options.encoding, options.example_format.strips)
     shards = []
     if location.is_aligned:
@@ -239,44 +239,47 @@ def _sharded_examples(location: Location, layout: CorpusLayout, options: ReadOpt
             shards.append(Shard(f"{source},{target}", read, key_of(digests[source], digests[target], settings)))
     elif location.dataset:
         if table_layout := layout.files[0].table:
-            read = functools.partial(_table_examples, location.name, location.dataset, table_layout, options)
-            shards.append(Shard(location.name, read, key_of(location.name, table_layout.to_json(), settings)))
+            for table, held_in, identity in location.dataset.parts:
+                read = functools.partial(_table_examples, table, table_layout, options)
+                key = key_of(held_in and digests[held_in], identity, table_layout.reading, settings)
+                shards.append(Shard(table.name, read, key))
     else:
         for path, file in zip(location.files, layout.files, strict=True):
             read = functools.partial(_file_examples, path, file, options)
-            key = key_of(digests[path], file.form.value, file.table and file.table.to_json(), settings)
+            key = key_of(digests[path], file.reading, settings)
             shards.append(Shard(str(path), read, key))
     return ShardedExamples(tuple(shards))
 
 
-def _aligned_examples(source: Path, target: Path, options: ReadOptions) -> Examples:
+def _aligned_examples(source: File, target: File, options: ReadOptions) -> Examples:
     return _texts(f"{source},{target}", readers.read_aligned(source, target, options.encoding), options)
 
 
-def _file_examples(path: Path, file: FileLayout, options: ReadOptions) -> Examples:
+def _file_examples(path: File, file: FileLayout, options: ReadOptions) -> Examples:
     table = readers.open_table(path, file.form, options.encoding)
     if table is None:
         yield from _texts(str(path), readers.read_running_text(path, options.encoding), options)
     elif file.table:
-        yield from _table_examples(str(path), table, file.table, options)
+        yield from _table_examples(table, file.table, options)
 
 
-def _texts(origin: str, rows: Rows, options: ReadOptions) -> Iterator[Example]:
+def _texts(origin: str, rows: Rows, options: ReadOptions, unit: str = "line") -> Iterator[Example]:
     strips = options.example_format.strips
     for line, texts in rows:
         if strips:
             texts = [text.strip() for text in texts]
-        yield Example(texts, origin, line)
+        yield Example(texts, origin, line, unit=unit)
 
 
-def _table_examples(origin: str, table: Table, layout: TableLayout, options: ReadOptions) -> Iterator[Example]:
+def _table_examples(table: Table, layout: TableLayout, options: ReadOptions) -> Iterator[Example]:
+    origin = table.name
     if layout.holds_conversations:
         for line, messages in readers.read_conversations(table, layout):
-            yield Example(as_pair(messages), origin, line, messages=messages)
+            yield Example(as_pair(messages), origin, line, messages=messages, unit=table.unit)
     elif layout.label is not None:
         for line, (*texts, label) in readers.read_table(table, layout):
             if not label.strip():
-                raise InputError(f"{origin}, line {line}: this row has no label")
-            yield Example(texts, origin, line, label=spelt_plainly(label))
+                raise InputError(f"{origin}, {table.unit} {line}: this row has no label")
+            yield Example(texts, origin, line, label=spelt_plainly(label), unit=table.unit)
     else:
-        yield from _texts(origin, readers.read_table(table, layout), options)
+        yield from _texts(origin, readers.read_table(table, layout), options, table.unit)

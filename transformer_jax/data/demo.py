@@ -4,11 +4,12 @@ The grammar is small, but it cannot be copied word by word: articles and adjecti
 last in subordinate clauses, and "it" becomes er, sie, es or ihn after the one thing that the sentence names.
 """
 
+import functools
 import random
 import zlib
 from collections.abc import Sequence
 
-from transformer_jax.data.tables import RecordTable
+from transformer_jax.data.tables import Dataset, DatasetPart, RecordTable
 from transformer_jax.errors import InputError
 
 SIZES = {"train": 20_000, "val": 200, "test": 500}
@@ -117,6 +118,7 @@ def pairs(split: str) -> list[list[str]]:
     return list(by_english.values())
 
 
-def table(name: str) -> RecordTable:
+def dataset(name: str) -> Dataset:
     records = [{"en": english, "de": german} for english, german in pairs(name.removeprefix("demo:"))]
-    return RecordTable(name, lambda: enumerate(records, 1))
+    table = RecordTable(name, functools.partial(enumerate, records, 1))
+    return Dataset(name, (DatasetPart(table, file=None, identity=records),))

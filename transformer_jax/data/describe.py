@@ -10,6 +10,7 @@ from transformer_jax.data.locations import Location
 log = logging.getLogger(__name__)
 
 LISTED_COLUMNS = 10
+LISTED_LAYOUTS = 5
 
 
 def log_layout(location: Location, layout: CorpusLayout, options: ReadOptions) -> None:
@@ -17,11 +18,14 @@ def log_layout(location: Location, layout: CorpusLayout, options: ReadOptions) -
     if location.is_aligned:
         log.info(f"{location.name}: {_describe_aligned(options)}")
         return
-    logged = set()
+    first_names: dict[str, str] = {}  # by description
     for name, file in zip(location.part_names, layout.files, strict=True):
-        if file.table and (description := _describe_table(file.table, options)) not in logged:
-            log.info(f"{name}: {description}")
-            logged.add(description)
+        if file.table:
+            first_names.setdefault(_describe_table(file.table, options), name)
+    for description, name in list(first_names.items())[:LISTED_LAYOUTS]:
+        log.info(f"{name}: {description}")
+    if len(first_names) > LISTED_LAYOUTS:
+        log.info(f"{location.name}: the other files have {len(first_names) - LISTED_LAYOUTS:,} more layout(s).")
     if documents := sum(file.form == Form.TEXT for file in layout.files):
         log.info(f"{location.name}: {documents:,} file(s) of running text, each read as a document.")
 

@@ -14,10 +14,11 @@ class Example(NamedTuple):
     line: int
     label: str = ""  # a classifier's
     messages: Sequence[Message] = ()  # a conversation's, whose `texts` are these `as_pair`
+    unit: str = "line"  # what `line` counts: a file without lines has rows
 
     @property
     def where(self) -> str:
-        return f"{self.origin}, line {self.line}"
+        return f"{self.origin}, {self.unit} {self.line}"
 
 
 Examples = Iterator[Example]

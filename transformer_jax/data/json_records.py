@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from transformer_jax.data.conversations import is_conversation
+from transformer_jax.data.corpus_files import File
 from transformer_jax.data.lines import MAX_LINE_CHARACTERS, read_lines, read_text
 from transformer_jax.data.tables import Records
 from transformer_jax.errors import InputError
@@ -15,17 +15,17 @@ BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
-def read_json_lines(path: Path, encoding: str) -> Records:
+def read_json_lines(path: File, encoding: str) -> Records:
     """The value on each line that is not blank."""
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line and not line.isspace():
             try:
-                yield number, _fields(json.loads(line))
+                yield number, fields_of(json.loads(line))
             except (ValueError, RecursionError) as error:
                 raise _invalid(path, number, error) from None
 
 
-def read_json_values(path: Path, encoding: str) -> Records:
+def read_json_values(path: File, encoding: str) -> Records:
     """Values one after another, where an array gives its items. Only the item being read is held in memory."""
     stream = _Stream(path, encoding)
     while next_character := stream.skip(BETWEEN_VALUES):
@@ -41,7 +41,7 @@ def read_json_values(path: Path, encoding: str) -> Records:
 class _Stream:
     """A position in a text that arrives in chunks."""
 
-    def __init__(self, path: Path, encoding: str) -> None:
+    def __init__(self, path: File, encoding: str) -> None:
         self.path = path
         self.chunks: Iterator[str] = read_text(path, encoding)
         self.decoder = json.JSONDecoder()
@@ -63,7 +63,7 @@ class _Stream:
         while True:
             try:
                 value, end = self.decoder.raw_decode(self.text, self.position)
-                fields = _fields(value)
+                fields = fields_of(value)
             except (ValueError, RecursionError) as error:
                 line = self.line + self.text.count("\n", self.position, getattr(error, "pos", 0))
                 if len(self.text) - self.position > MAX_LINE_CHARACTERS:
@@ -87,11 +87,11 @@ class _Stream:
         return bool(chunk)
 
 
-def _invalid(path: Path, line: int, error: Exception) -> InputError:
+def _invalid(path: File, line: int, error: Exception) -> InputError:
     return InputError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)})")
 
 
-def _fields(value: object) -> dict[str, Any]:
+def fields_of(value: object) -> dict[str, Any]:
     """The fields of a row by lower-case name. Those of an inner object, as in {"translation": {...}}, count too."""
     if isinstance(value, list):
         if is_conversation(value):
@@ -104,7 +104,7 @@ def _fields(value: object) -> dict[str, Any]:
         if not isinstance(item, dict):
             fields[key.casefold()] = item
             continue
-        for name, inner in _fields(item).items():
+        for name, inner in fields_of(item).items():
             is_hidden_by_outer_field = name != key.casefold() and name in map(str.casefold, value)
             if is_hidden_by_outer_field:
                 continue

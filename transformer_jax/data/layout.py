@@ -18,6 +18,8 @@ class Form(enum.StrEnum):
     TSV = "tsv"
     JSON_LINES = "json_lines"
     JSON_VALUES = "json_values"  # values that may span lines, or the items of an array
+    PARQUET = "parquet"
+    ARROW = "arrow"  # an IPC file or stream
     DATASET = "dataset"  # no file: TensorFlow Datasets or the demo
 
 
@@ -46,6 +48,12 @@ class TableLayout:
         if not self.dialect:
             return tuple(tuple(self.names[column] for column in parts) for parts in columns)
         return columns, *self.dialect, self.first_line
+
+    @property
+    def reading(self) -> tuple[object, ...]:
+        """All that decides the examples. The fields of a record that are not read play no part."""
+        rules = (self.holds_conversations, self.label is not None, self.skips_stray_rows)
+        return self.fingerprint_values, rules, self.names if self.dialect else ()
 
     @property
     def picked_and_label(self) -> Picked:
@@ -87,6 +95,11 @@ class FileLayout:
 
     form: Form
     table: TableLayout | None  # None for running text, and for a table with no examples
+
+    @property
+    def reading(self) -> tuple[object, ...]:
+        """All that decides the examples, given the text."""
+        return self.form.value, self.table.reading if self.table else None
 
 
 @dataclasses.dataclass(frozen=True)

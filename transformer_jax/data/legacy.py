@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from transformer_jax.data.columns import ReadOptions, find_columns, is_by_number, split_columns
+from transformer_jax.data.corpus_files import File
 from transformer_jax.data.guess.dialect import agreeing_rows, quotes_every_cell
 from transformer_jax.data.layout import Form, TableLayout
 from transformer_jax.data.tables import TOP_ROWS, DelimitedTable, Dialect, Picked, RecordTable, Row, Table, sample
@@ -24,7 +25,7 @@ COLUMN_NAME = re.compile(
 )
 
 
-def form_of(path: Path) -> Form:
+def form_of(path: File) -> Form:
     """Only three extensions made a table. All else was running text."""
     extension = Path(path.name.lower().removesuffix(".gz")).suffix
     return TABLE_FORMS.get(extension, Form.TEXT)

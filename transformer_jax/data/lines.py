@@ -1,13 +1,11 @@
 """The one place where bytes become lines of text."""
 
 import codecs
-import gzip
 import io
 import itertools
-import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
+from transformer_jax.data.corpus_files import File, open_decompressed
 from transformer_jax.errors import InputError
 
 MAX_LINE_CHARACTERS = 16 * 2**20
@@ -24,12 +22,12 @@ def check_encoding(encoding: str) -> str:
     return codecs.lookup(encoding).name
 
 
-def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+def read_lines(path: File, encoding: str = "utf-8") -> Iterator[str]:
     """The lines of a file, without their ends."""
     return itertools.chain.from_iterable(read_blocks(path, encoding))
 
 
-def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[list[str]]:
+def read_blocks(path: File, encoding: str = "utf-8") -> Iterator[list[str]]:
     """The lines of a file, in lists of about a megabyte."""
     return _split_lines(read_text(path, encoding), str(path))
 
@@ -39,13 +37,10 @@ def line_blocks(file: io.BufferedIOBase, name: str, encoding: str = "utf-8") -> 
     return _split_lines(_decode(file, name, encoding), name)
 
 
-def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
-    """The text of a file, which may be gzipped, in chunks that end anywhere."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            yield from _decode(file, str(path), encoding)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+def read_text(path: File, encoding: str = "utf-8") -> Iterator[str]:
+    """The text of a file, which may be compressed, in chunks that end anywhere."""
+    with open_decompressed(path) as file:
+        yield from _decode(file, str(path), encoding)
 
 
 def _decode(file: io.BufferedIOBase, name: str, encoding: str) -> Iterator[str]:

@@ -3,16 +3,21 @@
 import dataclasses
 import functools
 import glob
-import hashlib
 import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from transformer_jax.data import demo, tfds
-from transformer_jax.data.tables import RecordTable
+from transformer_jax.data.bucket_files import list_bucket
+from transformer_jax.data.corpus_files import File
+from transformer_jax.data.digests import file_digests
+from transformer_jax.data.tables import Dataset
 from transformer_jax.errors import InputError
 
 DATASET_PREFIXES = ("tfds:", "demo:")
+URL = re.compile(r"\w+://")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +26,10 @@ class Location:
 
     name: str  # as the user wrote it
     absolute_name: str  # opens the same files from any folder
-    files: tuple[Path, ...] = ()  # of an aligned corpus, all the sources and then all the targets
+    files: tuple[File, ...] = ()  # of an aligned corpus, all the sources and then all the targets
     is_aligned: bool = False
     as_text: bool = False  # the name began with `text:`, so no file is a table
-    dataset: RecordTable | None = None  # in place of files
+    dataset: Dataset | None = None  # in place of files
 
     @property
     def is_demo(self) -> bool:
@@ -36,30 +41,28 @@ class Location:
         return [self.name] if self.dataset else [str(path) for path in self.files]
 
     @property
-    def aligned_pairs(self) -> list[tuple[Path, Path]]:
+    def aligned_pairs(self) -> list[tuple[File, File]]:
         half = len(self.files) // 2
         return list(zip(self.files[:half], self.files[half:], strict=True))
 
     @functools.cached_property
-    def digests(self) -> list[bytes]:
-        """The SHA-256 of each file."""
-        digests = []
-        for path in self.files:
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").digest())
-        return digests
+    def digests(self) -> dict[File, bytes]:
+        """What tells the content of each file from any other."""
+        if self.dataset:
+            return file_digests([part.file for part in self.dataset.parts if part.file])
+        return file_digests(self.files)
 
     @property
-    def file_digests(self) -> bytes:
-        return b"".join(self.digests)
+    def joined_digests(self) -> bytes:
+        return b"".join(self.digests[file] for file in self.files)
 
 
 def locate(name: str, legacy: bool = False) -> Location:
     """The location of a CORPUS. A missing file is refused."""
     if name.startswith("tfds:"):
-        return Location(name, absolute_name=name, dataset=tfds.table(name, whole_shards=legacy))
+        return Location(name, absolute_name=name, dataset=tfds.dataset(name, legacy))
     if name.startswith("demo:"):
-        return Location(name, absolute_name=name, dataset=demo.table(name))
+        return Location(name, absolute_name=name, dataset=demo.dataset(name))
     as_text = name.startswith("text:") and not Path(name).exists()
     prefix = "text:" if as_text else ""
     sides = _find_sides(name.removeprefix(prefix))
@@ -73,7 +76,7 @@ def locate(name: str, legacy: bool = False) -> Location:
 
 
 class _Matches(NamedTuple):
-    files: list[Path]
+    files: Sequence[File]
     absolute_name: str
 
 
@@ -99,6 +102,9 @@ def _splits_at_a_comma(name: str) -> list[tuple[str, str]]:
 
 def _matches(name: str) -> _Matches | None:
     """The files that a path or a pattern names, if there are any."""
+    if URL.match(name):
+        objects = list_bucket(name) if name.count("://") == 1 else []
+        return _Matches(objects, name) if objects else None
     path = Path(name).expanduser()
     if path.exists():
         return _Matches([path], str(path.absolute())) if path.is_file() else None
@@ -112,7 +118,7 @@ def _matches(name: str) -> _Matches | None:
     return None
 
 
-def _varying_parts(paths: list[Path]) -> list[str]:
+def _varying_parts(paths: Sequence[File]) -> list[str]:
     """What tells each path from the others: all but the start and the end that they share."""
     names = [str(path) for path in paths]
     start = os.path.commonprefix(names)  # noqa: RUF071 (by character is what is wanted)
@@ -126,8 +132,14 @@ def _why_not_found(name: str) -> str:
     if len(parts) > 2 and all(map(_matches, parts)):
         return f"{name}: a comma joins two aligned plain-text files; for several files use a * pattern"
     missing = _missing_side(name)
-    if missing and Path(missing).expanduser().is_dir():
-        return f"{missing}: this is a folder; name its files with a pattern, such as '{Path(missing, '*')}'"
+    if URL.match(missing):
+        if missing.count("://") == 1 and list_bucket(f"{missing.rstrip('/')}/*"):
+            return f"{missing}: this is a folder; name its files with a pattern, such as '{missing.rstrip('/')}/*'"
+        return f"{missing}: no such file"
+    if missing and (folder := Path(missing).expanduser()).is_dir():
+        # Such shards come with files that are no part of the corpus, like `state.json` and `_SUCCESS`.
+        pattern = next((shards for shards in ("*.parquet", "*.arrow") if any(folder.glob(shards))), "*")
+        return f"{missing}: this is a folder; name its files with a pattern, such as '{Path(missing, pattern)}'"
     return f"{missing}: {'not a regular file' if Path(missing).exists() else 'no such file'}"
 
 

@@ -10,22 +10,22 @@ import json
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from transformer_jax.data.columns import find_column
 from transformer_jax.data.conversations import Message, read_messages
+from transformer_jax.data.corpus_files import File
 from transformer_jax.data.json_records import read_json_lines, read_json_values
 from transformer_jax.data.layout import Form, TableLayout
 from transformer_jax.data.lines import read_lines
-from transformer_jax.data.tables import COLUMNS_SETTING, SURROGATE, DelimitedTable, Records, RecordTable, Rows, Table
+from transformer_jax.data.tables import COLUMNS_SETTING, DelimitedTable, Records, RecordTable, Rows, Table
 from transformer_jax.errors import InputError
 
 DOCUMENT_CHARACTERS = 2**21  # a longer file is read as several documents, which bounds memory
 PART_SEPARATOR = "\n\n"  # between the columns that are joined into one text
 
 
-def read_running_text(path: Path, encoding: str) -> Rows:
+def read_running_text(path: File, encoding: str) -> Rows:
     """A file as one document, without the blank lines at its end."""
     lines: list[str] = []
     first_line = 1
@@ -43,7 +43,7 @@ def read_running_text(path: Path, encoding: str) -> Rows:
     yield first_line, ["".join(lines)]
 
 
-def read_aligned(source: Path, target: Path, encoding: str) -> Rows:
+def read_aligned(source: File, target: File, encoding: str) -> Rows:
     """Line n of one file with line n of the other, unless both are blank."""
     pairs = itertools.zip_longest(read_lines(source, encoding), read_lines(target, encoding))
     source_lines = 0  # up to the last one that is not blank
@@ -63,7 +63,7 @@ def read_aligned(source: Path, target: Path, encoding: str) -> Rows:
         )
 
 
-def open_table(path: Path, form: Form, encoding: str) -> Table | None:
+def open_table(path: File, form: Form, encoding: str) -> Table | None:
     """The table in a file of that form, or None for running text."""
     if form in (Form.CSV, Form.TSV):
         return DelimitedTable(path, encoding, is_csv=form == Form.CSV)
@@ -71,6 +71,10 @@ def open_table(path: Path, form: Form, encoding: str) -> Table | None:
         return RecordTable(str(path), functools.partial(read_json_lines, path, encoding))
     if form == Form.JSON_VALUES:
         return RecordTable(str(path), functools.partial(read_json_values, path, encoding))
+    if form in (Form.PARQUET, Form.ARROW):
+        from transformer_jax.data import columnar  # only here, as pyarrow is slow to import
+
+        return columnar.parquet_table(path) if form == Form.PARQUET else columnar.arrow_table(path)
     return None
 
 
@@ -85,9 +89,12 @@ def read_conversations(table: Table, layout: TableLayout) -> Iterator[tuple[int,
     """The messages in each row."""
     [columns] = layout.picked
     names = [layout.names[column] or f"column {column + 1}" for column in columns]
-    records = table.records() if isinstance(table, RecordTable) else _conversation_cells(table, layout, names)
+    if isinstance(table, RecordTable):
+        records = table.records_with([*names, "tools"])
+    else:
+        records = _conversation_cells(table, layout, names)
     for number, fields in records:
-        where = f"{table.name}, line {number}"
+        where = f"{table.name}, {table.unit} {number}"
         if fields.get("tools") not in (None, "", [], "[]"):
             raise InputError(f"{where}: a list of 'tools' is not supported; describe them in the system message")
         yield number, read_messages({name: fields.get(name) for name in names}, where)
@@ -143,12 +150,20 @@ def _read_delimited(table: DelimitedTable, layout: TableLayout) -> Rows:
 def _read_records(table: RecordTable, layout: TableLayout) -> Rows:
     def text_of(fields: dict[str, Any], key: str, number: int) -> str:
         value = fields.get(key)
-        if isinstance(value, str) and (value.isascii() or not SURROGATE.search(value)):
-            return value
-        raise InputError(f"{table.name}, line {number}: the field {key!r} {_why_not_text(fields, key)}")
+        try:
+            if isinstance(value, str):
+                if not value.isascii():
+                    value.encode()  # which refuses a surrogate, faster than a search finds one
+                return value
+            if isinstance(value, bytes):  # some writers of Parquet do not mark their strings as such
+                return value.decode()
+        except UnicodeError:
+            pass
+        raise InputError(f"{table.where(number)}: the field {key!r} {_why_not_text(fields, key)}")
 
     keys_of_texts = [[layout.names[column] for column in parts] for parts in layout.picked]
-    for number, fields in table.records():
+    all_keys = [layout.names[column] for parts in layout.picked_and_label for column in parts]
+    for number, fields in table.records_with(all_keys):
         texts = []
         for keys in keys_of_texts:
             if len(keys) == 1:
@@ -157,7 +172,7 @@ def _read_records(table: RecordTable, layout: TableLayout) -> Rows:
                 present = [key for key in keys if fields.get(key) is not None]
                 texts.append(_join([text_of(fields, key, number) for key in present or keys]))
         if layout.label is not None:
-            texts.append(_label_of(fields, layout.names[layout.label], f"{table.name}, line {number}"))
+            texts.append(_label_of(fields, layout.names[layout.label], table.where(number)))
         yield number, texts
 
 
@@ -168,13 +183,15 @@ def _label_of(fields: dict[str, Any], key: str, where: str) -> str:
         raise InputError(f"{where}: the field {key!r} is {value!r:.30}, but a text must have exactly one label")
     if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is how pandas marks a missing value
         return ""
-    return value if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def _why_not_text(fields: dict[str, Any], key: str) -> str:
     if key not in fields:
         return f"is missing; {COLUMNS_SETTING} picks the fields"
-    if isinstance(fields[key], str):
+    if isinstance(fields[key], str | bytes):
         return "has half of a surrogate pair or bytes that are not UTF-8, which is not text"
     shown = "null" if fields[key] is None else repr(fields[key])[:30]
     return f"is {shown}, not text; {COLUMNS_SETTING} picks the fields"

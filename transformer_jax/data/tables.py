@@ -4,10 +4,10 @@ import csv
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from transformer_jax.data.corpus_files import File
 from transformer_jax.data.lines import MAX_LINE_CHARACTERS, read_lines
 from transformer_jax.errors import InputError
 
@@ -45,9 +45,10 @@ ONE_COLUMN = Dialect("", padded=False)
 class DelimitedTable:
     """A CSV or TSV file."""
 
-    path: Path
+    path: File
     encoding: str
     is_csv: bool
+    unit = "line"
 
     @property
     def name(self) -> str:
@@ -91,13 +92,49 @@ def _without_spreadsheet_quotes(cell: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class RecordTable:
-    """A table whose rows name their fields: JSON, TensorFlow Datasets and the demo."""
+    """A table whose rows name their fields: JSON, Parquet, Arrow, TensorFlow Datasets and the demo."""
 
     name: str
     records: Callable[[], Records]
+    select: Callable[[Collection[str]], Records] | None = None  # if it can leave the other fields unread
+    has_schema: bool = False  # so that no record has a field that the first ones lack
+    unit: str = "line"  # what the numbers of its records count
+
+    def records_with(self, names: Collection[str]) -> Records:
+        """The records, which need have no fields but those of these names."""
+        return self.select(names) if self.select else self.records()
+
+    def where(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
 
 
 Table = DelimitedTable | RecordTable
+
+
+class DatasetPart(NamedTuple):
+    """A shard of a dataset."""
+
+    table: RecordTable
+    file: File | None  # that holds its records, if one does
+    identity: object  # what decides its records, besides the content of that file
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """A corpus that has a name in place of a path. Its parts have the same fields."""
+
+    name: str
+    parts: tuple[DatasetPart, ...]
+    folder: str = ""  # of its files
+
+    @property
+    def table(self) -> RecordTable:
+        """All its records."""
+        return RecordTable(self.name, self._records, has_schema=True, unit="row")
+
+    def _records(self) -> Records:
+        for part in self.parts:
+            yield from part.table.records()
 
 
 def sample(rows: Iterator[tuple[int, Any]], until_broken: bool = False) -> list[tuple[int, Any]]:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from transformer_jax.data import legacy
 from transformer_jax.data.column_names import Side, language, side
-from transformer_jax.data.columns import ReadOptions, spell_columns, split_columns
+from transformer_jax.data.columns import ANY_CONVERSATION, ANY_PROMPT, ReadOptions, spell_columns, split_columns
+from transformer_jax.data.corpus_files import File, in_parallel, size_of, without_compression
 from transformer_jax.data.guess import forms
 from transformer_jax.data.guess.forms import PLAIN_TEXT_ADVICE
 from transformer_jax.data.guess.table import guess_table_layout
@@ -18,7 +19,8 @@ from transformer_jax.data.readers import open_table
 from transformer_jax.data.tables import COLUMNS_SETTING, HEADER_SETTING, Table
 from transformer_jax.errors import InputError
 
-NEEDS_LABELS = "a classifier needs a table of texts and their labels: a tab-separated, CSV or JSON file"
+SAMPLED_FILES = 16
+NEEDS_LABELS = "a classifier needs a table of texts and their labels: a tab-separated, CSV, JSON or Parquet file"
 
 
 def guess_corpus_layout(location: Location, options: ReadOptions, train: CorpusLayout | None = None) -> CorpusLayout:
@@ -32,15 +34,9 @@ def guess_corpus_layout(location: Location, options: ReadOptions, train: CorpusL
     elif location.dataset:
         if location.is_demo and not options.columns and not options.example_format.takes_pairs:
             options = dataclasses.replace(options, columns="en")
-        layout = _layout_of_files([Form.DATASET], [location.dataset], options)
+        layout = _layout_of_tables([Form.DATASET], [location.dataset.table], options)
     else:
-        file_forms = [_form(path, options, location.as_text) for path in location.files]
-        if not options.legacy:
-            _refuse_mixed_forms(location, file_forms)
-        tables = [
-            open_table(path, form, options.encoding) for path, form in zip(location.files, file_forms, strict=True)
-        ]
-        layout = _layout_of_files(file_forms, tables, options)
+        layout = _layout_of_alike_shards(location, options) or _layout_of_files(location, options)
 
     if train is None:
         if options.header and not any(file.form in (Form.CSV, Form.TSV) for file in layout.files):
@@ -55,7 +51,35 @@ def guess_corpus_layout(location: Location, options: ReadOptions, train: CorpusL
 # Tables and running text.
 
 
-def _form(path: Path, options: ReadOptions, as_text: bool) -> Form:
+def _layout_of_alike_shards(location: Location, options: ReadOptions) -> CorpusLayout | None:
+    """One layout for many files of records, if a sample of them agrees on it.
+
+    Records name their fields, so a file outside the sample that differs is refused when it is read, and never misread.
+    That does not hold for the rows of a CSV file, or where each file may have other parts of a prompt.
+    """
+    files = location.files
+    if len(files) <= SAMPLED_FILES or options.legacy or location.as_text:
+        return None
+    extensions = set(map(forms.suffix, files))
+    if len(extensions) > 1 or not extensions <= set(forms.RECORD_SUFFIXES):
+        return None
+    sampled = tuple(files[step * (len(files) - 1) // (SAMPLED_FILES - 1)] for step in range(SAMPLED_FILES))
+    layout = _layout_of_files(dataclasses.replace(location, files=sampled), options)
+    alike = layout.files[0]
+    if not alike.table or len(set(layout.files)) > 1 or layout.columns in (ANY_PROMPT, ANY_CONVERSATION):
+        return None
+    return dataclasses.replace(layout, files=(alike,) * len(files))
+
+
+def _layout_of_files(location: Location, options: ReadOptions) -> CorpusLayout:
+    file_forms = in_parallel(lambda path: _form(path, options, location.as_text), location.files)
+    if not options.legacy:
+        _refuse_mixed_forms(location, file_forms)
+    tables = [open_table(path, form, options.encoding) for path, form in zip(location.files, file_forms, strict=True)]
+    return _layout_of_tables(file_forms, tables, options)
+
+
+def _form(path: File, options: ReadOptions, as_text: bool) -> Form:
     """The form of a file, if it can give the examples that are asked for."""
     if options.legacy:
         form = legacy.form_of(path)
@@ -70,7 +94,7 @@ def _form(path: Path, options: ReadOptions, as_text: bool) -> Form:
         raise InputError(f"{path}: {NEEDS_LABELS}")
     if not options.example_format.takes_documents:
         raise InputError(
-            f"{path}: translation needs pairs: two aligned files as A,B, or a tab-separated, CSV or JSON file"
+            f"{path}: translation needs pairs: two aligned files as A,B, or a tab-separated, CSV, JSON or Parquet file"
         )
     if not options.legacy:
         if options.columns:
@@ -84,7 +108,7 @@ def _refuse_mixed_forms(location: Location, file_forms: Sequence[Form]) -> None:
     """Refuses running text among tables, such as the README beside a dataset's shards."""
     files = list(zip(location.files, file_forms, strict=True))
     tables = [path for path, form in files if form != Form.TEXT]
-    documents = [path for path, form in files if form == Form.TEXT and path.stat().st_size]
+    documents = [path for path, form in files if form == Form.TEXT and size_of(path)]
     if tables and documents:
         raise InputError(
             f"{location.name}: {tables[0]} is a table but {documents[0]} is running text; narrow the pattern to one "
@@ -92,24 +116,30 @@ def _refuse_mixed_forms(location: Location, file_forms: Sequence[Form]) -> None:
         )
 
 
-def _layout_of_files(file_forms: Sequence[Form], tables: Sequence[Table | None], options: ReadOptions) -> CorpusLayout:
-    """Guesses each table in turn; running text has None for one. The first header binds the columns of the rest."""
+def _layout_of_tables(file_forms: Sequence[Form], tables: Sequence[Table | None], options: ReadOptions) -> CorpusLayout:
+    """Guesses each table; running text has None for one. The first header binds the columns of the rest."""
     layout_of = legacy.table_layout if options.legacy else guess_table_layout
-    files = []
+    files: list[FileLayout] = []
     bound = ""
     first_table = None
-    for form, table in zip(file_forms, tables, strict=True):
+
+    def guess(index: int) -> FileLayout:
+        table = tables[index]
         layout = layout_of(table, options) if table else None
-        files.append(FileLayout(form, layout))
-        if not (table and layout):
-            continue
-        if first_table and not options.legacy:
+        if table and layout and first_table and not options.legacy:
             _refuse_reordered_first_row(table.name, layout, first_table, options)
             _refuse_other_columns(table.name, layout, first_table, options)
-        if not bound and (bound := options.bind(layout)):
+            if not layout.dialect and layout.reading == first_table.reading:
+                layout = first_table  # so that fields which are not read do not lengthen the stored layout and the log
+        return FileLayout(file_forms[index], layout)
+
+    while len(files) < len(tables) and not bound:
+        files.append(guess(len(files)))
+        if (layout := files[-1].table) and (bound := options.bind(layout)):
             options = dataclasses.replace(options, bound=bound)
             first_table = layout
         first_table = first_table or layout
+    files += in_parallel(guess, range(len(files), len(tables)))
     return CorpusLayout(tuple(files), bound, first_table)
 
 
@@ -152,7 +182,7 @@ def _aligned_layout(location: Location, options: ReadOptions, is_validation: boo
 
     source, target = location.aligned_pairs[0]
     names = _side_names(source, target)
-    extensions = [Path(path.name.lower().removesuffix(".gz")).suffix[1:] for path in (source, target)]
+    extensions = [Path(without_compression(path.name)).suffix[1:] for path in (source, target)]
     asked_for = list(split_columns(options.columns.casefold()))
     if not is_validation and asked_for not in ([], ["1", "2"], extensions, names):
         raise InputError(f"data.columns={options.columns} does not apply to aligned files: name the source file first")
@@ -169,7 +199,7 @@ def _aligned_layout(location: Location, options: ReadOptions, is_validation: boo
     return CorpusLayout(files=(), columns=bound)
 
 
-def _side_names(source: Path, target: Path) -> list[str]:
+def _side_names(source: File, target: File) -> list[str]:
     """The word that tells each of two aligned files from the other, or an empty list if one has no such word."""
     source_words = _words_from_the_end(source)
     target_words = _words_from_the_end(target)
@@ -182,6 +212,6 @@ def _side_names(source: Path, target: Path) -> list[str]:
     return names
 
 
-def _words_from_the_end(path: Path) -> collections.Counter[str]:
-    words = re.findall(r"[^\W\d_]+", str(path.absolute()).casefold().removesuffix(".gz"))
+def _words_from_the_end(path: File) -> collections.Counter[str]:
+    words = re.findall(r"[^\W\d_]+", without_compression(str(path.absolute()).casefold()))
     return collections.Counter(reversed(words))

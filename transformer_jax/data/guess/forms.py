@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from transformer_jax.data.columns import ReadOptions
+from transformer_jax.data.corpus_files import File, without_compression
 from transformer_jax.data.guess.cells import Cells, mostly, text_columns
 from transformer_jax.data.guess.columns import Columns
 from transformer_jax.data.layout import Form
@@ -14,10 +15,13 @@ from transformer_jax.errors import InputError
 CSV_SUFFIXES = (".csv", ".psv")
 TSV_SUFFIXES = (".tsv", ".tab")
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
-TABLE_SUFFIXES = (*CSV_SUFFIXES, *TSV_SUFFIXES, *JSON_LINES_SUFFIXES, ".json")
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+ARROW_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
+RECORD_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json", *PARQUET_SUFFIXES, *ARROW_SUFFIXES)
+TABLE_SUFFIXES = (*CSV_SUFFIXES, *TSV_SUFFIXES, *RECORD_SUFFIXES)
 MARKUP_SUFFIXES = (".sgm", ".sgml", ".xml", ".tmx", ".xlf", ".xliff", ".html", ".htm", ".srt", ".vtt")
-ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst")
-BINARY_SUFFIXES = (*ARCHIVE_SUFFIXES, ".parquet", ".arrow", ".xlsx", ".xls", ".docx", ".pdf")
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".7z")
+BINARY_SUFFIXES = (*ARCHIVE_SUFFIXES, ".xlsx", ".xls", ".docx", ".pdf")
 
 MARKUP_START = re.compile(r"<(?:\?xml|!doctype|html|tmx|xliff|mteval|srcset|refset|tstset|doc|seg|url)[\s>]", re.I)
 JSON_OBJECTS_START = re.compile(r'(?:\[\s*)?\{\s*"[^"\n]*"\s*:')
@@ -27,15 +31,19 @@ JSON_STRINGS_START = re.compile(r'\[ *"')
 PLAIN_TEXT_ADVICE = "To take it as plain text all the same, write text: before the corpus's name"
 
 
-def suffix(path: Path) -> str:
-    """The extension, leaving aside `.gz` and a shard's number."""
-    return Path(re.sub(r"(?:[-.]\d+(?:-of-\d+)?)?(?:\.gz)?$", "", path.name.lower())).suffix
+def suffix(path: File) -> str:
+    """The extension, leaving aside that of its compression and a shard's number."""
+    return Path(re.sub(r"[-.]\d+(?:-of-\d+)?$", "", without_compression(path.name))).suffix
 
 
-def guess_form(path: Path, options: ReadOptions) -> Form:
-    """The form of a file that holds text. Markup and binary files are refused."""
-    start = _read_start(path, options.encoding)
+def guess_form(path: File, options: ReadOptions) -> Form:
+    """The form of a file. Markup and unknown binary files are refused."""
     extension = suffix(path)
+    if extension in PARQUET_SUFFIXES:
+        return Form.PARQUET
+    if extension in ARROW_SUFFIXES:
+        return Form.ARROW
+    start = _read_start(path, options.encoding)
     if extension in CSV_SUFFIXES:
         return Form.CSV
     if extension in TSV_SUFFIXES:
@@ -50,7 +58,7 @@ def guess_form(path: Path, options: ReadOptions) -> Form:
     return Form.TEXT
 
 
-def refuse_table_as_running_text(path: Path, encoding: str) -> None:
+def refuse_table_as_running_text(path: File, encoding: str) -> None:
     """Refuses a file of running text whose lines all have the same number of tabs, and a column of ids or labels."""
     rows = DelimitedTable(path, encoding, is_csv=False).rows(Dialect("\t", quoted=False))
     first_line, first_cells = next(rows, (0, ()))
@@ -67,14 +75,14 @@ def refuse_table_as_running_text(path: Path, encoding: str) -> None:
         raise InputError(f"{path}, line {first_line}: {problem}. {advice}. {PLAIN_TEXT_ADVICE}")
 
 
-def refuse_table_as_aligned_file(path: Path, encoding: str) -> None:
+def refuse_table_as_aligned_file(path: File, encoding: str) -> None:
     """Refuses one of two aligned files if it has several lines, and tabs in all of them."""
     start = _read_start(path, encoding)
     if _share_of_lines_with_tabs(start) == 1 and "\n" in start.strip():
         raise InputError(f"{path}: its lines have tabs, so this is a table, not one side. {PLAIN_TEXT_ADVICE}")
 
 
-def _read_start(path: Path, encoding: str) -> str:
+def _read_start(path: File, encoding: str) -> str:
     """The first characters of a file, which is refused if it is binary or markup."""
     extension = suffix(path)
     if extension in BINARY_SUFFIXES:

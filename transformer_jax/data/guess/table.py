@@ -90,14 +90,15 @@ def _layout_of_records(table: RecordTable, options: ReadOptions) -> TableLayout 
     names = _field_names(records)
     first_line, first_fields = records[0]
     has_prompts = any(column_names.role(name) in column_names.PROMPT_PARTS for name in names)
-    if "+" in options.columns or has_prompts or any(map(is_conversation, first_fields.values())):
+    has_parts = "+" in options.columns or has_prompts or any(map(is_conversation, first_fields.values()))
+    if has_parts and not (table.has_schema or options.find_by_name(names)):
         names = _field_names(table.records())  # rows may leave out parts of a prompt, so one can first appear anywhere
 
     def as_rows(records: Iterable[tuple[int, dict[str, Any]]]) -> Iterator[Cells]:
         return ([fields.get(name) for name in names] for _, fields in records)
 
     columns = Columns(names, list(as_rows(records)), all_rows=as_rows(table.records()))
-    return _layout_of_columns(f"{table.name}, line {first_line}", columns, options)
+    return _layout_of_columns(table.where(first_line), columns, options)
 
 
 def _field_names(records: Iterable[tuple[int, dict[str, Any]]]) -> tuple[str, ...]:
