@@ -16,6 +16,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.storage import huggingface
 from transformer_jax.storage.model_io import load_model
 from transformer_jax.tasks import Translation, task_for
+from transformer_jax.tasks.prefixes import Prefixes
 from transformer_jax.tasks.texts import line_number
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 
@@ -124,7 +125,7 @@ def test_a_source_must_leave_room_for_its_language():
 
 def test_a_line_is_split_only_between_two_languages():
     def sources(target):
-        reader = task_of("mbart").in_direction("en_XX", target).reader("", model_splits=True, split=None)
+        reader = task_of("mbart").in_direction("en_XX", target).reader(Prefixes(), model_splits=True, split=None)
         return reader.read("The cat sat. The dog ran.")
 
     assert sources("de_DE") == ["The cat sat.", "The dog ran."]

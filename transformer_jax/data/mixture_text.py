@@ -4,16 +4,28 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from transformer_jax.data.columns import split_columns
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.example import Example, Examples
 from transformer_jax.data.layout import CorpusLayout
 from transformer_jax.data.shards import ShardedExamples, key_of
+from transformer_jax.errors import InputError
 
 SAMPLED_CHARACTERS = 2**30  # at most this much of a mixture is read for its sample
 PASSAGE_CHARACTERS = 2000  # of a document, are sampled together
+
+
+def first_that_opens(attempts: Sequence[Callable[[], Corpus]]) -> Corpus:
+    """The corpus that the first sound attempt gives. If all are refused, the error is that of the first."""
+    errors = []
+    for attempt in attempts:
+        try:
+            return attempt()
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def reverse(corpus: Corpus) -> Corpus:

@@ -46,9 +46,9 @@ def translation_scores(
     scorable = task.scorable_pairs(reader, pairs)
     scores: Scores = {}
     if scorable or not pairs:  # this refuses an empty corpus, and names unknown characters
-        scorable_corpus = dataclasses.replace(corpus, read=lambda: iter(scorable))
-        scores = likelihood_scores(model, task, scorable_corpus.with_prefix(reader.prefix))
+        scorable_corpus = dataclasses.replace(corpus, read=lambda: reader.whole_sources(iter(scorable)))
+        scores = likelihood_scores(model, task, scorable_corpus)
     if len(scorable) < len(pairs):
-        translate.warn_unknown(task, sources, reader.prefix, where)
+        translate.warn_unknown(task, sources, reader, where)
     outputs = translate.translate(model, task, decode, sources, reader, where, warn=True)
     return scorer.scores(scorer.statistics(list(map(text_of, outputs)), references)) | scores

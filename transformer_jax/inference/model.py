@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from jaxtyping import Float, PyTree
 
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.corpus import Corpus, open_corpus
+from transformer_jax.data.mixture_text import first_that_opens
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.engine import Request
 from transformer_jax.errors import InputError
@@ -44,6 +46,7 @@ from transformer_jax.storage import modules
 from transformer_jax.storage.model_io import check_finite
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import LanguageModel, MaskedLanguageModel, Task, Translation, task_for
+from transformer_jax.tasks.prefixes import Prefixes
 from transformer_jax.tasks.texts import Where, line_number
 from transformer_jax.tasks.tokenizing import example_blocks
 from transformer_jax.weights import lazy
@@ -76,6 +79,7 @@ class Model:
         self.tokenizer = saved.tokenizer
         self.decode = saved.decode
         self.columns = saved.columns
+        self.prefixes = saved.prefixes
         self.mesh = mesh or make_mesh(devices=jax.local_devices()[:1])
         self._factory = module
         self._module: nn.Module | None = None
@@ -130,6 +134,7 @@ class Model:
     ) -> list[Any]:
         """One translation for each line, in order. `prefix` goes before every source, as T5 needs.
 
+        A model that always had one prefix in training gets it by default, and one that had one of several needs one.
         A multilingual model takes a `source_language` and a `target_language`, which default to its own.
         `split_sentences` makes each sentence of a line a source of its own. It and `beams` default to `self.decode`.
         Each translation is a string, or with `details` an `Output` that has its `text` and its `finish_reason`.
@@ -137,12 +142,11 @@ class Model:
         task = self._task_between(source_language, target_language, self.require(Translation, "translating"))
         decode = self._decode_with(beams=beams, split_sentences=split_sentences)
         lines = checked_texts(lines, where)
-        prefix = checked_text(prefix, "the prefix")
-        reader = task.reader(prefix, self.decode.split_sentences, split_sentences)
+        reader = task.reader(self._prefixes_with(prefix), self.decode.split_sentences, split_sentences)
         with self._computing() as model:
             outputs = translate.translate(model, task, decode, lines, reader, where, warn)
         if warn:
-            translate.warn_unknown(task, lines, prefix, where)
+            translate.warn_unknown(task, lines, reader, where)
         return outputs if details else list(map(text_of, outputs))
 
     def generate(
@@ -293,7 +297,13 @@ class Model:
 
         task = self._task_between(source_language, target_language, self._task)
         text = checked_text(text, "the text")
-        [prompt] = task.prompts([task.clean(text).strip() if task.translates else text], where)
+        source = text
+        if task.translates:
+            prefixes = self._prefixes_with("")
+            source = task.clean(text).strip()
+            prefixes.check(source, where(0))
+            source = prefixes.before(source)
+        [prompt] = task.prompts([source], where)
         task.warn_unknown([text], where)
         with self._computing() as model:
             if not task.translates:
@@ -326,14 +336,14 @@ class Model:
         """
         if prefix or beams is not None or split_sentences is not None or bleu_tokenizer != "auto":
             self.require(Translation, "a prefix, a beam, sentence splitting or a BLEU tokenizer")
-        prefix = checked_text(prefix, "the prefix")
+        prefixes = self._prefixes_with(prefix)
         decode = self._decode_with(beams=beams, split_sentences=split_sentences)
         task = self._task_between(source_language, target_language, self._task)
-        opened = self._open_corpus(task, corpus, columns, header, encoding, label)
+        opened = self._open_corpus(task, corpus, prefixes, columns, header, encoding, label)
         with self._computing() as model:
             if not isinstance(task, Translation):
                 return evaluate.likelihood_scores(model, task_for(self.config, self.tokenizer, corpus=opened), opened)
-            reader = task.reader(prefix, self.decode.split_sentences, split_sentences)
+            reader = task.reader(prefixes, self.decode.split_sentences, split_sentences)
             return evaluate.translation_scores(model, task, opened, reader, decode, bleu_tokenizer)
 
     def score(
@@ -372,7 +382,7 @@ class Model:
         assistant's turns.
         """
         task = self._scoring_task(prefix, source_language, target_language)
-        opened = self._open_corpus(task, corpus, columns, header, encoding)
+        opened = self._open_corpus(task, corpus, self._prefixes_with(prefix), columns, header, encoding)
         if not task.translates:
             task = task_for(self.config, self.tokenizer, corpus=opened)
         return self._scores(task, score.line_by_line(opened), prefix)
@@ -386,16 +396,28 @@ class Model:
 
     def _scores(self, task: Task, corpus: Corpus, prefix: str) -> Iterator[Score]:
         """Works a block at a time, so that memory does not grow with the corpus."""
-        if prefix:
-            corpus = corpus.with_prefix(prefix)
-        for examples in example_blocks(corpus.read()):
+        all_examples = corpus.read()
+        if isinstance(task, Translation):
+            reader = task.reader(self._prefixes_with(prefix), model_splits=False, split=False)
+            all_examples = reader.whole_sources(all_examples)
+        for examples in example_blocks(all_examples):
             encoded = task.scorable(examples, corpus.name)
             with self._computing() as model:
                 scores = score.score(model, task, encoded)
             yield from scores
 
+    def _prefixes_with(self, prefix: str) -> Prefixes:
+        return Prefixes(checked_text(prefix, "the prefix"), self.prefixes)
+
     def _open_corpus(
-        self, task: Task, corpus: str | os.PathLike, columns: str, header: bool | None, encoding: str, label: str = ""
+        self,
+        task: Task,
+        corpus: str | os.PathLike,
+        prefixes: Prefixes,
+        columns: str,
+        header: bool | None,
+        encoding: str,
+        label: str = "",
     ) -> Corpus:
         corpus = checked_path(corpus, 'the corpus, such as "a.tsv" or "a.en,a.de"')
         columns = checked_text(columns, 'columns, such as "en,de"')
@@ -403,7 +425,9 @@ class Model:
         encoding = checked_text(encoding, "the encoding")
         if header not in (None, True, False):
             raise InputError(f"header must be True, False or None, not {header!r}")
-        return open_corpus(corpus, task.example_format, columns, header, encoding, trained_on=self.columns, label=label)
+        trained_on = self.prefixes.get(prefixes.usual, [] if prefixes.must_be_chosen else [self.columns])
+        opener = functools.partial(open_corpus, corpus, task.example_format, columns, header, encoding, label=label)
+        return first_that_opens([functools.partial(opener, trained_on=bound) for bound in trained_on or [""]])
 
     def _require_encoder(self, action: str) -> None:
         if self.config.head != "classifier":  # which only an encoder has

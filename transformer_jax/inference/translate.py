@@ -29,6 +29,8 @@ def translate(
     warn: bool,
 ) -> list[Output]:
     """One line out for each line in. A blank one stays blank."""
+    for index, line in enumerate(lines):
+        reader.check(line, where(index))
     sources_by_line = [reader.read(line) for line in lines]
     places = [(line, number) for line, sources in enumerate(sources_by_line) for number in range(len(sources))]
 
@@ -71,9 +73,9 @@ def search(model: DeviceModel, tokenizer: Tokenizer, decode: DecodeConfig, promp
     return sorted(engine.run(), key=lambda update: update.request_id)
 
 
-def warn_unknown(task: Task, lines: Sequence[str], prefix: str, where: Where) -> None:
+def warn_unknown(task: Task, lines: Sequence[str], reader: SourceReader, where: Where) -> None:
     """Logs one warning if the tokenizer lacks some characters of the lines, or of the prefix that they get."""
-    task.warn_unknown([prefix + line if line else "" for line in lines], where)
+    task.warn_unknown(list(map(reader.prefixes.before, lines)), where)
 
 
 def _warn_of_length_limits(updates: Sequence[Update], where: Where) -> None:

@@ -96,7 +96,8 @@ def read_model(
         tokenizer = native.read_tokenizer(folder, description)
         module_name = description.module.name if description.module else None
         saved = SavedModel(description.model, params, tokenizer, description.decode, description.columns, module_name)
-        saved = dataclasses.replace(saved, place=str(folder) if step is None else f"{folder}@{step}")
+        place = str(folder) if step is None else f"{folder}@{step}"
+        saved = dataclasses.replace(saved, place=place, prefixes=description.prefixes)
         if description.lora:
             saved = _on_its_base(saved, description, base, needed_by)
     if base and not saved.adapter:

@@ -92,6 +92,7 @@ class Description:
     tokenizer: dict[str, str]  # the SHA-256 of each of its files; exports of formats 1 and 2 have none
     module: ModuleRecord | None = None  # a user's own; none stands for ours
     run: RunRecord | None = None  # an export has none
+    prefixes: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # see `SavedModel`
 
     @property
     def lora(self) -> LoraRecord | None:
@@ -117,6 +118,7 @@ def read_description(folder: epath.Path) -> Description:
             model=ModelConfig(**record["model"]),
             decode=DecodeConfig(**record["decode"]),
             columns=record["columns"],
+            prefixes=record["prefixes"],
             tokenizer=record["tokenizer"],
             module=ModuleRecord(**record["module"]) if record["module"] else None,
             run=_run_record(**record["run"]) if record["run"] else None,
@@ -201,7 +203,9 @@ def model_shapes(description: Description) -> Shapes:
 def save(saved: SavedModel, folder: epath.Path) -> None:
     """Writes an export."""
     module = ModuleRecord(saved.module_name, shapes_of(saved.params)) if saved.module_name else None
-    description = Description(saved.config, saved.decode, saved.columns, tokenizer_digests(saved.tokenizer), module)
+    description = Description(
+        saved.config, saved.decode, saved.columns, tokenizer_digests(saved.tokenizer), module, prefixes=saved.prefixes
+    )
     write_tokenizer(folder, saved.tokenizer)
     write_weights(folder, saved.params)
     write_description(folder, description)

@@ -49,6 +49,9 @@ class SavedModel:
     module_name: str | None = None  # of the user's own module, if it was trained with one; for messages only
     place: str = ""  # a name that loads it again from any directory: an absolute path, or hf:NAME@COMMIT
     adapter: Adapter | None = None  # if it is stored as one. `params` has it merged in
+    # Each prefix that it was trained with, the empty one included, and the columns of the corpora that had it.
+    # A model of one corpus with no prefix has none.
+    prefixes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
 
 @contextlib.contextmanager

@@ -60,6 +60,7 @@ def _from_format_2(record: Record) -> None:
 def _fill_optional_keys(record: Record) -> None:
     """A folder that says nothing of LoRA or own parts has none. A run without layouts gets them when it resumes."""
     record.setdefault("module", None)
+    record.setdefault("prefixes", {})
     if record["run"]:
         record["run"].setdefault("layouts", {})
         record["run"].setdefault("lora", None)

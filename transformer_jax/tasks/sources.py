@@ -5,6 +5,8 @@ import functools
 
 import regex
 
+from transformer_jax.data.example import Examples
+from transformer_jax.tasks.prefixes import Prefixes
 from transformer_jax.tasks.sentences import split_sentences
 from transformer_jax.tokenizers.base import Tokenizer, pattern_of
 from transformer_jax.tokenizers.placeholders import is_span
@@ -53,19 +55,33 @@ class SourceReader:
     """A source reader turns a user's line into the sources that are translated."""
 
     tokenizer: Tokenizer
-    prefix: str  # goes before every source, and before any prefix that is written in the line
+    prefixes: Prefixes  # one goes before every source, and before any other that is written in the line
     model_splits: bool | None  # the model's `decode.split_sentences`
     split: bool | None  # whether the caller asked for sentence splitting, if it said
 
     def read(self, line: str) -> list[str]:
         """The line's sources, each with the prefix. A blank line has none."""
-        prefix = self.prefix
         line = self.tokenizer.clean_source(line).strip()
+        if not line:
+            return []
+        prefix, line = self.prefixes.split(line)
         if (written := _WRITTEN_PREFIX.match(line)) and written.end() < len(line):
             prefix += written[0]
             line = line[written.end() :]
         texts = split_sentences(line) if self._splits_under(prefix) else [line]
         return [self.tokenizer.clean_source(prefix + text) for text in texts if text]
+
+    def check(self, line: str, where: str) -> None:
+        """Refuses a line that lacks a prefix which the model needs."""
+        if self.prefixes.must_be_chosen:
+            self.prefixes.check(self.tokenizer.clean_source(line), where)
+
+    def whole_sources(self, pairs: Examples) -> Examples:
+        """The pairs, each with its prefix before its source, which is not split."""
+        for pair in pairs:
+            source, target = pair.texts
+            self.check(source, pair.where)
+            yield pair._replace(texts=(self.prefixes.before(source), target))
 
     def _splits_under(self, prefix: str) -> bool:
         if self.split is not None:

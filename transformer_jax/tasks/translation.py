@@ -21,6 +21,7 @@ from transformer_jax.data.packed import PackedRows, Tokens
 from transformer_jax.data.store import Lengths
 from transformer_jax.tasks import copying
 from transformer_jax.tasks.bleu import Scorer
+from transformer_jax.tasks.prefixes import Prefixes
 from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, leading_examples, text_lines, tokenizer_sample
 from transformer_jax.tasks.sentences import SINGLE_SHARE, single_sentence_share
 from transformer_jax.tasks.sources import SourceReader, split_prefix
@@ -201,11 +202,11 @@ class Translation(Task):
     def warn_unknown(self, texts: Sequence[str], where: Where) -> None:
         super().warn_unknown([self._protect(text)[0] for text in texts], where)
 
-    def reader(self, prefix: str, model_splits: bool | None, split: bool | None) -> SourceReader:
+    def reader(self, prefixes: Prefixes, model_splits: bool | None, split: bool | None) -> SourceReader:
         """What cuts a user's line into the texts for `prompts`."""
         if self.direction.keeps_language:  # no translation, so it may need the whole text
             model_splits = False
-        return SourceReader(self.tokenizer, prefix, model_splits, split)
+        return SourceReader(self.tokenizer, prefixes, model_splits, split)
 
     def pair_length(self, context: int, target: int) -> int:
         return max(context, target)
@@ -240,9 +241,8 @@ class Translation(Task):
         scorable = []
         left_out = []
         for pair in pairs:
-            source, target = pair.texts
-            is_paragraph = len(reader.read(source)) > 1
-            if is_paragraph and self.encode([pair._replace(texts=(reader.prefix + source, target))])[0].is_too_long:
+            is_paragraph = len(reader.read(pair.texts[0])) > 1
+            if is_paragraph and self.encode(list(reader.whole_sources(iter([pair]))))[0].is_too_long:
                 left_out.append(pair)
             else:
                 scorable.append(pair)

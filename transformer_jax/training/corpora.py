@@ -224,7 +224,9 @@ class _Finder:
         if self._resumed and setting not in self._chosen and value == _stored_value(self._resumed, field):
             names = [self._resumed.absolute_names[key], name]  # a project's folder may have moved with the run in it
             try:
-                corpus = _first_that_opens([functools.partial(opener, name, stored_layout) for name in names])
+                corpus = mixture_text.first_that_opens(
+                    [functools.partial(opener, name, stored_layout) for name in names]
+                )
             except InputError as error:
                 raise InputError(
                     f"this run's {setting} cannot be opened ({error}): "
@@ -246,20 +248,9 @@ def _stored_value(record: RunRecord, field: str) -> Any:
 
 
 def _open_like_one_of(training_corpora: Sequence[Corpus], name: str, stored_layout: Any) -> Corpus:
-    return _first_that_opens(
+    return mixture_text.first_that_opens(
         [functools.partial(open_validation, name, train, stored_layout) for train in training_corpora]
     )
-
-
-def _first_that_opens(attempts: Sequence[Callable[[], Corpus]]) -> Corpus:
-    """If all fail, the error is that of the first."""
-    errors = []
-    for attempt in attempts:
-        try:
-            return attempt()
-        except InputError as error:
-            errors.append(error)
-    raise errors[0]
 
 
 def with_sentence_splitting(config: Config, corpus: Corpus) -> Config:

@@ -26,6 +26,7 @@ from transformer_jax.training.corpora import Corpora, open_corpora, with_sentenc
 from transformer_jax.training.lora import LoraSetup
 from transformer_jax.training.part_checks import check_same_parts, record_parts
 from transformer_jax.training.parts import Parts
+from transformer_jax.training.prefixes import open_like_base, trained_prefixes
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +56,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
         draft = stored_settings.for_restart(draft, stored, run)
     config, base = resolve.for_new_run(draft, restarted=restarted, module=parts.module)
     mesh = _make_mesh(config, draft)
-    corpora = open_corpora(config, restarted, draft.chosen)
-    if columns := _columns_in_direction_of_base(config, corpora, base):
-        log.info(f"{config.train.init_from} was trained the other way round, so this run takes data.columns={columns}.")
-        config = dataclasses.replace(config, data=dataclasses.replace(config.data, columns=columns))
-        corpora = open_corpora(config, restarted, draft.chosen)
+    config, corpora = open_like_base(config, base, restarted, draft.chosen)
     if not base or base.decode.split_sentences is not None:  # T5's is None: each call's prefix decides
         config = with_sentence_splitting(config, corpora.sample)
 
@@ -84,6 +81,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
         model=config.model,
         decode=config.decode,
         columns=corpora.train.columns,
+        prefixes=trained_prefixes(corpora, base),
         tokenizer=native.tokenizer_digests(tokenizer),
         module=modules.record_module(parts.module, config.model),
         run=dataclasses.replace(record, parts=record_parts(parts, config), lora=_lora_record(config, parts, base)),
@@ -142,13 +140,6 @@ def _in_direction_of_run(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     if direction.target:
         log.info(f"This run learns to translate {direction.source or 'its sources'} into {direction.target}.")
     return tokenizer
-
-
-def _columns_in_direction_of_base(config: Config, corpora: Corpora, base: SavedModel | None) -> str | None:
-    """The `data.columns` that turn a table round to the direction of `train.init_from`, unless the user has chosen."""
-    if base is None or config.data.columns or not isinstance(config.data.train, str):
-        return None
-    return corpora.train.columns_in_direction_of(base.columns)
 
 
 def _new_record(

@@ -54,7 +54,7 @@ class Validator:
 
         translated = list(itertools.islice(corpus.read(), config.train.bleu_sentences)) if task.translates else []
         self._prefix = prefix
-        self._sources = [example.texts[0].removeprefix(prefix) for example in translated]
+        self._sources = [example.texts[0] for example in translated]
         self._references = [example.texts[1] for example in translated]
         self._scorer = task.output_scorer(self._references, config.train.bleu_tokenizer) if translated else None
 
@@ -89,7 +89,7 @@ class Validator:
         share = slice(jax.process_index(), None, jax.process_count())
         if all(array.is_fully_replicated for array in jax.tree.leaves(params)):
             model = self._model(lora.as_plain_arrays(jax.device_get(params)))
-            translations = model.translate(self._sources[share], prefix=self._prefix, warn=False)
+            translations = model.translate(self._sources[share], warn=False)
         else:
             plain = computed(lora.as_plain_arrays, mesh, params) if self._has_lora else params
             translations = self._model(plain, mesh).translate(self._sources, warn=False)[share]
@@ -98,6 +98,5 @@ class Validator:
         return {"bleu": scores["bleu"], "chrf": scores["chrf"], "sentences": len(self._sources)}
 
     def _model(self, params: PyTree, mesh: Mesh | None = None) -> Model:
-        return Model(
-            SavedModel(self._model_config, params, self._task.tokenizer, self._decode), mesh, module=self._module
-        )
+        saved = SavedModel(self._model_config, params, self._task.tokenizer, self._decode, prefixes={self._prefix: []})
+        return Model(saved, mesh, module=self._module)

@@ -15,6 +15,7 @@ from transformer_jax.storage.huggingface.folder_layout import (
     CONFIG,
     DECODE_KEY,
     GENERATION_CONFIG,
+    PREFIXES_KEY,
     TEXT_KEY,
     json_bytes,
 )
@@ -70,4 +71,5 @@ def _config_json(family: Family, saved: SavedModel, conventions: Conventions) ->
         DECODE_KEY: dataclasses.asdict(saved.decode),
         TEXT_KEY: {name: getattr(conventions, name) for name in _TEXT_CONVENTIONS},
         COLUMNS_KEY: saved.columns,
+        **({PREFIXES_KEY: saved.prefixes} if saved.prefixes else {}),
     }

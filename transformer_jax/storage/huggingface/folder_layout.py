@@ -17,6 +17,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 DECODE_KEY = "transformer_jax_decode"
 TEXT_KEY = "transformer_jax_text"
 COLUMNS_KEY = "transformer_jax_columns"
+PREFIXES_KEY = "transformer_jax_prefixes"
 
 
 def is_adapter(folder: epath.Path) -> bool:

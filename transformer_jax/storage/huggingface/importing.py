@@ -18,6 +18,7 @@ from transformer_jax.storage.huggingface.folder_layout import (
     COLUMNS_KEY,
     CONFIG,
     DECODE_KEY,
+    PREFIXES_KEY,
     TEXT_KEY,
     json_bytes,
 )
@@ -66,7 +67,14 @@ def open_folder(folder: epath.PathLike) -> SavedModel:
 
     tokenizer = read_tokenizer(family, config, folder, conventions)
     config, params = import_params(family, config, folder)
-    saved = SavedModel(config, params, tokenizer, decode, columns=str(config_json.get(COLUMNS_KEY) or ""))
+    saved = SavedModel(
+        config,
+        params,
+        tokenizer,
+        decode,
+        columns=str(config_json.get(COLUMNS_KEY) or ""),
+        prefixes=config_json.get(PREFIXES_KEY, {}),
+    )
     return family.finish_import(saved, folder, is_our_export=DECODE_KEY in config_json)
 
 

@@ -73,6 +73,7 @@ def save_adapter(saved: SavedModel, folder: epath.Path) -> None:
         "head": {field: getattr(saved.config, field) for field in HEAD_FIELDS},
         "decode": dataclasses.asdict(saved.decode),
         "columns": saved.columns,
+        "prefixes": saved.prefixes,
         "clean_sources": conventions.clean_sources,
         "languages": [conventions.source_language, conventions.target_language],
     }
@@ -164,8 +165,16 @@ class PeftFolder:
         adapter = Adapter(traverse_util.unflatten_dict(arrays, sep="/"), 1.0, record)
         params = adapters.merged_params(base.params, adapter, layout.shapes)
         columns = str(self._ours.get("columns", base.columns))
+        prefixes = self._ours.get("prefixes", base.prefixes)
         return dataclasses.replace(
-            base, config=config, params=params, tokenizer=tokenizer, decode=decode, columns=columns, adapter=adapter
+            base,
+            config=config,
+            params=params,
+            tokenizer=tokenizer,
+            decode=decode,
+            columns=columns,
+            prefixes=prefixes,
+            adapter=adapter,
         )
 
     def _model_config(self, base: SavedModel) -> ModelConfig:
