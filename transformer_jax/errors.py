@@ -12,6 +12,17 @@ class DeviceLostError(InputError):
     """A kernel has left the device stuck or broken, so that this process cannot use it again."""
 
 
+class DifferentRunError(InputError):
+    """A run folder holds another run than the one that was asked for."""
+
+    def __init__(self, run_name: str, difference: str, advice: str) -> None:
+        super().__init__(run_name, difference, advice)
+        self.difference = difference
+
+    def __str__(self) -> str:
+        return "{} holds a different run: {}. {}".format(*self.args)
+
+
 def first_line(error: BaseException) -> str:
     """Returns the start of a library's error message, short enough to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:200]

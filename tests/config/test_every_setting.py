@@ -57,6 +57,7 @@ YARN = {
 }
 CLASSIFIER = {"model.head": "classifier", "model.labels": "no,yes", "data.train": "labelled.tsv", "data.columns": "1"}
 FINE_TUNED = {"config": "finetune", "train.init_from": BASE}
+BRANCHED = {"data.train": BASE.parent / "pairs.tsv", "data.columns": "2,3", "train.steps": 1001}
 LORA = FINE_TUNED | {"train.lora_rank": 2}
 ON_A_GPU = {"model.width": 128, "model.dtype": "bfloat16", "model.attention": "xla", "kernels.tune": False}
 
@@ -146,6 +147,7 @@ CASES = {
     "train.accumulate": Case(2, {"mesh.tensor": 2}),
     "train.seed": Case(5),
     "train.init_from": Case(BASE, {"config": "finetune"}, kinds=(TRANSLATOR,)),
+    "train.branch_from": Case(f"{BASE}@1000", BRANCHED, "run", (TRANSLATOR,)),
     "train.lora_rank": Case(2, FINE_TUNED, kinds=(TRANSLATOR,)),
     "train.lora_alpha": Case(1, LORA, kinds=(TRANSLATOR,)),
     "train.lora_targets": Case("query", LORA, kinds=(TRANSLATOR,)),
@@ -160,6 +162,7 @@ CASES = {
     "train.checkpoint_every": Case(3, seen_in="run"),
     "train.keep_checkpoints": Case(1, seen_in="run"),
     "train.average": Case(2, seen_in="run"),
+    "train.profile": Case("2-3", seen_in="run"),
     "decode.beams": Case(1, seen_in="translations", kinds=(TRANSLATOR,)),
     "decode.alpha": Case(8, seen_in="translations", kinds=(TRANSLATOR,)),
     "decode.extra_length": Case(0, seen_in="translations", kinds=(TRANSLATOR,)),
@@ -176,6 +179,7 @@ CASES = {
 
 
 OF_A_RUN = "data.* decode.* train.epochs train.*_every train.bleu_* train.patience train.keep_checkpoints train.average"
+OF_A_RUN += " train.branch_from train.profile"
 REFUSED = {
     "train": [],
     "plan": [*OF_A_RUN.split(), "model.start_token", "model.zero_outputs", "model.attention", "*kernels*"],
@@ -263,7 +267,7 @@ def observe(command, texts, tmp_path, monkeypatch):
             sources = [source for source, _ in demo.pairs("val")[:20]]
             return tj.load(run).translate([*sources, " ".join(sources[:2])])
         records = [json.loads(line) | {"tokens_per_second": 0} for line in (run / "metrics.jsonl").open()]
-        return [records, kept_steps(run), (run / "params.safetensors").read_bytes()]
+        return [records, kept_steps(run), (run / "params.safetensors").read_bytes(), any(run.rglob("*.xplane.pb"))]
 
     return observe
 

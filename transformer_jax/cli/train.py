@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from transformer_jax.cli import options
+from transformer_jax.errors import InputError
 
 DEFAULT_RECIPE = "demo"
 SHOWN_SENTENCES = 5
@@ -28,6 +29,8 @@ def run(args: argparse.Namespace) -> int:
     name = args.config or DEFAULT_RECIPE
     workdir = args.workdir or f"runs/{Path(name).stem}"
     draft = read_draft(name, args.overrides)
+    if draft.values["train.branch_from"] and not args.workdir:
+        raise InputError("a branch needs a folder of its own: name one with --workdir")
     if args.workdir and not args.config:
         draft = dataclasses.replace(draft, config_given=False)
     is_leader = options.join_hosts(args)

@@ -243,7 +243,7 @@ _SWITCHED_OFF = {"train.bleu_sentences": 0, "decode.split_sentences": False, "mo
 _OUTSIDE_THE_STEP = (
     *(key for key in section_keys("data") if key != "data.max_length"),
     *("train.epochs", "train.log_every", "train.eval_every", "train.patience", *_BLEU),
-    *("train.checkpoint_every", "train.keep_checkpoints", "train.average"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.average", "train.branch_from", "train.profile"),
     *section_keys("decode"),
     *("model.start_token", "model.zero_outputs"),
 )

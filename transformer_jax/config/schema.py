@@ -36,6 +36,23 @@ def _as_symbols(given: Any) -> Any:
     return tuple(given) if isinstance(given, list) else given
 
 
+def _step_range(text: str) -> range:
+    """The steps of "10-15", which include both ends, or of "10". An empty text has none."""
+    if not text:
+        return range(0)
+    first, dash, last = text.partition("-")
+    steps = range(int(first), int(last if dash else first) + 1)
+    if not steps or steps.start < 1:
+        raise ValueError("there is no such step")
+    return steps
+
+
+def _checked_step_range(text: str) -> str:
+    _step_range(text)
+    return text
+
+
+StepRange = Annotated[str, Field(description="a range of steps, such as 10-15"), AfterValidator(_checked_step_range)]
 Axis = Annotated[
     int, Field(ge=-1, description="a whole number from 1, or -1 for the remaining devices"), AfterValidator(_not_zero)
 ]
@@ -128,6 +145,7 @@ class TrainConfig(Settings):
     accumulate: Count = 1  # microbatches that an update is split into
     seed: Seed = 0
     init_from: str = ""
+    branch_from: str = ""  # RUN@STEP: go on from that checkpoint, with its settings, optimizer and place in the data
     lora_rank: Count | None = None  # freezes the model of `init_from`, and trains updates of this rank to its matrices
     lora_alpha: Positive | None = None  # an update counts alpha / rank times; default: twice the rank
     lora_targets: str = ""  # parts of those matrices' paths, such as "query,value"; default: all those of the layers
@@ -142,6 +160,11 @@ class TrainConfig(Settings):
     checkpoint_every: Count = 1000
     keep_checkpoints: Count = 3
     average: Count = 1  # the finished model is the mean of this many checkpoints
+    profile: StepRange = ""  # the steps to trace with JAX's profiler
+
+    @property
+    def profiled_steps(self) -> range:
+        return _step_range(self.profile)
 
 
 @dataclasses.dataclass(frozen=True)

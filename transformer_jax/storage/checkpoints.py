@@ -24,6 +24,7 @@ from transformer_jax.weights.padding import is_padded, unwrapped
 ITEMS = ("params", "optimizer")
 DELETED = ".deleted"
 COMMITTED = "commit_success.txt"  # Orbax's mark on a whole checkpoint in a bucket, where a folder cannot be renamed
+EMPTY = "empty"
 TRUE_SHAPES = "true_shapes"  # in an item's own metadata: the shape of each array that is stored with padding
 LARGE_LAYER = 2**20  # elements. A stack of such layers is stored layer by layer, so that one can be read alone
 
@@ -125,19 +126,20 @@ def _save_arguments(tree: PyTree) -> ocp.args.StandardSave:
         is_large = math.prod(shape[-2:]) >= LARGE_LAYER
         return ocp.SaveArgs(shard_axes=tuple(range(matrix_stack_axes(shape))) if is_large else ())
 
-    padded = {path: list(node.shape) for path, node in _by_path(tree).items() if is_padded(node)}
+    padded = {path: list(node.shape) for path, node in by_path(tree).items() if is_padded(node)}
     arrays = unwrapped(tree)
     return ocp.args.StandardSave(arrays, jax.tree.map(chunking, arrays), {TRUE_SHAPES: padded} if padded else None)
 
 
-def _by_path(tree: PyTree) -> dict[str, Any]:
+def by_path(tree: PyTree) -> dict[str, Any]:
+    """A tree's arrays, in order, under the paths that they have in a checkpoint."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=is_padded)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 def _never_empty(tree: PyTree) -> PyTree:
     """Orbax cannot store a tree with no array in it, such as the state of plain SGD."""
-    return tree if jax.tree.leaves(tree) else {"empty": 0}
+    return tree if jax.tree.leaves(tree) else {EMPTY: 0}
 
 
 def _this_host_alone() -> ocp.options.MultiprocessingOptions:
@@ -153,9 +155,15 @@ def _reader() -> ocp.PyTreeCheckpointHandler:
 def stored_shapes(item: epath.Path) -> dict[str, tuple[int, ...]]:
     """The shapes of the arrays in the folder of one of a checkpoint's ITEMS, by path and without any padding."""
     metadata = _reader().metadata(item)
-    shapes = {path: array.shape for path, array in _by_path(metadata.tree).items()}
+    shapes = {path: array.shape for path, array in by_path(metadata.tree).items()}
     shapes |= (metadata.custom_metadata or {}).get(TRUE_SHAPES, {})
     return {path: tuple(shape) for path, shape in shapes.items()}
+
+
+def stored_structure(item: epath.Path) -> PyTree:
+    """The tree in the folder of one of a checkpoint's ITEMS, as lists and dicts with a leaf for each array."""
+    tree = _reader().metadata(item).tree
+    return None if by_path(tree).keys() == {EMPTY} else tree
 
 
 def open_store(item: epath.Path) -> tensorstore.KvStore:
@@ -173,7 +181,7 @@ def restore(directory: epath.Path, step: int, item: str, like: PyTree) -> PyTree
     folder = directory / str(step) / item
     with reading(directory / str(step)):
         stored = stored_shapes(folder)
-        for path, array in _by_path(like).items():
+        for path, array in by_path(like).items():
             if stored.get(path, array.shape) != array.shape:
                 raise ValueError(f"{path} is stored as {stored[path]} and needed as {array.shape}")
         # Where the shapes still differ, it is by padding, which Orbax then adds or cuts off.

@@ -62,6 +62,14 @@ class LoraRecord:
 
 
 @dataclasses.dataclass(frozen=True)
+class Reordering:
+    """A change of `train.seed` where a run, or one of its ancestors, branched off."""
+
+    step: int  # the last one with the seed before
+    seed_before: int
+
+
+@dataclasses.dataclass(frozen=True)
 class RunRecord:
     """What a run folder was trained from."""
 
@@ -75,6 +83,11 @@ class RunRecord:
     finish: Finish | None = None
     parts: PartsRecord = dataclasses.field(default_factory=PartsRecord)
     lora: LoraRecord | None = None
+    reorderings: list[Reordering] = dataclasses.field(default_factory=list)
+
+    def changed_by(self, chosen: dict[str, Any]) -> list[str]:
+        """Those of a user's settings that are known to be new to this run."""
+        return [key for key, value in chosen.items() if self.settings.get(key, value) != value]
 
     @property
     def is_complete(self) -> bool:
@@ -126,13 +139,18 @@ def read_description(folder: epath.Path) -> Description:
 
 
 def _run_record(
-    finish: dict[str, Any] | None, parts: dict[str, Any], lora: dict[str, Any] | None, **others: Any
+    finish: dict[str, Any] | None,
+    parts: dict[str, Any],
+    lora: dict[str, Any] | None,
+    reorderings: list[dict[str, int]],
+    **others: Any,
 ) -> RunRecord:
     optimizer = OptimizerRecord(**parts["optimizer"]) if parts["optimizer"] else None
     return RunRecord(
         finish=Finish(**finish) if finish else None,
         parts=PartsRecord(parts["loss"], optimizer, parts["frozen"]),
         lora=LoraRecord(BaseRecord(**lora["base"]), lora["scale"], lora["trained"]) if lora else None,
+        reorderings=[Reordering(**reordering) for reordering in reorderings],
         **others,
     )
 

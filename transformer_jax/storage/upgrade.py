@@ -64,6 +64,7 @@ def _fill_optional_keys(record: Record) -> None:
     if record["run"]:
         record["run"].setdefault("layouts", {})
         record["run"].setdefault("lora", None)
+        record["run"].setdefault("reorderings", [])
         record["run"].setdefault("parts", {"loss": None, "optimizer": None, "frozen": []})
 
 

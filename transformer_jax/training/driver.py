@@ -13,7 +13,7 @@ from transformer_jax.errors import InputError, memory_advice
 from transformer_jax.parallel import hosts
 from transformer_jax.storage import checkpoints
 from transformer_jax.storage.run import RunFolder
-from transformer_jax.training import finishing, fit, part_checks
+from transformer_jax.training import branch_state, finishing, fit, part_checks, profiling
 from transformer_jax.training.callbacks import Callback, UserCallbacks
 from transformer_jax.training.causality import check_causal
 from transformer_jax.training.job import Job, open_run, prepare
@@ -21,7 +21,7 @@ from transformer_jax.training.loop import TrainingLoop
 from transformer_jax.training.opening import OpenRun
 from transformer_jax.training.parts import Parts, make_trainer
 from transformer_jax.training.status import RunStatus, read_status
-from transformer_jax.training.step import Trainer, TrainState, split
+from transformer_jax.training.step import Trainer, TrainState, TrainStep, split
 from transformer_jax.training.tuning import compile_tuned
 
 log = logging.getLogger(__name__)
@@ -58,26 +58,40 @@ def _complete(job: Job, run: RunFolder, callbacks: UserCallbacks) -> None:
     trainer = make_trainer(job.config, job.task, job.steps, job.mesh, job.parts)
     status = _agreed_status(job, run)
     finish = status.finish
+    if job.config.train.branch_from and not (status.saved or finish):
+        branch_state.inherit(job, trainer, run)
+        status = _agreed_status(job, run)
+    profiling.check_profiled_steps(job, status.step)
     if finish and status.is_finished(job):
         if status.needs_new_scores():
-            _run_loop(job, run, status, trainer, _restore(job, trainer, run, status.step), callbacks)
+            train_step = _compile(job, trainer, run, status)
+            _run_loop(job, run, status, train_step, _restore(job, trainer, run, status.step), callbacks)
         hosts.on_leader(lambda: finishing.revise_finished(job, run, finish))
         return
     if finish and not status.saved:
         raise InputError(f"{run.name} holds a finished model but no checkpoint to go on from: use train.init_from")
+    _take_remaining_steps(job, trainer, run, status, callbacks)
+    hosts.on_leader(lambda: finishing.finish_run(job, run, run.steps()[-1]))
 
-    state = None
+
+def _take_remaining_steps(
+    job: Job, trainer: Trainer, run: RunFolder, status: RunStatus, callbacks: UserCallbacks
+) -> None:
+    """Trains from the last intact checkpoint, or else from the start, and makes up any missing validation."""
+    finishing.check_average(job, run, status.step, status.last_step(job))
+    # Trials of kernels need the devices' memory, so they come before the state.
+    train_step = _compile(job, trainer, run, status) if status.has_work_left(job) else None
     if status.saved:
         state = _restore_last_intact(job, trainer, run, status.saved)
         status = _agreed_status(job, run)
-    last_step = status.step if status.has_ended(job) else job.steps
-    finishing.check_average(job, run, status.step, last_step)
-    if status.has_ended(job) and not status.unscored:
+    else:
+        check_causal(job)
+        state = job.lora_base.initial_state(trainer) if job.lora_base else trainer.initial_state(job.initial_params)
+    if status.has_work_left(job):
+        _run_loop(job, run, status, train_step or _compile(job, trainer, run, status), state, callbacks)
+    else:
         log.info(f"{run.name} has already trained for {status.step:,} steps.")
         hosts.on_leader(lambda: run.update(job.description))
-    else:
-        _run_loop(job, run, status, trainer, state, callbacks)
-    hosts.on_leader(lambda: finishing.finish_run(job, run, run.steps()[-1]))
 
 
 def _agreed_status(job: Job, run: RunFolder) -> RunStatus:
@@ -88,21 +102,22 @@ def _agreed_status(job: Job, run: RunFolder) -> RunStatus:
     return status
 
 
-def _run_loop(
-    job: Job, run: RunFolder, status: RunStatus, trainer: Trainer, state: TrainState | None, callbacks: UserCallbacks
-) -> None:
-    """Compiles the step and trains, from a restored `state` or else from the start."""
+def _compile(job: Job, trainer: Trainer, run: RunFolder, status: RunStatus) -> TrainStep:
+    """The training step, if the job suits its devices."""
     row_lengths = job.data.row_length, job.data.source_length
     fit.check_fit(job.config, job.mesh, job.rows, row_lengths, resuming=status.step > 0)
     if job.parts.optimizer is None:
         part_checks.check_muon(job.config, job.chosen, trainer.state_shapes.trainable)
-    _describe(job, trainer.state_shapes, status.step)
+    _describe_model(job, trainer.state_shapes)
     fit.check_state_fits(trainer.abstract_state)
-    train_step = compile_tuned(trainer, job, run)
+    return compile_tuned(trainer, job, run)
+
+
+def _run_loop(
+    job: Job, run: RunFolder, status: RunStatus, train_step: TrainStep, state: TrainState, callbacks: UserCallbacks
+) -> None:
     hosts.on_leader(lambda: run.update(job.description))
-    if state is None:
-        check_causal(job)
-        state = job.lora_base.initial_state(trainer) if job.lora_base else trainer.initial_state(job.initial_params)
+    _describe_plan(job, status.step)
     TrainingLoop(job, run, status, callbacks).run(train_step, state)
 
 
@@ -142,7 +157,7 @@ def _set_aside_after(run: RunFolder, intact: int) -> None:
             log.warning(f"The checkpoint of step {step} is damaged, and is now {aside}. Going back to step {intact}.")
 
 
-def _describe(job: Job, state: TrainState, step: int) -> None:
+def _describe_model(job: Job, state: TrainState) -> None:
     model = job.config.model
     module = job.description.module
     parameters = f"{sum(x.size for x in jax.tree.leaves(state.params)):,} parameters"
@@ -156,6 +171,8 @@ def _describe(job: Job, state: TrainState, step: int) -> None:
     else:
         log.info(f"Model: {model.kind}, {parameters}, {model.compute_dtype} products, on {devices}.")
 
+
+def _describe_plan(job: Job, step: int) -> None:
     epochs = job.steps * job.rows / len(job.data)
     plan = f"Training for {job.steps:,} steps of {job.rows} rows ({epochs:.1f} epochs)"
     if step:

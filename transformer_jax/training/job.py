@@ -1,6 +1,7 @@
 """A job is one process's work on a run. This file has all that is checked and made ready before its first step."""
 
 import dataclasses
+import functools
 import math
 
 from jax.sharding import Mesh
@@ -14,7 +15,7 @@ from transformer_jax.field_types import MAX_INT
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.tasks import Task
-from transformer_jax.training import caching, mixing
+from transformer_jax.training import branch_order, branching, caching, mixing
 from transformer_jax.training.lora import FrozenBase, LoraSetup, with_cpu_microbatches
 from transformer_jax.training.opening import OpenRun, begin_run, resume_run
 from transformer_jax.training.part_checks import refuse_replaced_settings
@@ -81,9 +82,14 @@ def open_run(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool =
     """
     refuse_replaced_settings(draft.chosen, parts)
     stored = run.description()
-    if stored and stored.run and run.has_trained():
-        changed = [key for key, value in draft.chosen.items() if stored.run.settings.get(key, value) != value]
-        return resume_run(draft, run, parts, stored), changed
+    names_parent = bool(draft.values[branching.SETTING])
+    if stored and stored.run:
+        restarts_branch = branching.is_branch(stored.run) and not (names_parent or draft.config_given)
+        if restarts_branch or run.has_trained():
+            opened = resume_run(branching.on_top_of(stored.run, draft), run, parts, stored)
+            return opened, stored.run.changed_by(draft.chosen)
+    if names_parent:
+        return branching.branch_run(draft, run, parts, stored, may_begin)
     return begin_run(draft, run, parts, stored, may_begin), list(draft.chosen)
 
 
@@ -101,6 +107,9 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, opened: OpenRun, c
     if steps > MAX_INT:
         raise InputError(f"train.epochs={config.train.epochs:g} makes more than the limit of {MAX_INT:,} steps")
     mixing.describe_shares(opened.corpora, data, steps * rows)
+    assert opened.description.run
+    shuffled = functools.partial(mixing.training_batches, data, rows)
+    batches = branch_order.in_order_of_run(shuffled, config.train.seed, opened.description.run.reorderings)
     lora_base = None
     if config.train.lora_rank:
         if "train.accumulate" not in {*draft.chosen, *opened.description.run.chosen}:
@@ -115,7 +124,7 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, opened: OpenRun, c
         mesh=opened.mesh,
         task=task,
         data=data,
-        batches=mixing.training_batches(data, rows, config.train.seed),
+        batches=batches,
         validator=validator,
         steps=steps,
         initial_params=None if lora_base else opened.initial_params,

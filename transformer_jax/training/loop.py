@@ -1,6 +1,7 @@
 """The training loop: steps, and between them reports, validation and checkpoints."""
 
 import contextlib
+import functools
 import logging
 import time
 
@@ -18,6 +19,7 @@ from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import costs, selection, skipping
 from transformer_jax.training.callbacks import Event, UserCallbacks
 from transformer_jax.training.job import Job
+from transformer_jax.training.profiling import Profiler
 from transformer_jax.training.reporting import Console, MetricsFile, TensorBoard
 from transformer_jax.training.speed import FinishedStep, Speedometer, StepQueue
 from transformer_jax.training.status import RunStatus
@@ -48,6 +50,8 @@ class TrainingLoop:
         self._console = Console(job.steps)
         self._unreported = StepQueue()
         self._speedometer = Speedometer()
+        self._profiler = Profiler(run)
+        self._is_profiling = False  # on the first host, though all of them know
         # The formula describes our own models and loss, with no `trainable=`.
         self._step_flops = costs.step_flops(job.config, job.batches.batch(1)) if job.has_standard_step else None
 
@@ -58,12 +62,14 @@ class TrainingLoop:
             contextlib.closing(self._checkpoints),
             self._run.reports.in_background(),
             contextlib.closing(self._unreported),
+            contextlib.closing(self._profiler),
             self._console.open(self._step, show_bar=hosts.is_leader()),
         ):
             self._announce_start()
             self._store_skipped()
             self._make_up_validations(state)
             self._take_steps(train_step, state)
+            self._set_profiling(False)
             self._checkpoints.wait()
             self._announce_checkpoints()
         if signal := self._stop.wait():  # which also sees a signal during the last validation or save
@@ -73,6 +79,7 @@ class TrainingLoop:
     def _take_steps(self, train_step: TrainStep, state: TrainState) -> None:
         steps = range(self._step + 1, self._job.steps + 1)
         batches = device_batches(self._job.batches, steps, self._job.mesh)
+        profiled_steps = self._settings.profiled_steps
         jax.block_until_ready(state)
         self._speedometer.mark(self._step, time.perf_counter())
         for step, batch in zip(steps, batches, strict=True):
@@ -80,13 +87,24 @@ class TrainingLoop:
                 patience = self._settings.patience
                 log.info(f"Stopping early at step {self._step}: the last {patience} validation(s) were no better.")
                 return
-            state, metrics = train_step(state, batch, np.int32(step))
+            self._set_profiling(step in profiled_steps)
+            with self._profiler.annotation(step):
+                state, metrics = train_step(state, batch, np.int32(step))
             self._step = step
             self._unreported.put(step, metrics)
             is_stopping = self._stop.poll()
             self._after_step(step, state, is_stopping)
             if is_stopping:
                 return
+
+    def _set_profiling(self, is_wanted: bool) -> None:
+        if is_wanted == self._is_profiling:
+            return
+        for finished in self._unreported.take(leave=0):  # so that the trace holds whole steps, and no others
+            self._report(finished)
+        with self._speedometer.paused():
+            hosts.on_leader(self._profiler.start if is_wanted else self._profiler.close)
+        self._is_profiling = is_wanted
 
     def _after_step(self, step: int, state: TrainState, is_stopping: bool) -> None:
         saves = is_stopping or step == self._job.steps or step % self._settings.checkpoint_every == 0
@@ -180,7 +198,8 @@ class TrainingLoop:
             if step == self._step:
                 self._validate(step, self._job.module_params(params, state), is_logged=not status.is_validation_logged)
             else:
-                earlier = checkpoints.restore(self._run.checkpoints, step, "params", like=params)
+                read = functools.partial(checkpoints.restore, self._run.checkpoints, step, "params", like=params)
+                earlier = hosts.on_all(read)
                 self._validate(step, self._job.module_params(earlier, state), is_logged=False)
         self._store_validations()  # only now, so that a kill does not make the run forget its earlier best
 

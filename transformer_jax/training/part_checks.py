@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from transformer_jax.config.schema import Config
-from transformer_jax.errors import InputError
+from transformer_jax.errors import DifferentRunError, InputError
 from transformer_jax.storage import modules
 from transformer_jax.storage.native import Description, OptimizerRecord, PartsRecord
 from transformer_jax.training.parts import Parts
@@ -85,10 +85,8 @@ def check_same_parts(parts: Parts, config: Config, stored: Description, run_name
     difference = _module_difference(parts, config, stored, run_name)
     difference = difference or _difference(stored.run.parts, record_parts(parts, config))
     if difference:
-        raise InputError(
-            f"{run_name} holds a different run: {difference}. To resume it, call tj.train with the module, loss, "
-            "optimizer and trainable that it began with. Or choose another folder."
-        )
+        advice = "To resume it, call tj.train with the module, loss, optimizer and trainable that it began with."
+        raise DifferentRunError(run_name, difference, f"{advice} Or choose another folder.")
 
 
 def _module_difference(parts: Parts, config: Config, stored: Description, run_name: str) -> str | None:

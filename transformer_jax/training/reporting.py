@@ -39,16 +39,16 @@ class MetricsFile(Callback):
 
     def on_start(self, step: int, steps: int, settings: dict[str, Any]) -> None:
         kept = self._run.read_metrics(step) if step else []  # a killed job's later steps are taken again
-        self._run.reports.write(self._run.metrics, b"".join(map(_json_line, kept)))
+        self._run.reports.write(self._run.metrics, json_lines(kept))
 
     def on_step(self, step: int, metrics: dict[str, float]) -> None:
-        self._run.reports.append(self._run.metrics, _json_line({"step": step, **metrics}))
+        self._run.reports.append(self._run.metrics, json_lines([{"step": step, **metrics}]))
 
     on_validation = on_step
 
 
-def _json_line(record: dict[str, Any]) -> bytes:
-    return json.dumps(record).encode() + b"\n"
+def json_lines(records: list[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
 class TensorBoard(Callback):

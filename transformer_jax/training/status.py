@@ -31,6 +31,14 @@ class RunStatus:
         """Whether there is no step left to take."""
         return self.step >= job.steps or is_out_of_patience(job.config.train, self.validations)
 
+    def has_work_left(self, job: Job) -> bool:
+        """Whether there is a step to take or a validation to make up."""
+        return not self.has_ended(job) or bool(self.unscored)
+
+    def last_step(self, job: Job) -> int:
+        """The step at which the run will end, unless its patience runs out before."""
+        return self.step if self.has_ended(job) else job.steps
+
     def is_finished(self, job: Job) -> bool:
         """Whether the folder's model comes from as much training as the job asks for."""
         if self.finish is None:

@@ -8,7 +8,7 @@ from typing import Any
 from transformer_jax.config.draft import ConfigDraft, Values, flatten
 from transformer_jax.config.relevance import refuse_ignored
 from transformer_jax.config.schema import DEFAULTS, SETTING_TYPES, SHAPE, Config, section_keys
-from transformer_jax.errors import InputError
+from transformer_jax.errors import DifferentRunError, InputError
 from transformer_jax.field_types import in_one_form
 from transformer_jax.storage import native
 from transformer_jax.storage.native import Description, RunRecord
@@ -26,6 +26,7 @@ FIXED = (
     "train.batch_tokens",
     "train.seed",
     "train.init_from",
+    "train.branch_from",
     "train.lora_rank",
     "train.lora_alpha",
     "train.lora_targets",
@@ -131,11 +132,9 @@ def _held_out_share(settings: Values) -> float | None:
     return val if isinstance(val, float) else None
 
 
-def different_run(run: RunFolder, difference: str) -> InputError:
-    return InputError(
-        f"{run.name} holds a different run: {difference}. "
-        f"Choose another --workdir, or resume that run with `train --workdir {run.name}`."
-    )
+def different_run(run: RunFolder, difference: str) -> DifferentRunError:
+    advice = f"Choose another --workdir, or resume that run with `train --workdir {run.name}`."
+    return DifferentRunError(run.name, difference, advice)
 
 
 def not_stored(run: RunFolder) -> InputError:
