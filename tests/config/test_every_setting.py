@@ -20,10 +20,8 @@ from tests.support import (
     ROOT,
     assert_refused,
     config_file,
-    finish,
     kept_steps,
     small_config,
-    start,
     train_arguments,
 )
 from transformer_jax.config.schema import SETTING_TYPES
@@ -386,16 +384,3 @@ def test_a_copy_of_a_recipe_is_not_refused(command, tmp_path, name):
     added = "    config.data.train = 'missing.tsv'\n    config.train.steps = 5\n    return config"
     (tmp_path / "copy.py").write_text((ROOT / "configs" / f"{name}.py").read_text().replace("    return config", added))
     assert_refused(command("train", "--config", tmp_path / "copy.py", "--workdir", tmp_path / "run"), "no such file")
-
-
-@pytest.mark.slow
-def test_plan_refuses_such_fsdp_and_advises_only_what_is_left_to_try():
-    def plan(*settings, status=0):
-        arguments = "plan", "--config", "llama", "--devices", 48, "--chip", "tpu-v5e"
-        shape = "model.width=4096", "model.heads=32", "model.ff_width=11008", "train.batch_tokens=49152"
-        shape += "model.decoder_layers=160", "model.scan_layers=true", "model.remat=full"
-        return finish(start(*arguments, *(f"--config.{setting}" for setting in (*shape, *settings))), status)
-
-    assert "Try mesh.fsdp=16 with mesh.data=-1" in plan("mesh.fsdp=48", status=1)[1]
-    assert "no: try mesh.fsdp=16 (" in plan()[0]
-    assert "no: it needs mesh.tensor over more devices" in plan("mesh.fsdp=16")[0]

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from tests.support import FIXTURES, MICRO, assert_refused, finish, start
 from transformer_jax import Model, timing
-from transformer_jax.tools.plan import collective_bytes
+from transformer_jax.tools.plan.collectives import collective_bytes
 
 
 @pytest.fixture

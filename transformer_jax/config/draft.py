@@ -65,6 +65,15 @@ class ConfigDraft:
             raise InputError(f"{name}: {error}") from None
 
 
+def with_values(config: Config, values: Values) -> Config:
+    """Returns the config with other values for some settings."""
+    for key, value in values.items():
+        section, name = key.split(".")
+        changed = dataclasses.replace(getattr(config, section), **{name: value})
+        config = dataclasses.replace(config, **{section: changed})
+    return config
+
+
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
     """Returns the values of a `Config`, one of its sections or a nested mapping, by full name."""
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):

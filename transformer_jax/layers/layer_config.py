@@ -65,7 +65,7 @@ class LayerConfig(Settings):
     attention: Literal["auto", "pallas", "cudnn", "splash", "xla"] = "auto"
     row_kernels: bool = True  # in training on a Hopper GPU, the fused norm and loss are candidates
     remat: Literal["none", "products", "full"] = "none"  # "products" keeps the matmuls' results and recomputes the rest
-    scan_layers: bool = False  # a loop compiles sooner and runs slower
+    scan_layers: bool | None = None  # a loop compiles sooner and runs slower; none: only where training needs it to fit
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -283,7 +283,7 @@ def _runner(block: ModuleClass, config: LayerConfig) -> layer_runner.LayerRunner
             f"a model takes the class {type(block).__name__} as its block, not an instance of it. "
             "To set a block's fields, give functools.partial(Block, attention=...)"
         )
-    return layer_runner.LayerRunner(hashable(block(config)), config.remat, config.scan_layers)
+    return layer_runner.LayerRunner(hashable(block(config)), config.remat, bool(config.scan_layers))
 
 
 def _memory_ranges(

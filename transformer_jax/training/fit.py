@@ -7,10 +7,15 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
+from transformer_jax.config.draft import with_values
 from transformer_jax.config.schema import Config
 from transformer_jax.data.batches import ROW_MULTIPLE
 from transformer_jax.errors import InputError
 from transformer_jax.parallel import sharding
+from transformer_jax.training.costs import parameter_count
+
+GATHERED_BYTES_PER_PARAMETER = 10  # a float32 weight, its bfloat16 cast and its float32 gradient
+MOST_GATHERED = 1 / 3  # of a device's memory. The state and the activations need the rest
 
 MEMORY_ADVICE = (
     "These give the same model in less: a higher train.accumulate, model.remat=full, or mesh.fsdp over more devices. "
@@ -54,11 +59,28 @@ def check_fit(config: Config, mesh: Mesh, rows: int, row_lengths: tuple[int, int
         )
 
 
+def with_scan_where_needed(config: Config, mesh: Mesh, available: int) -> Config:
+    """The config with `model.scan_layers` decided, unless it is set. `available` is one device's memory, in bytes.
+
+    Under FSDP, XLA may gather the weights of all unrolled layers at once. A loop holds one layer's at a time.
+    """
+    if config.model.scan_layers is not None or mesh.shape["fsdp"] == 1:
+        return config
+    shards_in_use = mesh.size // (mesh.shape["data"] * mesh.shape["fsdp"] * mesh.shape["context"])
+    gathered = GATHERED_BYTES_PER_PARAMETER * parameter_count(config.model) / shards_in_use
+    return with_values(config, {"model.scan_layers": gathered > MOST_GATHERED * available})
+
+
+def device_bytes() -> int:
+    """The memory of this host's first device."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats.get("bytes_limit") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def check_state_fits(state: PyTree) -> None:
     """Refuses at once what XLA would compile for minutes, or crash on. `state` has shapes and shardings."""
     needed = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(state))
-    stats = jax.local_devices()[0].memory_stats() or {}
-    available = stats.get("bytes_limit") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = device_bytes()
     if needed > available:
         raise InputError(
             f"out of memory: the parameters and the optimizer state take {needed / 2**30:,.1f} GiB on each device, "

@@ -15,7 +15,7 @@ from transformer_jax.field_types import MAX_INT
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.tasks import Task
-from transformer_jax.training import branch_order, branching, caching, mixing
+from transformer_jax.training import branch_order, branching, caching, fit, mixing
 from transformer_jax.training.lora import FrozenBase, LoraSetup, with_cpu_microbatches
 from transformer_jax.training.opening import OpenRun, begin_run, resume_run
 from transformer_jax.training.part_checks import refuse_replaced_settings
@@ -110,6 +110,7 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, opened: OpenRun, c
     assert opened.description.run
     shuffled = functools.partial(mixing.training_batches, data, rows)
     batches = branch_order.in_order_of_run(shuffled, config.train.seed, opened.description.run.reorderings)
+    config = fit.with_scan_where_needed(config, opened.mesh, fit.device_bytes())
     lora_base = None
     if config.train.lora_rank:
         if "train.accumulate" not in {*draft.chosen, *opened.description.run.chosen}:

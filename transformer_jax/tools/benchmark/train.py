@@ -17,7 +17,7 @@ from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.timing import median_ms
 from transformer_jax.tools import synthetic
 from transformer_jax.training import costs
-from transformer_jax.training.fit import MEMORY_ADVICE, check_fit
+from transformer_jax.training.fit import MEMORY_ADVICE, check_fit, device_bytes, with_scan_where_needed
 from transformer_jax.training.parts import Parts, make_trainer, training_task
 from transformer_jax.training.step import Trainer
 from transformer_jax.training.tuning import tuner_for
@@ -40,6 +40,7 @@ def run(
 ) -> list[dict[str, Any]]:
     """Returns one row of figures. `sentence_tokens` is a sentence's mean length, and `profile` a folder for a trace."""
     mesh = make_mesh(**dataclasses.asdict(config.mesh))
+    config = with_scan_where_needed(config, mesh, device_bytes())
     host_batch = synthetic.training_batch(config, sentence_tokens)
     trainer = trainer_for(config, host_batch, mesh)
     tuner = tuner_for(config, host_batch)
