@@ -9,13 +9,16 @@ from hypothesis import strategies as st
 
 import transformer_jax as tj
 from tests.support import random_params, small_config, tokenizer
+from transformer_jax.config.schema import Config, DataConfig
 from transformer_jax.data import demo
 from transformer_jax.data.corpus import Corpus, Example
+from transformer_jax.errors import InputError
 from transformer_jax.storage.model_io import export_model, load_model
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import Translation, copying, task_for
 from transformer_jax.tokenizers.placeholders import SLOTS, protect
 from transformer_jax.tokenizers.vocabulary import VocabularyPlan
+from transformer_jax.training import vocabulary
 
 SPANS = [
     *("{name}", "{}", "{1}", "{0:.2f}", "{{ user.name }}", "${total}", "%d", "%1$s", "%(city)s", "%.2f", "%USER%"),
@@ -145,6 +148,15 @@ def test_scoring_reads_a_pair_as_translating_does():
     scored, spelt = task.scorable(pairs, "")
     assert (scored.context, scored.target) == (prompt.tokens, [*written, task.tokenizer.end_id])
     assert not set(spelt.target) & set(task.tokenizer.symbols.values())
+
+
+def test_a_prefix_cannot_hold_one():
+    def check(prefix):
+        vocabulary.check_prefixes(Config(data=DataConfig(train="a,b", prefix=prefix)), translator().tokenizer)
+
+    check("[news.com] ")  # a reserved tag, though it looks like an address
+    with pytest.raises(InputError, match="holds 🇩🇪"):
+        check("🇩🇪 ")
 
 
 def test_a_tokenizer_from_before_reads_them_as_text():

@@ -75,6 +75,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
             tokenizer = vocabulary.new_tokenizer(config, corpora, record.chosen, caching.shared_cache(config, record))
         config = vocabulary.with_vocabulary(config, tokenizer, record.chosen)
     if task_class(config.model).translates:
+        vocabulary.check_prefixes(config, tokenizer)
         tokenizer = _in_direction_of_run(tokenizer, config)
 
     description = Description(

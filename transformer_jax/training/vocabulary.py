@@ -11,7 +11,9 @@ from transformer_jax.errors import InputError
 from transformer_jax.models.model_config import ZERO_VECTOR
 from transformer_jax.storage.tokenizer_source import read_tokenizer
 from transformer_jax.tasks import task_class
+from transformer_jax.tasks.sources import split_prefix
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.tokenizers.placeholders import protect
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 from transformer_jax.training.caching import cached_tokenizer
@@ -69,6 +71,19 @@ def check_symbols(config: Config, tokenizer: Tokenizer, owner: str) -> None:
         [ids] = tokenizer.encode([symbol])
         if symbol not in tokenizer.pieces(ids):
             raise InputError(f"data.symbols cannot add {symbol} to the vocabulary of {owner}: leave it out")
+
+
+def check_prefixes(config: Config, tokenizer: Tokenizer) -> None:
+    """Refuses a prefix with a placeholder, which the model would not see and every translation would get."""
+    if not tokenizer.keeps_placeholders:
+        return
+    for entry in config.data.train_entries:
+        _, rest = split_prefix(tokenizer, entry.prefix or "")
+        if spans := protect(rest).spans:
+            raise InputError(
+                f"the prefix {entry.prefix!r} holds {spans[0].text}, which translations keep as a placeholder: "
+                "use a tag such as <2de>"
+            )
 
 
 def with_vocabulary(config: Config, tokenizer: Tokenizer, chosen: Collection[str]) -> Config:
