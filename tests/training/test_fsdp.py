@@ -85,6 +85,13 @@ def test_it_gives_the_one_device_losses(mesh, settings):
 
 
 @pytest.mark.slow
+def test_with_tensor_parallelism_no_device_gets_the_whole_batchs_gradient(capfd):
+    trainer, batch = setup({"fsdp": 4, "tensor": 2}, rows=16, kind="decoder", vocab_size=4096)
+    trainer.compile(batch)
+    assert "full rematerialization" not in capfd.readouterr().err
+
+
+@pytest.mark.slow
 def test_a_run_validates_and_resumes_on_other_meshes(corpus, tmp_path):
     def train(run, steps, fsdp, **settings):
         settings |= {"train_batch_tokens": 24 * 64, "train_eval_every": 2, "optimizer_epsilon": 1e-3}

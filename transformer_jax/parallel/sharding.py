@@ -40,6 +40,7 @@ CACHE = layout("batch", "heads", None, None)  # [batch, heads, slots, head_dim]
 LOGITS = layout("tokens", None, None, "vocab")  # [token shards, passes, tokens, vocab]
 TABLE = layout("vocab", None)  # the output table, while in use
 TABLES = layout("tokens", None, "vocab")  # its gradient on each shard of the tokens: [token shards, width, vocab]
+LOOKED_UP = P(tuple(axis for axis in BATCH if axis != "fsdp"), "context")  # token ids, beside a table that FSDP splits
 
 
 def fit(spec: P | Sequence[Any], shape: Sequence[int], mesh: Any) -> P:

@@ -4,12 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.lax import with_sharding_constraint
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.kernels.cpu_matmul import cpu_matmul
-from transformer_jax.parallel.sharding import compiler_sharded, mesh_of
+from transformer_jax.parallel.sharding import LOOKED_UP, compiler_sharded, fit, mesh_of, on_our_mesh
 from transformer_jax.weights.low_rank import LowRank
 
 Weight = Float[Array, "n m"] | LowRank
@@ -46,5 +47,12 @@ def _result_spec(x: Array, matrix: Array) -> jax.NamedSharding:
 def lookup(table: Float[Array, "rows width"], index: Int[Array, "..."]) -> Float[Array, "... width"]:
     """Rows of a table, in float32. An index past its end gives NaN, where plain indexing gives the last row."""
     take = functools.partial(jnp.take, axis=0, mode="fill")
-    rows = compiler_sharded(take, jax.typeof(index).sharding.spec, table, index)
+    if on_our_mesh() and mesh_of().shape["fsdp"] > 1 and index.ndim == len(LOOKED_UP):
+        # Each FSDP device looks up its own columns for the tokens of them all, and then they exchange the results.
+        # Left to choose, XLA may copy the gradient of the whole batch to every device.
+        spec = fit(LOOKED_UP, index.shape, mesh_of())
+        rows = take(table, with_sharding_constraint(index, spec))
+        rows = with_sharding_constraint(rows, PartitionSpec(*spec, "fsdp"))
+    else:
+        rows = compiler_sharded(take, jax.typeof(index).sharding.spec, table, index)
     return rows.astype(jnp.float32)
