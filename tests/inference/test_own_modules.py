@@ -12,9 +12,8 @@ from flax import linen as nn
 import transformer_jax as tj
 from tests.support import random_params, set_decoding_budget, small_config, tokenizer
 from transformer_jax.config.schema import DecodeConfig
-from transformer_jax.models.interface import initial_params
+from transformer_jax.models.interface import example_inputs, initial_params
 from transformer_jax.storage.saved import SavedModel
-from transformer_jax.tasks import task_class
 
 TEXTS = ["The", "A man sees the old lamp.", "Der Koch"]
 WIDTH = 8
@@ -122,7 +121,7 @@ def own_model(module, kind="decoder"):
     if issubclass(module, tj.DecoderOnly):
         params = random_params(config)
     else:
-        inputs = task_class(config).example_inputs()
+        inputs = example_inputs(len(config.stacks))
         shapes = jax.eval_shape(lambda: initial_params(module(config), jax.random.key(0), inputs))
         rng = np.random.default_rng(0)
         params = jax.tree.map(lambda x: rng.normal(size=x.shape).astype(np.float32), shapes)
@@ -196,7 +195,7 @@ def test_attention_written_from_scratch_decodes_without_a_cache_and_without_a_wa
     monkeypatch.setattr(logging.getLogger("transformer_jax"), "propagate", True)
     caplog.set_level(logging.INFO, "transformer_jax")
     config = own_model(Unchanged).config
-    params = initial_params(module(config), jax.random.key(0), task_class(config).example_inputs())
+    params = initial_params(module(config), jax.random.key(0), example_inputs(len(config.stacks)))
     model = tj.Model(SavedModel(config, params, tokenizer()), module=module)
     assert model.generate(TEXTS, 8, temperature=0) == list(greedy(model, TEXTS, 8))
     assert {record.levelname for record in caplog.records if "without a cache" in record.getMessage()} == {"INFO"}

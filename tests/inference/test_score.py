@@ -17,11 +17,11 @@ from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS
 from transformer_jax.inference import score, translate
 from transformer_jax.inference.score import line_by_line
 from transformer_jax.kernels import label_scores
-from transformer_jax.models.interface import initial_params
+from transformer_jax.models.interface import example_inputs, initial_params
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage.model_io import load_model
 from transformer_jax.storage.saved import SavedModel
-from transformer_jax.tasks import LanguageModel, Translation, task_for
+from transformer_jax.tasks import Translation, task_for
 
 GOLDEN = ROOT / "tests" / "golden"
 PAIRS = list(demo.pairs("val"))[:24]
@@ -183,7 +183,7 @@ class Bigrams(nn.Module):
 @pytest.mark.slow
 def test_a_users_module_is_scored_by_its_call():
     config = small_config(kind="decoder", vocab_size=tokenizer().vocab_size)
-    params = random_like(initial_params(Bigrams(config), jax.random.key(0), LanguageModel.example_inputs()))
+    params = random_like(initial_params(Bigrams(config), jax.random.key(0), example_inputs(1)))
     model = tj.Model(SavedModel(config, params, tokenizer()), module=Bigrams)
     continuations = [" " + target for target in TARGETS]
     assert model.score(SOURCES, continuations) == plain_continuation_scores(model, SOURCES, continuations)

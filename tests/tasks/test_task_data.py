@@ -15,6 +15,7 @@ from transformer_jax.data.corpus import Corpus, Example, open_corpus
 from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import fold
+from transformer_jax.models.interface import example_inputs
 from transformer_jax.tasks import LanguageModel, Translation, task_for
 from transformer_jax.tasks.samples import even_sample
 from transformer_jax.tasks.texts import line_number
@@ -184,7 +185,7 @@ def test_a_prompt_is_framed_as_in_training(kind):
     [prompt] = task.prompts([text], line_number)
     assert inputs.get("source", inputs.get("tokens"))[0, : len(prompt.tokens)].tolist() == prompt.tokens
     assert prompt.start_token == (inputs["target"][0, 0] if task.translates else None)
-    assert inputs.keys() == task.example_inputs().keys()
+    assert inputs.keys() == example_inputs(1 + task.translates).keys()
 
 
 @given(st.lists(st.lists(sentences, min_size=2, max_size=6), min_size=1, max_size=6))

@@ -8,7 +8,7 @@ from flax import linen as nn
 from tests.support import assert_trees_close
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import dropout, fold
-from transformer_jax.models.interface import OutputLayer, initial_params
+from transformer_jax.models.interface import OutputLayer, example_inputs, initial_params
 from transformer_jax.tasks import LanguageModel
 from transformer_jax.tasks.label_smoothing import smoothed_cross_entropy
 from transformer_jax.tasks.loss import plain_loss
@@ -50,7 +50,9 @@ def loss_and_gradients(module, batch=BATCH, **settings):
 
     @jax.jit
     def run():
-        return jax.grad(objective, has_aux=True)(initial_params(module, jax.random.key(0), task.example_inputs()))
+        return jax.grad(objective, has_aux=True)(
+            initial_params(module, jax.random.key(0), example_inputs(1 + task.translates))
+        )
 
     gradients, loss = run()
     return loss, gradients

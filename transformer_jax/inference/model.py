@@ -40,7 +40,7 @@ from transformer_jax.inference.outputs import text_of
 from transformer_jax.inference.prompts import TextOrIds, checked_prompt, checked_prompts, warn_of_special_tokens
 from transformer_jax.inference.score import Score
 from transformer_jax.kernels.tuning import Tuner
-from transformer_jax.models import ModuleFactory, build_with
+from transformer_jax.models import ModuleFactory, build_with, param_shapes
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage import modules
 from transformer_jax.storage.model_io import check_finite
@@ -491,7 +491,7 @@ class Model:
         """Refuses `params` that do not fit `config`, or are not finite. What was loaded has been checked already."""
         shapes = self._loaded_shapes
         if self.config != self._loaded_config:
-            shapes = weights.shapes_of(modules.param_shapes(modules.checked_factory(self._factory), self.config))
+            shapes = weights.shapes_of(param_shapes(self.config, modules.checked_factory(self._factory)))
         weights.check_shapes(self._params, shapes)
         check_finite(weights.replaced(self._params, self._loaded_arrays), "the model")
 

@@ -6,11 +6,13 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from flax import traverse_util
 from jaxtyping import PRNGKeyArray, PyTree
 
 from transformer_jax.errors import InputError
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.hashable import hashable
+from transformer_jax.models import interface
 from transformer_jax.models.model_config import ModelConfig
 from transformer_jax.models.transformer import DecoderOnly, EncoderDecoder, EncoderOnly, Transformer
 
@@ -48,12 +50,20 @@ def is_builtin(module: nn.Module) -> bool:
     return type(module) in MODELS.values() and module.block is Block
 
 
-def initial_params(config: ModelConfig, key: PRNGKeyArray) -> PyTree:
-    """Random parameters for our model of the config's kind."""
-    token_for_each_stack = [jnp.zeros((1, 1), jnp.int32)] * len(config.stacks)
-    return build(dataclasses.replace(config, attention="xla")).init(key, *token_for_each_stack)["params"]
+def initial_params(config: ModelConfig, key: PRNGKeyArray, module: ModuleFactory = build) -> PyTree:
+    """Random parameters for our model of the config's kind, or for another `module`."""
+    without_kernels = module(dataclasses.replace(config, attention="xla"))
+    inputs = interface.example_inputs(len(config.stacks))
+    if not interface.takes(without_kernels, **inputs, dropout_seeds=None):
+        expected = f"__call__(self, {', '.join(inputs)}, dropout_seeds=None)"
+        raise InputError(f"{type(without_kernels).__name__} must have {expected}, with just these names")
+    return interface.initial_params(without_kernels, key, inputs)
 
 
-def param_shapes(config: ModelConfig) -> PyTree:
+def param_shapes(config: ModelConfig, module: ModuleFactory = build) -> PyTree:
     """The shapes and types of `initial_params`, which cost no memory."""
-    return jax.eval_shape(lambda: initial_params(config, jax.random.key(0)))
+    params = jax.eval_shape(lambda: initial_params(config, jax.random.key(0), module))
+    for path, array in traverse_util.flatten_dict(params, sep="/").items():
+        if getattr(array, "dtype", None) != jnp.float32:
+            raise InputError(f"the parameter {path} must be a float32 array, whatever type the module computes in")
+    return params

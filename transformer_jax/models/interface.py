@@ -16,6 +16,7 @@ That is enough to train and to decode. Further methods make either faster:
 `steps` is the number of new tokens for which the cache needs room.
 """
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -45,6 +46,23 @@ class Outputs(NamedTuple):
 
     logits: Float[Array, "batch length vocab"] | OutputLayer
     auxiliary_loss: Float[Array, ""] | None  # the sum of all that was sown into "losses", if anything was
+
+
+def takes(function: Any, *arguments: Any, **keywords: Any) -> bool:
+    """Whether something can be called with such arguments."""
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+def example_inputs(sequences: int) -> dict[str, Array]:
+    """The smallest inputs with which a module on one sequence, or a translator on two, can be initialised."""
+    names = ["tokens", "segment_ids"]
+    if sequences == 2:
+        names = ["source", "target", "source_segment_ids", "target_segment_ids"]
+    return {name: jnp.ones((1, 1), jnp.int32) for name in names}
 
 
 def initial_params(module: nn.Module, key: PRNGKeyArray, inputs: Mapping[str, Any]) -> PyTree:

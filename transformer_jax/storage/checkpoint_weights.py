@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorstore
@@ -56,10 +57,10 @@ class _StoredParams:
             self.shapes = checkpoints.stored_shapes(folder)
             self._kvstore = checkpoints.open_store(folder)
 
-    def chunk_shape(self, path: str) -> tuple[int, ...]:
+    def chunk_shape(self, path: str) -> tuple[Any, ...]:
         """The shape of the parts that are stored, each of which can only be read whole."""
         with reading(self._folder):
-            return tuple(self._array(path).chunk_layout.read_chunk.shape)
+            return self._array(path).chunk_layout.read_chunk.shape or ()  # a scalar has none
 
     def read(self, path: str, block: Block) -> np.ndarray:
         with reading(self._folder):
@@ -83,4 +84,4 @@ def _read_tensor(read_block: Callable[[Block], np.ndarray], item: _StoredParams,
         start = number - number % chunk
         block[axis] = start, min(start + chunk, shape[axis])
         in_block.append(number - start)
-    return read_block(tuple(block))[(*in_block, ...)]
+    return read_block(tuple(block))[tuple(in_block)]

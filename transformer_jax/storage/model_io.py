@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from jaxtyping import PyTree
 
 from transformer_jax import files
 from transformer_jax.errors import InputError
-from transformer_jax.models import ModuleFactory, build
+from transformer_jax.models import ModuleFactory, build, param_shapes
 from transformer_jax.storage import adapters, modules, native
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder, averaged_steps
@@ -45,7 +46,7 @@ def open_model(
                 "pass that as module= to tj.load or tj.train"
             )
         return saved
-    needed = modules.shapes_of(modules.param_shapes(module, saved.config))
+    needed = modules.shapes_of(param_shapes(saved.config, module))
     if mismatch := modules.first_mismatch(modules.shapes_of(saved.params), needed):
         given = modules.describe(module(saved.config))
         advice = f"Pass the one that it was trained with, {saved.module_name}"
@@ -218,7 +219,7 @@ def check_finite(params: PyTree, name: str) -> None:
 def _checked_as_read(params: PyTree, name: str) -> PyTree:
     """The same parameters. Those in memory are checked now, and the others each time that they are read."""
 
-    def checked(path: tuple[str, ...], weights: lazy.HostArray) -> lazy.HostArray:
+    def checked(path: Any, weights: lazy.HostArray) -> lazy.HostArray:
         check = functools.partial(_finite, path="/".join(path), name=name)
         if isinstance(weights, lazy.LazyArray):
             return lazy.transformed(weights, check, weights.dtype)

@@ -5,20 +5,14 @@ A stored model holds no code. It names its module for messages only, and the use
 
 import dataclasses
 import functools
-import inspect
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import linen as nn
 from flax import traverse_util
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import PyTree
 
-from transformer_jax.errors import InputError
 from transformer_jax.layers.hashable import module_fields
-from transformer_jax.models import ModelConfig, ModuleFactory, build, build_with, interface, is_builtin
-from transformer_jax.tasks import task_class
+from transformer_jax.models import ModelConfig, ModuleFactory, build, build_with, is_builtin, param_shapes
 
 Shapes = dict[str, list[int]]  # by path, such as "embedding/tokens"
 
@@ -34,34 +28,6 @@ class ModuleRecord:
 def checked_factory(module: ModuleFactory | None) -> ModuleFactory:
     """The `module` argument of the public functions. It gives one module for each config, so `jit` compiles once."""
     return build if module is None else functools.cache(functools.partial(build_with, module))
-
-
-def takes(function: Any, *arguments: Any, **keywords: Any) -> bool:
-    """Whether something can be called with such arguments."""
-    try:
-        inspect.signature(function).bind(*arguments, **keywords)
-    except TypeError:
-        return False
-    return True
-
-
-def initial_params(module: ModuleFactory, config: ModelConfig, key: PRNGKeyArray) -> PyTree:
-    """New parameters for a module."""
-    without_kernels = module(dataclasses.replace(config, attention="xla"))
-    inputs = {name: jnp.asarray(x) for name, x in task_class(config).example_inputs().items()}
-    if not takes(without_kernels, **inputs, dropout_seeds=None):
-        expected = f"__call__(self, {', '.join(inputs)}, dropout_seeds=None)"
-        raise InputError(f"{type(without_kernels).__name__} must have {expected}, with just these names")
-    return interface.initial_params(without_kernels, key, inputs)
-
-
-def param_shapes(module: ModuleFactory, config: ModelConfig) -> PyTree:
-    """The shape and type of each of a module's parameters."""
-    params = jax.eval_shape(lambda: initial_params(module, config, jax.random.key(0)))
-    for path, array in traverse_util.flatten_dict(params, sep="/").items():
-        if getattr(array, "dtype", None) != np.float32:
-            raise InputError(f"the parameter {path} must be a float32 array, whatever type the module computes in")
-    return params
 
 
 def shapes_of(params: PyTree) -> Shapes:
@@ -85,7 +51,7 @@ def record_module(module: ModuleFactory, config: ModelConfig) -> ModuleRecord | 
     built = module(config)
     if is_builtin(built) and type(built) is type(build(config)) and built.config == config:
         return None
-    return ModuleRecord(describe(built), shapes_of(param_shapes(module, config)))
+    return ModuleRecord(describe(built), shapes_of(param_shapes(config, module)))
 
 
 def describe(code: Any) -> str:

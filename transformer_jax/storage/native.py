@@ -13,8 +13,8 @@ from transformer_jax import files
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.errors import InputError
 from transformer_jax.layers.layer_config import EXECUTION_FIELDS
-from transformer_jax.models import ModelConfig, build
-from transformer_jax.storage.modules import ModuleRecord, Shapes, first_mismatch, param_shapes, shapes_of
+from transformer_jax.models import ModelConfig, param_shapes
+from transformer_jax.storage.modules import ModuleRecord, Shapes, first_mismatch, shapes_of
 from transformer_jax.storage.saved import BaseRecord, SavedModel, reading
 from transformer_jax.storage.tensor_files import TensorFile, write_tensors
 from transformer_jax.storage.upgrade import FORMAT, upgrade
@@ -215,7 +215,7 @@ def check_described(params: PyTree, description: Description, origin: epath.Path
 
 def model_shapes(description: Description) -> Shapes:
     """The shape of each of the whole model's parameters."""
-    return description.module.shapes if description.module else shapes_of(param_shapes(build, description.model))
+    return description.module.shapes if description.module else shapes_of(param_shapes(description.model))
 
 
 def save(saved: SavedModel, folder: epath.Path) -> None:

@@ -95,11 +95,6 @@ class Task(abc.ABC):
         return {"tokens": sequences[0], "segment_ids": segment_ids[0]}
 
     @classmethod
-    def example_inputs(cls) -> dict[str, np.ndarray]:
-        """The smallest inputs with which a module can be initialised."""
-        return cls.synthetic_batch(vocab_size=3, sentence_ids=np.ones((1, 1), np.int32)).inputs
-
-    @classmethod
     def synthetic_batch(cls, vocab_size: int, sentence_ids: Tokens) -> Batch:
         """Full rows of random tokens. A task on sentences has these segment ids, and any other a document to a row."""
         _, tokens, labels = random_tokens(vocab_size, sentence_ids.shape)

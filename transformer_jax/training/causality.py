@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from transformer_jax.errors import InputError
+from transformer_jax.models import initial_params
 from transformer_jax.parallel import sharding
-from transformer_jax.storage import modules
 from transformer_jax.training.job import Job
 from transformer_jax.weights.partitioning import state_shardings
 
@@ -51,7 +51,7 @@ def _logit_changes(job: Job) -> Float[np.ndarray, "2 length"]:
 
     def changes() -> Array:
         key = jax.random.key(0)
-        params = modules.initial_params(job.parts.module, config, key)
+        params = initial_params(config, key, job.parts.module)
         params = optax.tree.add_scale(params, NOISE, optax.tree.random_like(key, params))
         params = lax.with_sharding_constraint(params, state_shardings(params, job.mesh))
 

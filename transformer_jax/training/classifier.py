@@ -12,8 +12,7 @@ from transformer_jax.config.schema import Config
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.labels import count_labels, find_label, in_order, listed
 from transformer_jax.errors import InputError
-from transformer_jax.models import ModuleFactory
-from transformer_jax.storage import modules
+from transformer_jax.models import ModuleFactory, initial_params
 from transformer_jax.storage.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -76,7 +75,7 @@ def starting_params(base: SavedModel, config: Config, module: ModuleFactory) -> 
 
     @jax.jit
     def new_head() -> PyTree:
-        return modules.initial_params(module, config.model, jax.random.key(config.train.seed)).get("head")
+        return initial_params(config.model, jax.random.key(config.train.seed), module).get("head")
 
     head = jax.tree.map(np.array, new_head())
     if head is None:

@@ -9,8 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from transformer_jax.config.schema import Config
-from transformer_jax.models import ModuleFactory, is_builtin
-from transformer_jax.storage import modules
+from transformer_jax.models import ModuleFactory, initial_params, is_builtin, param_shapes
 from transformer_jax.training.step import Trainer, TrainState, merge, split
 from transformer_jax.weights import lora, low_rank
 from transformer_jax.weights.padding import padded_like, unpadded
@@ -66,7 +65,7 @@ class LoraSetup:
 
     def initial_params(self, key: PRNGKeyArray) -> PyTree:
         """New factors on a random base. They have the shapes and types of a real run's parameters."""
-        params = modules.initial_params(self.module, self.config.model, key)
+        params = initial_params(self.config.model, key, self.module)
         whole, frozen = split(params, self.is_trainable)
         if self._is_builtin:
             frozen = jax.tree.map(self._as_held, frozen, roles(frozen))
@@ -86,7 +85,7 @@ class LoraSetup:
 
     @functools.cached_property
     def _shapes(self) -> PyTree:
-        return modules.param_shapes(self.module, self.config.model)
+        return param_shapes(self.config.model, self.module)
 
     @functools.cached_property
     def _is_builtin(self) -> bool:

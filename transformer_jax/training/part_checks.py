@@ -18,6 +18,7 @@ from jaxtyping import Array, PyTree
 
 from transformer_jax.config.schema import Config
 from transformer_jax.errors import DifferentRunError, InputError
+from transformer_jax.models import param_shapes
 from transformer_jax.storage import modules
 from transformer_jax.storage.native import Description, OptimizerRecord, PartsRecord
 from transformer_jax.training.parts import Parts
@@ -55,7 +56,7 @@ def record_parts(parts: Parts, config: Config) -> PartsRecord:
     loss = None if parts.loss is None else modules.describe(parts.loss)
     if parts.optimizer is None and parts.trainable is None:
         return PartsRecord(loss)
-    trainable, frozen = split(modules.param_shapes(parts.module, config.model), parts.is_trainable)
+    trainable, frozen = split(param_shapes(config.model, parts.module), parts.is_trainable)
     frozen_paths = sorted(traverse_util.flatten_dict(frozen, sep="/"))
     _refuse_single_layers(parts, trainable, frozen)
     if not trainable:

@@ -18,9 +18,8 @@ from transformer_jax.data.batches import Batch
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds
-from transformer_jax.models import ModuleFactory, build
+from transformer_jax.models import ModuleFactory, build, initial_params, interface
 from transformer_jax.models.model_config import ZERO_VECTOR
-from transformer_jax.storage import modules
 from transformer_jax.tasks import Loss, Task, task_for
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.training.lora import LoraSetup
@@ -45,7 +44,7 @@ class Parts:
     trainable: Callable[[str], bool] | None = None
 
     def __post_init__(self) -> None:
-        if not (self.loss is None or modules.takes(self.loss, "module", "params", "batch", "seeds")):
+        if not (self.loss is None or interface.takes(self.loss, "module", "params", "batch", "seeds")):
             raise InputError(f"loss must be a function of (module, params, batch, seeds), not {self.loss!r}")
         if not (self.trainable is None or callable(self.trainable)):
             raise InputError(f"trainable must be a function of a parameter's path, not {self.trainable!r}")
@@ -98,7 +97,7 @@ def make_trainer(config: Config, task: Task, steps: int, mesh: Mesh, parts: Part
     """The trainer for a run of `steps` steps."""
     module = parts.module(config.model)
     lora = LoraSetup(config, parts.module) if config.train.lora_rank else None
-    initialise = functools.partial(modules.initial_params, parts.module, config.model)
+    initialise = functools.partial(initial_params, config.model, module=parts.module)
 
     def loss(params: PyTree, batch: Batch, seeds: Seeds) -> Scalar:
         if lora:

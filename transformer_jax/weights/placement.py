@@ -58,6 +58,6 @@ def _by_tensor(weight: HostArray, like: jax.ShapeDtypeStruct) -> jax.Array:
             outer = list(zip(index, bounds, strict=False))
             if all(start <= number < end for number, (start, end) in outer):
                 part = tensor[tuple(slice(start, end) for start, end in bounds[len(index) :])]
-                in_shard = (*(number - start for number, (start, _) in outer), *map(slice, part.shape))
+                in_shard: Any = (*(number - start for number, (start, _) in outer), *map(slice, part.shape))
                 shard[in_shard] = part
     return jax.make_array_from_callback(like.shape, like.sharding, lambda slices: shards[bounds_of(slices)])
