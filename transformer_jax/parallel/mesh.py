@@ -1,10 +1,12 @@
 """The device mesh."""
 
+import collections
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
@@ -25,12 +27,23 @@ def make_mesh(
     devices = jax.devices() if devices is None else devices
     sizes = {"data": data, "fsdp": fsdp, "expert": expert, "context": context, "tensor": tensor}
     shape = _mesh_shape(sizes, len(devices))
-    slices = len({getattr(device, "slice_index", 0) for device in devices})
-    if slices > 1 and shape[0] % slices == 0:  # only the data axis crosses the slow network between TPU slices
-        grid = mesh_utils.create_hybrid_device_mesh([shape[0] // slices, *shape[1:]], [slices, 1, 1, 1, 1], devices)
-    else:
-        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    grid = _device_grid(shape, devices)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def _device_grid(shape: list[int], devices: Sequence[Any]) -> np.ndarray:
+    """The devices in that shape. The slow network between TPU slices, or GPU nodes, goes to the first axes."""
+    slice_sizes = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
+    if len(slice_sizes) == 1 or len(set(slice_sizes.values())) > 1:  # only GPU nodes can differ in size
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+
+    slices_left = len(slice_sizes)
+    across_slices = []
+    for size in shape:
+        across_slices.append(math.gcd(size, slices_left))
+        slices_left //= across_slices[-1]
+    within_slice = [size // across for size, across in zip(shape, across_slices, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(within_slice, across_slices, devices, allow_split_physical_axes=True)
 
 
 def _mesh_shape(sizes: dict[str, int], device_count: int) -> list[int]:
