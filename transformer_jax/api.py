@@ -16,6 +16,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import checked_path
 from transformer_jax.inference.model import Model
 from transformer_jax.models import ModuleFactory
+from transformer_jax.parallel import hosts
 from transformer_jax.parallel.mesh import AXES, make_mesh
 from transformer_jax.storage.model_io import load_model, open_model
 from transformer_jax.storage.modules import checked_factory
@@ -52,6 +53,7 @@ def train(
     """
     draft = read_draft(config)
     workdir = checked_path(workdir, "the run folder")
+    hosts.require_joined()
     with _root_logger_left_alone(), jax.set_mesh(None):  # the run has its own mesh, whatever the caller has set
         from transformer_jax.training import driver, parts  # Orbax is slow to import, and logs as it loads
 

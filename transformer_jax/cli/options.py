@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from transformer_jax.cli import process
+from transformer_jax.cli import compilation_cache, process
 
 if TYPE_CHECKING:
     from transformer_jax.inference.model import Model
@@ -118,9 +118,9 @@ def add_config(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def add_hosts(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("several hosts (not needed under Slurm, Open MPI or Cloud TPU)")
+    group = parser.add_argument_group("several hosts (each is needed only if the launcher does not say it)")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
-    group.add_argument("--num-processes", type=count, metavar="N")
+    group.add_argument("--num-processes", type=count, metavar="N", help="1 works alone, under any launcher")
     group.add_argument("--process-id", type=int, metavar="I")
 
 
@@ -135,4 +135,6 @@ def join_hosts(args: argparse.Namespace) -> bool:
         process.keep_stdout_for_results()
     if not hosts.is_leader():
         logging.getLogger("transformer_jax").setLevel(logging.ERROR)
+    if jax.process_count() > 1:
+        compilation_cache.use_only_if_shared()
     return hosts.is_leader()

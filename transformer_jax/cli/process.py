@@ -11,8 +11,8 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+from transformer_jax.cli import compilation_cache
 from transformer_jax.errors import InputError
-from transformer_jax.places import cache_folder
 
 INTERPRET = "TRANSFORMER_JAX_INTERPRET"
 
@@ -44,8 +44,7 @@ def set_up() -> None:
     _silence_orbax()
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback with each error that it raises
 
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder()))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    compilation_cache.set_up()
 
 
 def interpreter() -> contextlib.AbstractContextManager[None]:

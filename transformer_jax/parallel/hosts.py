@@ -1,5 +1,6 @@
 """Several hosts: joining them, and the few things they must agree on."""
 
+import dataclasses
 import os
 import threading
 import zlib
@@ -11,42 +12,80 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from transformer_jax import cancelling
 from transformer_jax.errors import InputError, first_line
+from transformer_jax.parallel import launchers
+from transformer_jax.parallel.launchers import Launch
 
 T = TypeVar("T")
 POLL_SECONDS = 0.5
-
-
-def detect_cluster() -> str | None:
-    """The launcher of this process, found without asking the network. One task is no cluster."""
-    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
-        return "ompi"
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        return "slurm"
-    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or int(os.environ.get("MEGASCALE_NUM_SLICES", 1)) > 1:
-        return "tpu"
-    # A TPU VM has nothing in its environment until JAX, on import, finds the chips and their library.
-    on_tpu_vm = "TPU_ML_PLATFORM" in os.environ and "TPU_SKIP_MDS_QUERY" not in os.environ
-    return "tpu" if on_tpu_vm and "tpu" in (jax.config.jax_platforms or "") else None
+OPTIONS = {"coordinator": "--coordinator HOST:PORT", "processes": "--num-processes", "process_id": "--process-id"}
 
 
 def join(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
-    """Joins the other hosts. Call it before anything touches a device. A plain local run looks for no cluster."""
-    cluster = detect_cluster()
-    if coordinator and processes is not None and process_id is not None:
-        if not 0 <= process_id < processes or not coordinator.rpartition(":")[2].isdecimal():
-            raise InputError("--coordinator must be HOST:PORT, and --process-id from 0 to below --num-processes")
-        cluster = "deactivate"
-    elif cluster is None:
-        if (coordinator, processes, process_id) == (None, None, None):
-            return
-        raise InputError("outside Slurm, Open MPI and Cloud TPU, give --coordinator, --num-processes and --process-id")
+    """Joins the other hosts. Call it before anything touches a device. A plain local run looks for no cluster.
+
+    The arguments override, or complete, what the launcher says.
+    """
+    launch = _launch_with(coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS"), processes, process_id)
+    if launch is None:
+        return
     jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
-    method = None if cluster == "tpu" else cluster  # JAX tells the kinds of TPU cluster apart
     try:
-        jax.distributed.initialize(coordinator, processes, process_id, cluster_detection_method=method)
-    except (RuntimeError, ValueError) as error:
+        jax.distributed.initialize(
+            launch.coordinator,
+            launch.processes,
+            launch.process_id,
+            local_device_ids=None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else launchers.own_gpus(launch),
+            cluster_detection_method=launch.method,
+        )
+    except (RuntimeError, ValueError, OSError) as error:
         raise InputError(f"cannot join the other hosts: {first_line(error)}") from None
+    if launch.processes and jax.process_count() != launch.processes:
+        raise InputError(
+            f"{launch.processes} processes have met, but the {jax.default_backend()} devices of only "
+            f"{jax.process_count()} are connected, so they would not train together. On TPUs, use one slice, or a "
+            "multislice job."
+        )
+
+
+def _launch_with(coordinator: str | None, processes: int | None, process_id: int | None) -> Launch | None:
+    """The launcher's account of this process, with what the user has given. None if it is to work alone."""
+    given: dict[str, Any] = {"coordinator": coordinator, "processes": processes, "process_id": process_id}
+    given = {name: value for name, value in given.items() if value is not None}
+    detected = launchers.detect()
+    if not (detected or given):
+        return None
+    launch = dataclasses.replace(detected or Launch(name=""), **given)
+
+    if process_id is not None and not 0 <= process_id < (launch.processes or process_id + 1):
+        raise InputError(f"--process-id must be from 0 to below the number of processes, not {process_id}")
+    if launch.processes == 1:
+        return None
+    if launch.coordinator and not launch.coordinator.rpartition(":")[2].isdecimal():
+        raise InputError(f"--coordinator, or JAX_COORDINATOR_ADDRESS, must be HOST:PORT, not {launch.coordinator}")
+
+    missing = [option for name, option in OPTIONS.items() if getattr(launch, name) is None]
+    if not missing:
+        return dataclasses.replace(launch, method=launchers.NO_METHOD)
+    if launch.method != launchers.NO_METHOD:
+        return launch
+    cause = f"{launch.name} started this process" if detected else "there is no launcher that says who the others are"
+    package = f", or install {launch.package}" if launch.package else ""
+    raise InputError(
+        f"each host would train alone: {cause}. Give {' and '.join(missing)}{package}. "
+        "If it is meant to be a job of its own, give --num-processes 1."
+    )
+
+
+def require_joined() -> None:
+    """Refuses to train in one of several processes that a Python program has not joined."""
+    launch = None if jax.distributed.is_initialized() else launchers.detect()
+    if launch and launch.processes != 1 and jax.process_count() == 1 and not launch.may_be_one_host:
+        raise InputError(
+            f"each host would train alone: {launch.name} started this process. Call jax.distributed.initialize() "
+            f"first, or set {launchers.ALONE}=1 if it is meant to be a job of its own."
+        )
 
 
 def is_leader() -> bool:
@@ -81,14 +120,19 @@ def _nothing() -> Any:
 
 
 def _run_and_wait(work: Callable[[], T], culprit: str) -> T:
-    """Runs this host's `work`, and waits for every other's. `culprit` names the host whose work may fail."""
+    """Runs this host's `work`, and waits for every other's. `culprit` names the host whose work may fail.
+
+    The hosts are not in lockstep during it, so a request to cancel is looked for here, and handed on to the work.
+    """
     if jax.process_count() == 1:
         return work()
     future: futures.Future[T] = futures.Future()
+    is_cancelled = threading.Event()
 
     def run() -> None:
         try:
-            future.set_result(work())
+            with cancelling.when(is_cancelled.is_set):
+                future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
 
@@ -99,6 +143,10 @@ def _run_and_wait(work: Callable[[], T], culprit: str) -> T:
         hosts_working, hosts_failed = total(np.array([not is_done, has_failed], np.int32))
         if not hosts_working:
             break
+        if cancelling.is_requested():
+            is_cancelled.set()
+    if is_cancelled.is_set():
+        raise cancelling.CancelledError
     if hosts_failed and not has_failed:
         raise InputError(f"{culprit} stopped with an error")
     return future.result()
