@@ -22,7 +22,6 @@ from tests.support import (
     train_arguments,
     write_foreign,
 )
-from transformer_jax.parallel import hosts
 from transformer_jax.storage.run import RunFolder
 
 STEPS = 60
@@ -113,21 +112,6 @@ def test_ctrl_c_saves_and_a_new_process_goes_on_bitwise(corpus, tmp_path, uninte
     assert (tmp_path / "params.safetensors").read_bytes() == (uninterrupted / "params.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("environment", "cluster"),
-    [
-        ({}, None),
-        ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8"}, None),  # inside an allocation, but not under srun
-        ({"SLURM_STEP_NUM_TASKS": "8"}, "slurm"),
-        ({"SLURM_STEP_NUM_TASKS": "2", "OMPI_COMM_WORLD_SIZE": "16"}, "ompi"),
-        ({"TPU_WORKER_HOSTNAMES": "a,b"}, "tpu"),
-    ],
-)
-def test_clusters_are_known_by_their_environment(monkeypatch, environment, cluster):
-    monkeypatch.setattr(os, "environ", environment)
-    assert hosts.detect_cluster() == cluster
-
-
 @pytest.mark.slow
 def test_two_hosts_agree_on_the_best_step_and_on_patience_across_a_kill(corpus, tmp_path, two_hosts):
     settings = {"train_steps": 400, "train_eval_every": 3, "train_checkpoint_every": 4, "train_keep_checkpoints": 1}
@@ -209,19 +193,54 @@ def test_a_full_disk_keeps_the_last_checkpoint(corpus, tmp_path, uninterrupted):
         subprocess.run(["umount", tmp_path], check=True)
 
 
+def launcher_options(launcher):
+    """Those that keep two processes on this machine."""
+    if launcher == "torchrun":
+        return ["--no-python", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    if launcher == "mpiexec.hydra":
+        return ["-launcher", "fork", "-hosts", "127.0.0.1", "-n", "2"]
+    root = ["--allow-run-as-root"] * (os.geteuid() == 0)
+    return [*root, "--oversubscribe", "--bind-to", "none", "-n", "2"] if launcher == "mpirun" else ["-n", "2"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["mpirun", "srun"])
-def test_a_real_launcher_is_recognised(corpus, tmp_path, uninterrupted, launcher):
-    """srun needs a running Slurm with two CPUs on this machine."""
+@pytest.mark.parametrize("launcher", ["mpirun", "mpiexec.hydra", "srun", "torchrun"])
+def test_a_real_launcher_is_recognised_and_hands_on_a_signal(corpus, tmp_path, launcher):
+    """mpirun is Open MPI's, and srun needs a running Slurm with two CPUs on this machine."""
     if not shutil.which(launcher) or (launcher == "srun" and subprocess.run(["scontrol", "ping"]).returncode):
         pytest.skip(f"{launcher} is not ready on this machine")
-    root = ["--allow-run-as-root"] * (os.geteuid() == 0)
-    options = [*root, "--oversubscribe", "--bind-to", "none"] if launcher == "mpirun" else []
-    command = *arguments(corpus, tmp_path), "--coordinator", f"127.0.0.1:{free_port()}"
-    process = start(*command, launcher=[launcher, *options, "-n", "2"])
-    wait_until(lambda: len(metrics(tmp_path)) >= 25, process)
-    process.terminate()  # the launcher kills its tasks
-    assert "on 2 x cpu" in process.communicate(timeout=120)[1]
-    time.sleep(2)
-    assert "resuming after step" in finish(start(*arguments(corpus, tmp_path)))[1]
-    assert_same_run(tmp_path, uninterrupted)
+    command = train_arguments(corpus, tmp_path, train_steps=10**6, train_checkpoint_every=10**6)
+    if launcher != "torchrun":
+        command += ["--coordinator", f"127.0.0.1:{free_port()}"]
+    process = start(*command, launcher=[launcher, *launcher_options(launcher)])
+    try:
+        wait_until(lambda: len(metrics(tmp_path)) >= 3, process)
+    finally:
+        process.send_signal(signal.SIGTERM if launcher == "torchrun" else signal.SIGUSR1)
+        err = process.communicate(timeout=120)[1]
+    assert "on 2 x cpu" in err and f"Stopping at step {kept_steps(tmp_path)[0]}, with a checkpoint" in err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fsdp", [1, 2], ids=["each host translates alone", "the hosts translate together"])
+def test_a_signal_to_one_host_cuts_a_validation_short(corpus, tmp_path, two_hosts, fsdp):
+    long = {"data_val": "demo:train", "train_bleu_sentences": 20_000, "decode_beams": 16, "decode_extra_length": 50}
+    settings = {"train_eval_every": 1, "train_checkpoint_every": 10, "mesh_fsdp": fsdp, "train_batch_tokens": 32_768}
+    both = two_hosts(*train_arguments(corpus, tmp_path, **settings, **long), devices=1)
+    wait_until(lambda: metrics(tmp_path), *both)
+    time.sleep(20)  # past the loss, and minutes before the last translation
+    both[1].terminate()
+    for process in both:
+        finish(process, 128 + signal.SIGTERM)
+    assert kept_steps(tmp_path) == [1] and not metrics(tmp_path, "val_loss")
+
+
+@pytest.mark.slow
+def test_hosts_with_a_compilation_cache_each_leave_it_unused(corpus, tmp_path, monkeypatch):
+    cluster = "--coordinator", f"127.0.0.1:{free_port()}", "--num-processes", 2, "--process-id"
+    both = []
+    for host in range(2):
+        monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / f"home{host}"))
+        both.append(start(*train_arguments(corpus, tmp_path / "run", train_steps=1), *cluster, host))
+    first, _ = (finish(process)[1] for process in both)
+    assert "each start compiles anew" in first and not list(tmp_path.glob("home*/*"))

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from unittest import mock
 
 import jax
@@ -10,6 +11,7 @@ from etils import epath
 
 import transformer_jax as tj
 from tests.support import assert_refused, assert_trees_close, contents, metrics, train_arguments
+from transformer_jax.engine import Engine
 from transformer_jax.errors import memory_advice
 from transformer_jax.kernels.attention import interpret, tpu
 from transformer_jax.storage import checkpoint_weights, checkpoints
@@ -173,3 +175,19 @@ def test_a_validation_that_was_cut_short_is_made_up(finished, command, corpus, t
     assert command(*train_arguments(corpus, run, validate=True, train_steps=20, train_average=3))[0] == 0
     for name in "metrics.jsonl", "params.safetensors":
         assert (run / name).read_bytes() == (finished / name).read_bytes()
+
+
+@pytest.mark.slow
+def test_a_signal_cuts_a_validation_short_and_the_resume_makes_it_up(command, corpus, tmp_path, monkeypatch):
+    def signalled(engine, *arguments, submit=Engine.submit):
+        signal.raise_signal(signal.SIGUSR1)
+        return submit(engine, *arguments)
+
+    arguments = train_arguments(corpus, tmp_path, validate=True, train_eval_every=3)
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "submit", signalled)
+        patch.setattr(Engine, "step", None)  # nothing is translated any more
+        assert command(*arguments)[0] == 128 + signal.SIGUSR1
+    assert RunFolder(tmp_path).steps() == [2, 3] and not metrics(tmp_path, "val_loss")
+    assert command(*arguments)[0] == 0
+    assert [step for step, _ in metrics(tmp_path, "val_bleu")] == [3, 6]

@@ -9,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
+from transformer_jax import cancelling
 from transformer_jax.engine.batch import DeviceBatch, Program
 from transformer_jax.engine.planning import BatchShape, ModelSizes, Planner
 from transformer_jax.engine.requests import FinishReason, Request, Update
@@ -117,6 +118,7 @@ class Engine:
     def run(self, max_steps: int | None = None) -> Iterator[Update]:
         """Steps until the engine is idle."""
         while not self.is_idle:
+            cancelling.check()
             yield from self.step(max_steps)
 
     def _check(self, request: Request) -> None:

@@ -14,6 +14,7 @@ from flax import linen as nn
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PyTree
 
+from transformer_jax import cancelling
 from transformer_jax.data.batches import Batch, OrderedBatches, device_batches
 from transformer_jax.data.packed import PackedCorpus
 from transformer_jax.tasks.label_smoothing import smoothed_cross_entropy
@@ -49,6 +50,7 @@ def count_predictions(module: nn.Module, params: PyTree, data: PackedCorpus, row
     batches = OrderedBatches(data, rows)
     totals: list[Any] = [np.float64(0)] * len(Counts._fields)
     for batch in device_batches(batches, batches.steps, mesh):
+        cancelling.check()
         with jax.set_mesh(mesh):
             sums = _batch_sums(module, params, batch)
         totals = list(map(np.add, totals, jax.device_get(sums)))

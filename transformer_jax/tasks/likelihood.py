@@ -12,6 +12,7 @@ from flax import linen as nn
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
+from transformer_jax import cancelling
 from transformer_jax.data.batches import Batch, OrderedBatches, device_batches
 from transformer_jax.data.packed import PackedCorpus
 from transformer_jax.kernels.dropout import fold
@@ -51,6 +52,7 @@ def likelihood(
     batches = OrderedBatches(data, rows)
     log_loss = tokens = 0.0
     for step, batch in zip(batches.steps, device_batches(batches, batches.steps, mesh), strict=True):
+        cancelling.check()
         with jax.set_mesh(mesh):
             sums = _batch_sums(task, module, params, batch, np.int32(batches.first_row(step)))
         batch_log_loss, batch_tokens = jax.device_get(sums)

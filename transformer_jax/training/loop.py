@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from transformer_jax import cancelling
 from transformer_jax.config.draft import flatten
 from transformer_jax.data.batches import device_batches
 from transformer_jax.errors import InputError
@@ -67,14 +68,16 @@ class TrainingLoop:
         ):
             self._announce_start()
             self._store_skipped()
-            self._make_up_validations(state)
-            self._take_steps(train_step, state)
+            with contextlib.suppress(cancelling.CancelledError):  # a resume makes up the validation that was cut short
+                self._make_up_validations(state)
+                self._take_steps(train_step, state)
             self._set_profiling(False)
             self._checkpoints.wait()
             self._announce_checkpoints()
         if signal := self._stop.wait():  # which also sees a signal during the last validation or save
-            log.info(f"Stopping at step {self._step}, with a checkpoint. The same command goes on from there.")
-            raise TrainingInterrupted(signal, self._step)
+            interruption = TrainingInterrupted(signal, self._step)
+            log.info(f"Stopping {interruption.place}. The same command goes on from there.")
+            raise interruption
 
     def _take_steps(self, train_step: TrainStep, state: TrainState) -> None:
         steps = range(self._step + 1, self._job.steps + 1)
@@ -122,7 +125,11 @@ class TrainingLoop:
         if saves:  # first, as validation takes long
             self._save(step, state)
         if validates:
-            self._validate(step, self._job.module_params(self._job.stored_params(state), state))
+            try:
+                self._validate(step, self._job.module_params(self._job.stored_params(state), state))
+            except cancelling.CancelledError:
+                self._save(step, state)
+                raise
             self._store_validations()
             is_best = self._validations.best(among=[*self._saved, step]) == step
             if is_best or self._is_out_of_patience():
@@ -180,7 +187,8 @@ class TrainingLoop:
         assert job.validator
         microbatch_slots = job.rows // self._settings.accumulate * job.data.row_length
         with self._speedometer.paused():
-            scores = job.validator.scores(params, job.mesh, microbatch_slots)
+            with cancelling.when(self._stop.is_requested):
+                scores = job.validator.scores(params, job.mesh, microbatch_slots)
             self._validations.scores[step] = scores[self._validations.metric]
             if is_logged:
                 self._notify(lambda callback: callback.on_validation(step, dict(scores)))

@@ -17,9 +17,9 @@ FAILED = 255  # a reason to stop, above every signal's number
 
 
 class TrainingInterrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM stopped `tj.train` after it had saved a checkpoint. The same call goes on from there.
+    """Ctrl-C, SIGTERM or SIGUSR1 stopped `tj.train` after it had saved a checkpoint. The same call goes on from there.
 
-    `signal` is the signal's number, and `step` is that of the checkpoint.
+    `signal` is the signal's number, and `step` is that of the checkpoint, or 0 if no step had been taken.
     """
 
     def __init__(self, signal: int, step: int) -> None:
@@ -28,7 +28,11 @@ class TrainingInterrupted(KeyboardInterrupt):
         self.step = step
 
     def __str__(self) -> str:
-        return f"{signal.Signals(self.signal).name} stopped training at step {self.step}, with a checkpoint"
+        return f"{signal.Signals(self.signal).name} stopped training {self.place}"
+
+    @property
+    def place(self) -> str:
+        return f"at step {self.step}, with a checkpoint" if self.step else "before the first step"
 
 
 class StopRequest:
@@ -43,9 +47,13 @@ class StopRequest:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Inside, SIGTERM and Ctrl-C ask for a stop. Only Python's main thread can receive them."""
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGINT) if is_main_thread else ()
+        """Inside, SIGTERM, SIGUSR1 and Ctrl-C ask for a stop. Only Python's main thread can receive them."""
+        numbers = [signal.SIGTERM, signal.SIGINT]
+        # Open MPI's mpirun answers the other two by killing its processes at once. This one it only hands on.
+        if signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:  # or else the caller has a use for it
+            numbers.append(signal.SIGUSR1)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
         # A handler that was set outside Python is None, and could not be put back.
         previous = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
 
@@ -89,6 +97,10 @@ class StopRequest:
         reasons = jax.make_array_from_callback((devices,), self._one_per_device, lambda _: reason)
         self._agreed_reason = self._maximum(reasons)
         return answer
+
+    def is_requested(self) -> bool:
+        """Whether to stop, as of now. Unlike `poll`, it waits for the other hosts."""
+        return bool(hosts.maximum(self._reason))
 
     def wait(self) -> int:
         """The number of the signal that any host has received, or 0. If a host has failed, it raises on all."""

@@ -89,10 +89,10 @@ class Validator:
         share = slice(jax.process_index(), None, jax.process_count())
         if all(array.is_fully_replicated for array in jax.tree.leaves(params)):
             model = self._model(lora.as_plain_arrays(jax.device_get(params)))
-            translations = model.translate(self._sources[share], warn=False)
+            translations = hosts.on_all(lambda: model.translate(self._sources[share], warn=False))
         else:
             plain = computed(lora.as_plain_arrays, mesh, params) if self._has_lora else params
-            translations = self._model(plain, mesh).translate(self._sources, warn=False)[share]
+            translations = self._model(plain, mesh).translate(self._sources, prefix=self._prefix, warn=False)[share]
         statistics = self._scorer.statistics(translations, self._references[share])
         scores = self._scorer.scores(hosts.total(statistics))
         return {"bleu": scores["bleu"], "chrf": scores["chrf"], "sentences": len(self._sources)}
