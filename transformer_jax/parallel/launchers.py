@@ -28,6 +28,7 @@ class Launch:
     process_id: int | None = None
     local_processes: int | None = 1  # on this machine
     local_id: int = 0
+    has_own_gpus: bool = False  # it sees only those that the launcher has bound to it
     coordinator: str | None = None
     method: str | None = NO_METHOD  # JAX's `cluster_detection_method`; with none, it tries all that it knows
     package: str = ""  # what would give JAX a method, where it has none
@@ -99,8 +100,18 @@ def _slurm() -> Launch | None:
         process_id=_number("SLURM_PROCID"),
         local_processes=tasks_by_node[node] if node < len(tasks_by_node) else None,
         local_id=_number("SLURM_LOCALID") or 0,
+        has_own_gpus=_slurm_binds_gpus(),
         method="slurm",
     )
+
+
+def _slurm_binds_gpus() -> bool:
+    """Whether each task has GPUs of its own, as under `--gpus-per-task`. Only sbatch exports that option itself."""
+    if not (listed := os.environ.get("SLURM_STEP_GPUS")):
+        return False
+    own = len(listed.split(","))
+    per_task = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # "2" or "h100:2"
+    return own < (_number("SLURM_GPUS_ON_NODE") or 0) or per_task == str(own)
 
 
 def _tpu() -> Launch | None:
@@ -162,11 +173,11 @@ def _kubernetes() -> Launch | None:
 def own_gpus(launch: Launch) -> list[int]:
     """This process's share of the GPUs that it sees. An empty list is JAX's way to say all of them."""
     visible = _visible_gpus()
-    if launch.local_processes == 1 or visible == 1 or visible == _slurm_gpus_per_task():
+    if launch.local_processes == 1 or launch.has_own_gpus or visible == 1:
         return []
     if not (visible and launch.local_processes):
         return [launch.local_id]
-    if visible < launch.local_processes:  # the launcher has given each process its own
+    if visible < launch.local_processes:  # too few to share, so a script has given each process its own
         return []
     share, idle = divmod(visible, launch.local_processes)
     if idle and launch.local_id == 0:
@@ -180,17 +191,3 @@ def _visible_gpus() -> int:
         if devices := os.environ.get(variable):
             return len(devices.split(","))
     return len(list(Path("/dev").glob("nvidia[0-9]*")))
-
-
-def _slurm_gpus_per_task() -> int | None:
-    """What `--gpus-per-task`, or `--gpu-bind=per_task`, asked for. Slurm's versions report it in different ways."""
-    reports = {
-        "SLURM_GPUS_PER_TASK": r"(\d+)$",  # "2" or "h100:2"
-        "SLURM_TRES_PER_TASK": r"gres[:/]gpu[^,]*[:=](\d+)",  # "cpu=8,gres/gpu=2" or "gres:gpu:h100:2"
-        "SLURM_TRES_BIND": r"per_task:(\d+)",
-        "SLURM_GPU_BIND": r"per_task:(\d+)",
-    }
-    for variable, pattern in reports.items():
-        if match := re.search(pattern, os.environ.get(variable, "")):
-            return int(match[1])
-    return None
