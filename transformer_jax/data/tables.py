@@ -125,7 +125,6 @@ class Dataset:
 
     name: str
     parts: tuple[DatasetPart, ...]
-    folder: str = ""  # of its files
 
     @property
     def table(self) -> RecordTable:

@@ -1,10 +1,12 @@
 """`tfds:NAME:SPLIT` corpora: finding a dataset of TensorFlow Datasets, or preparing it. Reading needs no TensorFlow."""
 
+import contextlib
 import functools
 import importlib.util
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,7 +37,7 @@ def dataset(name: str, legacy: bool = False) -> Dataset:
     A `legacy` run, of format 1 or 2, had no nested features, and read the whole of each Parquet file in a slice.
     """
     split = _parse(name).split
-    builder = _find(name) or _prepare(name)
+    builder = find(name) or _prepare(name)
     file_format = _file_format(builder, name)
     try:
         instructions = builder.info.splits[split].file_instructions
@@ -55,7 +57,7 @@ def dataset(name: str, legacy: bool = False) -> Dataset:
             rows = range(instruction.examples_in_shard)
         records = functools.partial(tfds_records.read_texts, file, file_format, rows, features)
         parts.append(DatasetPart(RecordTable(str(file), records, unit="row"), file, identity=(rows.start, rows.stop)))
-    return Dataset(name, tuple(parts), folder=os.fspath(builder.data_dir))
+    return Dataset(name, tuple(parts))
 
 
 def _parse(name: str) -> _Name:
@@ -86,8 +88,8 @@ def _import_tfds() -> Any:
     return tfds
 
 
-def _find(name: str) -> Any | None:
-    """The builder of a dataset that is already prepared."""
+def find(name: str) -> Any | None:
+    """The builder of a corpus's dataset, if this host has it prepared."""
     tfds = _import_tfds()
     try:
         return tfds.core.read_only_builder.builder_from_files(_parse(name).dataset, data_dir=_chosen_folder())
@@ -102,19 +104,24 @@ def _prepare(name: str) -> Any:
     tfds = _import_tfds()
     wanted = _parse(name).dataset
     missing = f"{name} is not in {data_folder()} yet"
-    if wanted.startswith("wmt") and importlib.util.find_spec("tensorflow") is None:  # said before the long download
+    if wanted.startswith("wmt") and not _has_tensorflow():  # said before the long download
         raise InputError(f"{missing}, and {NEEDS_TENSORFLOW}, or train on your own files with --config.data.train=A,B")
     try:
         builder = tfds.builder(wanted, data_dir=_chosen_folder(), file_format="array_record")
         log.info(f"Downloading and preparing {wanted} in {builder.data_dir}, once.")
-        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        with contextlib.redirect_stdout(sys.stderr):  # stdout is for results
+            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except tfds.core.DatasetNotFoundError:
         raise InputError(f"{missing}, and TensorFlow Datasets knows no dataset of that name") from None
     except Exception as error:  # a builder can fail in any way: the network, a checksum, a missing module
         if isinstance(error, ImportError) and error.name == "tensorflow":
             raise InputError(f"{missing}, and {NEEDS_TENSORFLOW}") from None
         raise InputError(f"{missing}, and cannot be prepared: {' '.join(str(error).split()):.500}") from None
-    return _find(name) or builder  # as every later run will find it
+    return find(name) or builder  # as every later run will find it
+
+
+def _has_tensorflow() -> bool:
+    return importlib.util.find_spec("tensorflow") is not None
 
 
 def _file_format(builder: Any, name: str) -> str:

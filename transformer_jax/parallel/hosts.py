@@ -108,9 +108,14 @@ def ask_leader(question: Callable[[], bool]) -> bool:
     return bool(maximum(int(bool(on_leader(question)))))
 
 
-def leader_first(work: Callable[[], T]) -> T:
-    """Runs `work` on the first host and then on the others, which find its files ready. An error stops them all."""
+def leader_first(work: Callable[[], T], between: Callable[[T | None], None] | None = None) -> T:
+    """Runs `work` on the first host and then on the others, which find its files ready. An error stops them all.
+
+    All hosts run `between` the two turns. It is given the first host's result there, and None on the others.
+    """
     on_first: Any = on_leader(work)
+    if between:
+        between(on_first)
     on_others = on_all(_nothing if is_leader() else work)
     return on_first if is_leader() else on_others
 
@@ -167,6 +172,15 @@ def total(values: np.ndarray) -> np.ndarray:
 def maximum(value: int) -> int:
     """The largest of the hosts' values."""
     return int(_from_every_host(np.int32(value)).max())
+
+
+def from_leader(content: bytes) -> bytes:
+    """The first host's bytes, on every host."""
+    size = maximum(len(content) if is_leader() else 0)
+    if size == 0:
+        return b""
+    array = np.frombuffer(content, np.uint8) if is_leader() else np.zeros(size, np.uint8)
+    return np.asarray(multihost_utils.broadcast_one_to_all(array), np.uint8).tobytes()
 
 
 def _from_every_host(value: np.ndarray | np.generic) -> np.ndarray:

@@ -16,6 +16,7 @@ from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import branch_state, finishing, fit, part_checks, profiling
 from transformer_jax.training.callbacks import Callback, UserCallbacks
 from transformer_jax.training.causality import check_causal
+from transformer_jax.training.dataset_copies import send_datasets
 from transformer_jax.training.job import Job, open_run, prepare
 from transformer_jax.training.loop import TrainingLoop
 from transformer_jax.training.opening import OpenRun
@@ -43,7 +44,8 @@ def train(
                     lock.enter_context(run.locked())
                 return open_run(draft, run, parts, may_begin=hosts.is_leader())
 
-            job = hosts.on_all(functools.partial(prepare, draft, run, parts, *hosts.leader_first(lock_and_open)))
+            opened = hosts.leader_first(lock_and_open, between=_send_datasets)
+            job = hosts.on_all(functools.partial(prepare, draft, run, parts, *opened))
             _complete(job, run, user_callbacks)
         is_finished = True
     finally:
@@ -51,6 +53,10 @@ def train(
             user_callbacks.notify(lambda callback: callback.on_end(is_finished))
     if user_callbacks.failure:
         raise user_callbacks.failure
+
+
+def _send_datasets(on_leader: tuple[OpenRun, list[str]] | None) -> None:
+    send_datasets(on_leader[0].corpora.absolute_names.values() if on_leader else ())
 
 
 def _complete(job: Job, run: RunFolder, callbacks: UserCallbacks) -> None:

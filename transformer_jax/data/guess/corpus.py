@@ -194,8 +194,7 @@ def _aligned_layout(location: Location, options: ReadOptions, is_validation: boo
         )
 
     if may_be_tables:
-        for path in location.files:
-            forms.refuse_table_as_aligned_file(path, options.encoding)
+        in_parallel(lambda path: forms.refuse_table_as_aligned_file(path, options.encoding), location.files)
     return CorpusLayout(files=(), columns=bound)
 
 
