@@ -103,7 +103,12 @@ def test_a_config_dict_counts_as_the_file_that_returns_it(tmp_path):
     before = config.to_dict()
     draft = read_draft(config, {"train.seed": "5"})
     assert draft == read_draft(path, {"train.seed": "5"})
-    assert draft.from_file == {"train.epochs": 3, "train.steps": None, "model.width": config.model.width}
+    assert draft.from_file == {
+        "train.epochs": 3,
+        "train.steps": None,
+        "train.min_steps": 0,
+        "model.width": config.model.width,
+    }
     assert draft.recipe == "demo" and config.to_dict() == before and config.train.assigned == {"epochs"}
 
 

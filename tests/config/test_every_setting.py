@@ -141,6 +141,7 @@ CASES = {
     "optimizer.clip": Case(0.5),
     "train.steps": Case(4, {"optimizer.schedule": "trapezoid"}),
     "train.epochs": Case(3, {"optimizer.schedule": "trapezoid", "train.steps": "none"}),
+    "train.min_steps": Case(50, {"optimizer.schedule": "trapezoid", "train.steps": "none", "data.val": ""}),
     "train.batch_tokens": Case(2048),
     "train.accumulate": Case(2, {"mesh.tensor": 2}),
     "train.seed": Case(5),
@@ -177,7 +178,7 @@ CASES = {
 
 
 OF_A_RUN = "data.* decode.* train.epochs train.*_every train.bleu_* train.patience train.keep_checkpoints train.average"
-OF_A_RUN += " train.branch_from train.profile"
+OF_A_RUN += " train.branch_from train.profile train.min_steps"
 REFUSED = {
     "train": [],
     "plan": [*OF_A_RUN.split(), "model.start_token", "model.zero_outputs", "model.attention", "*kernels*"],

@@ -146,12 +146,14 @@ def test_a_fine_tuned_model_keeps_its_languages(name, source, target, tagged_mar
     settings = {"train.init_from": base, "data.train": corpus, "data.val": corpus, "data.header": False}
     settings |= {"train.steps": 20, "train.batch_tokens": 64, "optimizer.learning_rate": 0.01, "decode.beams": 1}
 
-    def train(**languages):
-        chosen = settings | {f"data.{side}_language": code for side, code in languages.items()}
+    def train(changes=None, **languages):
+        chosen = settings | (changes or {}) | {f"data.{side}_language": code for side, code in languages.items()}
         arguments = [f"--config.{key}={value}" for key, value in chosen.items()]
         return command("train", "--config", "finetune", "--workdir", run, *arguments)
 
     assert_refused(train(source=source), "data.target_language")
+    both_ways = json.dumps([str(corpus), {"corpus": str(corpus), "reverse": True}])
+    assert_refused(train({"data.train": both_ways}, source=source, target=target), "with and without reverse")
     assert train(source=source, target=target)[0] == 0
     assert_refused(train(source=source, target="it"), "data.target_language was")
 

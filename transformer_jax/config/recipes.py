@@ -77,8 +77,9 @@ def read_draft(source: ConfigSource, overrides: Values | None = None) -> ConfigD
             chosen[key] = in_one_form(SETTING_TYPES[key], value)
             if key in ("data.train", "data.val") and corpus_lists.is_list(value):
                 chosen[key] = _stored_form_of_list(key, value)
-        if "train.epochs" in chosen:  # `train.steps` overrides epochs, so an inherited value would silence them
+        if "train.epochs" in chosen:  # these two override epochs, so an inherited value would silence them
             chosen.setdefault("train.steps", None)
+            chosen.setdefault("train.min_steps", 0)
     draft = ConfigDraft(DEFAULTS | values, from_file, from_command, getattr(given, "recipe_name", ""))
 
     shape_keys = [key for key in from_command if key in SHAPE]
@@ -139,7 +140,9 @@ def _for_another_corpus(draft: ConfigDraft) -> ConfigDraft:
     if not isinstance(draft.from_file.get("data.val"), float):  # a held-out share suits any corpus
         dropped.append("data.val")
     # TFDS lists a dataset's languages in no telling order, so another one keeps the config's direction.
-    if not _is_tfds(draft.from_command["data.train"]):
+    train = draft.from_command["data.train"]
+    corpora = [entry["corpus"] for entry in train] if isinstance(train, list) else [train]
+    if not any(map(_is_tfds, corpora)):
         dropped.append("data.columns")
     dropped = [key for key in dropped if key not in draft.from_command]
     return draft.without(dropped).inheriting(dict.fromkeys(dropped, ""))

@@ -203,7 +203,7 @@ RULES = (
         checks_files=False,
     ),
     Rule(
-        keys=("train.epochs",),
+        keys=("train.epochs", "train.min_steps"),
         condition=lambda config: config.train.steps is None,
         depends_on=("train.steps",),
         reason="train.steps overrides it",
@@ -242,7 +242,7 @@ _SWITCHED_OFF = {"train.bleu_sentences": 0, "decode.split_sentences": False, "mo
 # What matters to a whole training run, but not to the cost of one step.
 _OUTSIDE_THE_STEP = (
     *(key for key in section_keys("data") if key != "data.max_length"),
-    *("train.epochs", "train.log_every", "train.eval_every", "train.patience", *_BLEU),
+    *("train.epochs", "train.min_steps", "train.log_every", "train.eval_every", "train.patience", *_BLEU),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.average", "train.branch_from", "train.profile"),
     *section_keys("decode"),
     *("model.start_token", "model.zero_outputs"),

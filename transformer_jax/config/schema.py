@@ -141,6 +141,7 @@ class TrainConfig(Settings):
 
     steps: Count | None = None  # overrides epochs
     epochs: Positive = 1
+    min_steps: Natural = 0  # where `epochs` give fewer, as they do on a small corpus
     batch_tokens: Count = 25_000  # target positions per update over all devices, padding included
     accumulate: Count = 1  # microbatches that an update is split into
     seed: Seed = 0

@@ -42,7 +42,7 @@ def _reversed(examples: Examples) -> Examples:
 
 def join(name: str, corpora: Sequence[Corpus], weights: Sequence[float] | None) -> Corpus:
     """Every example of each corpus in turn. The weights only enter the fingerprint, and there only their ratios."""
-    shares = weights and [f"{weight / math.fsum(weights):.9e}" for weight in weights]
+    shares = [f"{weight / math.fsum(weights):.9e}" for weight in weights] if weights else None
     layout = CorpusLayout(
         files=tuple(file for corpus in corpora for file in corpus.layout.files),
         columns=next((corpus.columns for corpus in corpora if corpus.columns), ""),

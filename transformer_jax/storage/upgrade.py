@@ -63,6 +63,7 @@ def _fill_optional_keys(record: Record) -> None:
     record.setdefault("prefixes", {})
     if record["run"]:
         record["run"].setdefault("layouts", {})
+        record["run"]["settings"].setdefault("train.min_steps", 0)  # or its recipe's would lengthen it
         record["run"].setdefault("lora", None)
         record["run"].setdefault("reorderings", [])
         record["run"].setdefault("parts", {"loss": None, "optimizer": None, "frozen": []})

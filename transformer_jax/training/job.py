@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 
 from jax.sharding import Mesh
 from jaxtyping import PyTree
@@ -12,16 +11,17 @@ from transformer_jax.config.schema import Config
 from transformer_jax.data.batches import Batches, batch_rows
 from transformer_jax.errors import InputError
 from transformer_jax.field_types import MAX_INT
+from transformer_jax.parallel import hosts
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.tasks import Task
-from transformer_jax.training import branch_order, branching, caching, fit, mixing
+from transformer_jax.training import branch_order, branching, caching, fit, mixing, small_corpora
 from transformer_jax.training.lora import FrozenBase, LoraSetup, with_cpu_microbatches
 from transformer_jax.training.opening import OpenRun, begin_run, resume_run
 from transformer_jax.training.part_checks import refuse_replaced_settings
 from transformer_jax.training.parts import Parts
 from transformer_jax.training.step import TrainState, merge
-from transformer_jax.training.validation_sets import ValidationSets
+from transformer_jax.training.validation_sets import ValidationSets, report_overlaps
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,8 +102,11 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, opened: OpenRun, c
         if validation_sets := opened.corpora.validation_sets:
             validator = ValidationSets(validation_sets, config, opened.tokenizer, parts.module, cache)
         task, data = mixing.prepare_data(config, opened.corpora, opened.tokenizer, cache)
+    if hosts.is_leader() and ("data.val" in changed or not run.has_trained()):
+        report_overlaps(config, opened.corpora)
     rows = batch_rows(config.train.batch_tokens, data.row_length)
-    steps = config.train.steps or math.ceil(config.train.epochs * len(data) / rows)
+    chosen = {*draft.chosen, *opened.description.run.chosen}
+    config, steps = small_corpora.run_length(config, len(data), rows, chosen)
     if steps > MAX_INT:
         raise InputError(f"train.epochs={config.train.epochs:g} makes more than the limit of {MAX_INT:,} steps")
     mixing.describe_shares(opened.corpora, data, steps * rows)
@@ -113,7 +116,7 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, opened: OpenRun, c
     config = fit.with_scan_where_needed(config, opened.mesh, fit.device_bytes())
     lora_base = None
     if config.train.lora_rank:
-        if "train.accumulate" not in {*draft.chosen, *opened.description.run.chosen}:
+        if "train.accumulate" not in chosen:
             config = with_cpu_microbatches(config, opened.mesh, rows, data.row_length)
         lora_base = FrozenBase(LoraSetup(config, parts.module), opened.initial_params)
     return Job(

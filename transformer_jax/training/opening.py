@@ -20,7 +20,7 @@ from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import task_class
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.direction import trained_direction, with_own_languages
-from transformer_jax.training import caching, resolve, stored_settings, vocabulary
+from transformer_jax.training import caching, resolve, small_corpora, stored_settings, vocabulary
 from transformer_jax.training.classifier import starting_params, with_labels
 from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
 from transformer_jax.training.lora import LoraSetup
@@ -57,6 +57,9 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
     config, base = resolve.for_new_run(draft, restarted=restarted, module=parts.module)
     mesh = _make_mesh(config, draft)
     config, corpora = open_like_base(config, base, restarted, draft.chosen)
+    if share := small_corpora.share_to_hold_out(config, corpora, draft.chosen):
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, val=share))
+        config, corpora = open_like_base(config, base, restarted, draft.chosen)
     if not base or base.decode.split_sentences is not None:  # T5's is None: each call's prefix decides
         config = with_sentence_splitting(config, corpora.sample)
 
@@ -139,6 +142,11 @@ def _in_direction_of_run(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     tokenizer = with_own_languages(tokenizer, config.data.source_language, config.data.target_language)
     direction = trained_direction(tokenizer)
     if direction.target:
+        if len({entry.reverse for entry in config.data.train_entries}) > 1:
+            raise InputError(
+                f"data.train has corpora with and without reverse, but this model's language codes give a run one "
+                f"direction: every target would be marked as {direction.target}"
+            )
         log.info(f"This run learns to translate {direction.source or 'its sources'} into {direction.target}.")
     return tokenizer
 

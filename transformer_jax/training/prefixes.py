@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Collection
+from typing import Any
 
 from transformer_jax.config.schema import Config
 from transformer_jax.data.corpus import Corpus
@@ -23,7 +24,7 @@ def open_like_base(
     base_columns = {prefix: columns[0] for prefix, columns in base_prefixes.items() if any(columns)}
     is_list = not isinstance(config.data.train, str)
 
-    def opened(**changes: str) -> tuple[Config, Corpora]:
+    def opened(**changes: Any) -> tuple[Config, Corpora]:
         changed = dataclasses.replace(config, data=dataclasses.replace(config.data, **changes))
         return changed, open_corpora(changed, restarted, chosen, base_columns if is_list else {})
 
