@@ -22,7 +22,9 @@ WATCHED = """
 import os, pathlib, signal, sys, time
 from transformer_jax import cli
 from transformer_jax.data import token_file
+from transformer_jax.tasks import tokenizing
 
+tokenizing.THREADS = 1  # with many, one process would read ahead through all these small shards
 folder, processes, kill = pathlib.Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 log = folder / f"{os.getpid()}.log"
 write_footer = token_file.write_footer

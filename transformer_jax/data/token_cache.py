@@ -21,7 +21,8 @@ from transformer_jax.data.shards import key_of
 log = logging.getLogger(__name__)
 
 VERSION = 3  # of the files' formats, and of how tokens are made and packed
-POLL_SECONDS = 0.2
+FIRST_PAUSE_SECONDS = 0.05
+LONGEST_PAUSE_SECONDS = 5.0  # many hosts may be waiting, and each look lists the folder
 
 # Writes the files whose names it is given, and yields each name once that file is whole. It may read ahead.
 Maker = Callable[[Iterator[str]], Iterable[str]]
@@ -70,7 +71,9 @@ class TokenCache:
             with checked.writing(self.path(name)) as file:
                 yield file
                 is_written = True
-        except FileNotFoundError:  # another process may have made it first, and tidied our unfinished copy away
+        except OSError:
+            # Another process may have made it first. That one tidies our unfinished copy away, and a bucket refuses
+            # writes to one name that come too fast.
             if not (is_written and self.path(name).exists()):
                 raise
 
@@ -86,18 +89,20 @@ class TokenCache:
             return
         own_share = set(names[jax.process_index() :: jax.process_count()])
         self._make_unclaimed([name for name in lacking if name in own_share], make, _exists)
+        pauses = _pauses()
         while missing := self._missing(lacking):
             random.Random().shuffle(missing)  # so that hosts without locks seldom take the same one
             if not self._make_unclaimed(missing, make, _exists):
-                time.sleep(POLL_SECONDS)
+                time.sleep(next(pauses))
         self._remove_unfinished(lacking)
 
     def repair(self, name: str, make: Maker) -> None:
         """Makes a file that could not be read, unless another process does so first."""
         if self.path(name).exists():
             log.info(f"The token cache's {self.path(name)} is damaged, and is made again.")
+        pauses = _pauses()
         while not self._make_unclaimed([name], make, checked.is_intact):
-            time.sleep(POLL_SECONDS)
+            time.sleep(next(pauses))
         self._remove_unfinished([name])
 
     def remove_unused(self) -> None:
@@ -163,6 +168,14 @@ class TokenCache:
         if files.is_local(self.folder):
             with contextlib.suppress(FileNotFoundError, PermissionError):  # another process's, or another user's
                 files.remove_partial(self.folder, set(names))
+
+
+def _pauses() -> Iterator[float]:
+    """How long to wait before each new look at what other processes are making."""
+    pause = FIRST_PAUSE_SECONDS
+    while True:
+        yield pause
+        pause = min(1.25 * pause, LONGEST_PAUSE_SECONDS)
 
 
 def _key(name: str) -> str:

@@ -25,7 +25,7 @@ from transformer_jax.data.token_cache import TokenCache, file_name
 from transformer_jax.data.token_file import Contents, TokenFile
 from transformer_jax.data.tokenized import TokenizedCorpus, read_each
 from transformer_jax.errors import InputError
-from transformer_jax.tasks.tokenizing import Block, Findings, Tokenizing
+from transformer_jax.tasks.tokenizing import Block, Findings, Tokenizing, holds_pairs
 
 if TYPE_CHECKING:
     from transformer_jax.tasks.task import Task
@@ -154,7 +154,5 @@ def _settings(tokenizing: Tokenizing, corpus: Corpus) -> object:
     """All that decides a shard's tokens, besides its text. Runs with rows of any length share those of documents."""
     tokenizer = tokenizing.tokenizer
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in sorted(tokenizer.files().items())}
-    first = next(corpus.read(), None)
-    is_limited = tokenizing.limits_documents or first is None or len(first.texts) > 1
-    limit = tokenizing.max_length if is_limited else None
+    limit = tokenizing.max_length if tokenizing.limits_documents or holds_pairs(corpus) else None
     return tokenizing.key, tokenizing.keep_all, limit, tokenizer.vocab_size, digests

@@ -27,7 +27,7 @@ from transformer_jax.tasks.likelihood import Likelihood, likelihood
 from transformer_jax.tasks.loss import Loss, batch_loss
 from transformer_jax.tasks.preparing import held_out_sample, prepare_corpora
 from transformer_jax.tasks.texts import MAX_TOKEN_CHARACTERS, Where
-from transformer_jax.tasks.tokenizing import Encoded, Tokenizing, report_unknown
+from transformer_jax.tasks.tokenizing import Encoded, Tokenizing, holds_pairs, report_unknown
 from transformer_jax.tokenizers import unknown
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.borrowed import Framing, borrow
@@ -314,7 +314,7 @@ class Task(abc.ABC):
         def usable(examples: Examples) -> Examples:
             return (example for example in examples if self._is_usable(example, max_length))
 
-        view = held_out.view(usable, ("usable", max_length))
+        view = held_out.view(usable, ("usable", max_length if holds_pairs(held_out) else None))
         return dataclasses.replace(view, fingerprint_values=held_out.fingerprint_values)
 
     def _is_usable(self, example: Example, max_length: int) -> bool:

@@ -274,6 +274,11 @@ def example_blocks(examples: Iterable[Example], most_characters: int = BLOCK_CHA
         yield block
 
 
+def holds_pairs(corpus: Corpus) -> bool:
+    """Whether a corpus starts with a pair or a conversation, and not with a document. It cannot have both."""
+    return any(len(example.texts) > 1 for example in itertools.islice(corpus.read(), 1))
+
+
 def _mixed(where: str) -> InputError:
     return InputError(f"{where}: a corpus cannot mix documents and pairs")
 
