@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from transformer_jax.kernels.dropout import dropout_seeds as dropout_seeds
     from transformer_jax.layers.attention import MultiHeadAttention as MultiHeadAttention
     from transformer_jax.layers.block import Block as Block
+    from transformer_jax.layers.experts import MixtureOfExperts as MixtureOfExperts
     from transformer_jax.layers.feed_forward import FeedForward as FeedForward
     from transformer_jax.layers.layer_inputs import LayerInputs as LayerInputs
     from transformer_jax.layers.nnx import to_nnx as to_nnx
@@ -49,6 +50,7 @@ _MODULES = {
     "kernels.dropout": ["dropout_seeds"],
     "layers.attention": ["MultiHeadAttention"],
     "layers.block": ["Block"],
+    "layers.experts": ["MixtureOfExperts"],
     "layers.feed_forward": ["FeedForward"],
     "layers.positions": ["segment_positions", "sinusoidal_positions"],
     "layers.layer_inputs": ["LayerInputs"],

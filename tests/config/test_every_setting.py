@@ -47,6 +47,7 @@ class Case:
 VALIDATED = {"data.val": "val.tsv", "train.eval_every": 3}
 UNDECODED = VALIDATED | {"train.bleu_sentences": 0}
 RELATIVE = {"model.positions": "relative"}
+EXPERTS = {"model.experts": 4}
 YARN = {
     "model.positions": "rope",
     "model.rope_scaling": "yarn",
@@ -75,6 +76,10 @@ CASES = {
     "model.window_pattern": Case("wf", {"model.window": 4, "layers": 2}),
     "model.activation": Case("gelu"),
     "model.gated": Case(True),
+    "model.experts": Case(4),
+    "model.experts_per_token": Case(3, EXPERTS),
+    "model.normalize_gates": Case(False, EXPERTS),
+    "model.balancing_loss": Case(0.5, EXPERTS),
     "model.norm": Case("layer"),
     "model.norm_epsilon": Case(0.01),
     "model.pre_norm": Case(False),
@@ -171,7 +176,7 @@ CASES = {
     "mesh.fsdp": Case(2),
     "mesh.tensor": Case(2),
     "mesh.context": Case(2),
-    "mesh.expert": Case(2),
+    "mesh.expert": Case(2, EXPERTS),
     "kernels.tune": Case(False),
     "kernels.repeatable": Case(True),
 }
@@ -186,6 +191,7 @@ REFUSED = {
     "benchmark decode": [
         *("data.*", "optimizer.*", "train.*", "decode.extra_length", "decode.split_sentences", "kernels.repeatable"),
         *("model.*dropout", "model.zero_outputs", "model.remat", "model.row_kernels", "model.scan_layers"),
+        "model.balancing_loss",
     ],
 }
 EXCEPTIONS = [
@@ -358,6 +364,7 @@ def test_a_setting_has_an_effect_on_a_block(field):
         ({"model_kind": "encoder", "model_decoder_layers": 3}, "an encoder alone"),
         ({"train_mask_rate": 0.3}, "model.kind=encoder"),
         ({"model_rope_base": 500}, "model.positions=rope"),
+        ({"mesh_expert": 2}, "needs model.experts"),
         ({"model_relative_buckets": 8}, "model.positions=relative"),
         ({"model_window_pattern": "wf"}, "needs model.window"),
         ({"model_window_pattern": "fw", "model_window": 4}, "marks no layer"),

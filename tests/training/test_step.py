@@ -65,7 +65,7 @@ def one_device_curve(**settings):
 def gradients(trainer, batch, step=1):
     with jax.set_mesh(trainer.mesh):
         params = params_for(trainer, scale=0.2)
-        return jax.device_get(jax.jit(trainer.gradients)(params, batch, step))
+        return jax.device_get(jax.jit(trainer.gradients)(params, batch, step)[0])
 
 
 @pytest.mark.parametrize(

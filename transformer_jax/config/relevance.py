@@ -196,6 +196,12 @@ RULES = (
         reason="model.window_pattern marks no layer w",
     ),
     Rule(
+        keys=("model.experts_per_token", "model.normalize_gates", "model.balancing_loss", "mesh.expert"),
+        condition=lambda config: config.model.experts is not None,
+        depends_on=("model.experts", "train.init_from"),
+        reason="it needs model.experts",
+    ),
+    Rule(
         keys=("data.max_length",),
         condition=lambda config: (config.data.max_length or 0) <= config.model.max_length,
         depends_on=("model.max_length", "train.init_from"),
@@ -260,7 +266,7 @@ COMMANDS = {
             *section_keys("data"),
             *section_keys("optimizer"),
             *(key for key in section_keys("train") if key != "train.init_from"),
-            *("model.dropout", "model.attention_dropout", "model.zero_outputs"),
+            *("model.dropout", "model.attention_dropout", "model.zero_outputs", "model.balancing_loss"),
             *("model.remat", "model.row_kernels", "model.scan_layers"),
             *("decode.extra_length", "decode.split_sentences", "kernels.repeatable"),
         ),

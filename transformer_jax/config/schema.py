@@ -236,6 +236,7 @@ LIMITS = {
     **dict.fromkeys(("model.encoder_layers", "model.decoder_layers", "model.heads", "model.head_dim"), 2**12),
     **dict.fromkeys(("model.width", "model.ff_width", "model.token_types", "model.relative_max_distance"), 2**20),
     **dict.fromkeys(("model.vocab_size", "model.max_length"), 2**24),
+    "model.experts": 2**12,
     "train.batch_tokens": 2**27,
     "train.lora_rank": 2**12,
 }

@@ -13,6 +13,7 @@ from transformer_jax.kernels.dropout import Seeds, fold_optional
 from transformer_jax.layers.add_and_norm import ResidualStream
 from transformer_jax.layers.attention import Hidden, MultiHeadAttention
 from transformer_jax.layers.dropout import seeds_for_call
+from transformer_jax.layers.experts import MixtureOfExperts
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.kv_cache import KeyValues
 from transformer_jax.layers.layer_config import LayerConfig
@@ -51,9 +52,9 @@ class Block(nn.Module):
         config: A `LayerConfig`, such as a `ModelConfig`.
         attention: A class in place of `MultiHeadAttention`, for both attention sublayers. It is given whichever of
             that class's fields it declares, and `config` if it declares that. It is called in the same way.
-        feed_forward: A class in place of `FeedForward`. It is built likewise, and is called with `x`.
-            Either also gets `is_token`, `positions`, `key_positions`, `layer`, `dropout_seeds` and `deterministic`,
-            if its call has such a parameter.
+        feed_forward: A class in place of `FeedForward`, or with `config.experts` of `MixtureOfExperts`. It is built
+            likewise, and is called with `x`. Either also gets `is_token`, `positions`, `key_positions`, `layer`,
+            `dropout_seeds` and `deterministic`, if its call has such a parameter.
         deterministic: True turns dropout off and False on, unless the call says otherwise.
     """
 
@@ -66,9 +67,10 @@ class Block(nn.Module):
     def setup(self) -> None:
         config = self.config
         attention = self.attention or MultiHeadAttention
+        feed_forward = self.feed_forward or (MixtureOfExperts if config.experts else FeedForward)
         self.self_attention = build_attention(attention, config, name="attention")
         self.cross_attention = build_attention(attention, config, name="cross_attention")
-        self.feed_forward_network = build_feed_forward(self.feed_forward or FeedForward, config, name="feed_forward")
+        self.feed_forward_network = build_feed_forward(feed_forward, config, name="feed_forward")
         self.attention_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
         self.cross_attention_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)
         self.feed_forward_norm = Norm(config.norm, config.norm_epsilon, config.row_kernels)

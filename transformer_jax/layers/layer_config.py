@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from transformer_jax.field_types import Count, Positive, Rate, Settings
+from transformer_jax.field_types import Count, NonNegative, Positive, Rate, Settings
 from transformer_jax.kernels.devices import prefers_bfloat16
 from transformer_jax.layers.attention import head_size
+from transformer_jax.layers.experts import check_experts
 from transformer_jax.layers.rotary import Rope
 
 
@@ -39,6 +40,11 @@ class LayerConfig(Settings):
     gated: bool = False
     use_bias: bool = True
     zero_outputs: bool = False  # residual branches start at zero
+
+    experts: Count | None = None  # makes the feed-forward a mixture of this many, each of `ff_width`
+    experts_per_token: Count = 2
+    normalize_gates: bool | None = None  # the chosen experts' probabilities sum to 1; default: if there are several
+    balancing_loss: NonNegative = 0.01  # the weight of each layer's
 
     norm: Literal["layer", "rms"] = "layer"
     norm_epsilon: Positive = 1e-5
@@ -72,6 +78,8 @@ class LayerConfig(Settings):
         # Each of these two refuses settings that do not fit together.
         head_size(self.width, self.heads, self.kv_heads, self.head_dim)
         self._rope(window=None)
+        if self.experts:
+            check_experts(self.experts, self.experts_per_token)
         if self.output_norm and not self.pre_norm:
             raise ValueError("output_norm needs pre_norm=true")
         if not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
@@ -114,4 +122,4 @@ class LayerConfig(Settings):
 
 
 EXECUTION_FIELDS = ("dtype", "attention", "row_kernels", "remat", "scan_layers")
-TRAINING_FIELDS = (*EXECUTION_FIELDS, "dropout", "attention_dropout")  # what fine-tuning may change
+TRAINING_FIELDS = (*EXECUTION_FIELDS, "dropout", "attention_dropout", "balancing_loss")  # what fine-tuning may change

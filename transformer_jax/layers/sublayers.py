@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.layers.attention import MultiHeadAttention
+from transformer_jax.layers.experts import MixtureOfExperts
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.layer_config import LayerConfig
 from transformer_jax.layers.layer_inputs import LayerInputs
@@ -42,10 +43,11 @@ def build_attention(attention: ModuleClass, config: LayerConfig, name: str) -> n
 
 
 def build_feed_forward(feed_forward: ModuleClass, config: LayerConfig, name: str) -> nn.Module:
-    """A feed-forward sublayer, with those of `FeedForward`'s fields that its class has."""
-    return _build(
-        feed_forward, config, name, ff_width=config.ff_width, activation=config.activation, gated=config.gated
-    )
+    """A feed-forward sublayer, with those of `FeedForward`'s or `MixtureOfExperts`' fields that its class has."""
+    fields = ["ff_width", "activation", "gated"]
+    if config.experts:
+        fields += ["experts", "experts_per_token", "normalize_gates", "balancing_loss"]
+    return _build(feed_forward, config, name, **{field: getattr(config, field) for field in fields})
 
 
 def _build(module_class: ModuleClass, config: LayerConfig, name: str, **fields: Any) -> nn.Module:
@@ -68,7 +70,7 @@ def _own_defaults(module_class: ModuleClass, names: Iterable[str]) -> dict[str, 
     """The values that a user's class gives these fields itself, and so keeps."""
     defaults: dict[str, Any] = {}
     for cls in reversed(getattr(module_class, "__mro__", ())):
-        if cls not in (MultiHeadAttention, FeedForward):
+        if cls not in (MultiHeadAttention, FeedForward, MixtureOfExperts):
             defaults |= {name: vars(cls)[name] for name in names if name in vars(cls)}
     return defaults
 

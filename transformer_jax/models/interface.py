@@ -28,8 +28,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from transformer_jax.errors import InputError, first_line
 from transformer_jax.kernels.dropout import Seeds
-
-AUXILIARY_LOSSES = "losses"  # the collection into which any submodule may sow terms of the training loss
+from transformer_jax.layers.sown import AUXILIARY_LOSSES, EXPERT_LOAD, RowLosses
 
 
 class OutputLayer(NamedTuple):
@@ -42,10 +41,11 @@ class OutputLayer(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """The logits and the auxiliary loss of one forward pass."""
+    """The logits of one forward pass, and what its layers sowed."""
 
     logits: Float[Array, "batch length vocab"] | OutputLayer
     auxiliary_loss: Float[Array, ""] | None  # the sum of all that was sown into "losses", if anything was
+    expert_load: tuple[Float[Array, "*layers experts"], ...] = ()  # the number of tokens that each expert got
 
 
 def takes(function: Any, *arguments: Any, **keywords: Any) -> bool:
@@ -83,10 +83,12 @@ def forward(
     inputs: Mapping[str, Any],
     dropout_seeds: Seeds | None = None,
     fused: bool = True,
+    row_weights: Float[Array, " batch"] | None = None,
 ) -> Outputs:
     """Runs a module on a batch. With seeds it runs as in training, and also has Flax's "dropout" stream.
 
-    If `fused`, a module that has an output layer gives that in place of its logits.
+    If `fused`, a module that has an output layer gives that in place of its logits. `row_weights` say how much each
+    row counts in the auxiliary losses that rows have on their own. By default all count the same.
     """
 
     def call(module: Any) -> Any:
@@ -95,9 +97,12 @@ def forward(
         return module(**inputs, dropout_seeds=dropout_seeds)
 
     rngs = None if dropout_seeds is None else {"dropout": jax.random.key(dropout_seeds[0])}
-    logits, sown = module.apply(variables, method=call, rngs=rngs, mutable=AUXILIARY_LOSSES)
-    terms = [jnp.sum(term, dtype=jnp.float32) for term in jax.tree.leaves(sown)]
-    return Outputs(logits, sum(terms[1:], terms[0]) if terms else None)
+    logits, sown = module.apply(variables, method=call, rngs=rngs, mutable=[AUXILIARY_LOSSES, EXPERT_LOAD])
+    losses = jax.tree.leaves(sown.get(AUXILIARY_LOSSES), is_leaf=lambda node: isinstance(node, RowLosses))
+    terms = [
+        loss.mean(row_weights) if isinstance(loss, RowLosses) else jnp.sum(loss, dtype=jnp.float32) for loss in losses
+    ]
+    return Outputs(logits, sum(terms[1:], terms[0]) if terms else None, tuple(jax.tree.leaves(sown.get(EXPERT_LOAD))))
 
 
 def has_output_layer(module: nn.Module) -> bool:

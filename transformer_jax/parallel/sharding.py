@@ -110,6 +110,16 @@ def split_like(x: Array, other: Array) -> Array:
     return jax.sharding.reshard(x, jax.typeof(other).sharding) if mesh_of(other).explicit_axes else x
 
 
+def vary_together(tree: PyTree) -> PyTree:
+    """Marks all arrays as varying over the same axes, as loops and custom gradients need in a `shard_map`."""
+
+    def varying(x: Array) -> frozenset[str]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying"), tree) if axes else tree
+
+
 def compiler_sharded(function: Callable[..., Any], out_spec: P, *arrays: Any) -> Any:
     """`function(*arrays)`, with the shardings inside it left to the compiler. Call it under `jit`.
 

@@ -40,7 +40,8 @@ def batch_loss(
         """[rows * passes, ...] -> [rows, passes, ...]"""
         return x.reshape(rows, passes, *x.shape[1:])
 
-    logits, auxiliary_loss = forward(module, {"params": params}, inputs, seeds)
+    row_weights = jnp.repeat(batch.weights.sum(axis=1), passes)
+    logits, auxiliary_loss, expert_load = forward(module, {"params": params}, inputs, seeds, row_weights=row_weights)
     _check_logits(module, logits, rows * passes, length, vocab)
     if isinstance(logits, OutputLayer):
         features = by_pass(logits.features)
@@ -58,6 +59,7 @@ def batch_loss(
         )
     else:
         loss = plain_loss(by_pass(logits), batch.labels, batch.weights, smoothing, rdrop)
+    loss = loss._replace(expert_load=expert_load)
     if auxiliary_loss is None:
         return loss
     # It counts once for each unit of weight, so the losses of a batch's parts add up to their weighted mean.

@@ -80,6 +80,8 @@ def _forward_flops(model: ModelConfig, source: SegmentIds, target: SegmentIds) -
     query_and_out = 2 * model.width * model.heads * model.head_size  # per token
     key_and_value = 2 * model.width * (model.kv_heads or model.heads) * model.head_size
     feed_forward = (3 if model.gated else 2) * model.width * model.ff_width
+    if model.experts:  # the chosen ones, and the router
+        feed_forward = model.experts_per_token * feed_forward + model.width * model.experts
     attention = 2 * model.heads * model.head_size  # per pair of a query and a key
 
     total = target_tokens * model.width * model.vocab_size

@@ -36,6 +36,13 @@ def check_fit(config: Config, mesh: Mesh, rows: int, row_lengths: tuple[int, int
             f"{model.ff_width}. Try mesh.tensor={math.gcd(model.heads, model.ff_width, tensor)}."
         )
 
+    expert = mesh.shape["expert"]
+    if model.experts and model.experts % expert:
+        raise InputError(
+            f"mesh.expert={expert} must divide the {model.experts} experts. "
+            f"Try mesh.expert={math.gcd(model.experts, expert)}."
+        )
+
     context = mesh.shape["context"]
     if any(length % context for length in row_lengths):
         lengths = " and ".join(str(length) for length in row_lengths if length)
@@ -47,6 +54,7 @@ def check_fit(config: Config, mesh: Mesh, rows: int, row_lengths: tuple[int, int
     shards = sharding.row_shards(mesh)
     accumulate = config.train.accumulate
     if rows % (shards * accumulate):
+        axes = "data, fsdp and expert" if expert > 1 else "data and fsdp"
         if resuming:  # the batch is part of the run
             fix = f"train.accumulate=1 with {math.gcd(rows, shards)} such shard(s), and other devices on mesh.tensor"
         else:
@@ -55,7 +63,7 @@ def check_fit(config: Config, mesh: Mesh, rows: int, row_lengths: tuple[int, int
             fix = f"train.batch_tokens={nearest_rows * row_lengths[0]}"
         raise InputError(
             f"train.batch_tokens={config.train.batch_tokens} makes {rows} rows of {row_lengths[0]}, which do not "
-            f"divide over {shards} data and fsdp shard(s) x train.accumulate={accumulate}. Try {fix}."
+            f"divide over {shards} {axes} shard(s) x train.accumulate={accumulate}. Try {fix}."
         )
 
 

@@ -67,29 +67,29 @@ def _decays(params: PyTree) -> PyTree[bool]:
     return jax.tree.map(lambda role: role.decays, roles(params))
 
 
-def orthogonalize(x: Float[Array, "n rows columns"], dtype: DTypeLike) -> Float[Array, "n rows columns"]:
+def orthogonalize(x: Float[Array, "*n rows columns"], dtype: DTypeLike) -> Float[Array, "*n rows columns"]:
     """Newton-Schulz iteration, which moves every singular value close to 1. It is cheapest with rows <= columns."""
     a, b, c = NEWTON_SCHULZ
-    identity = jnp.eye(x.shape[1], dtype=dtype)
+    identity = jnp.eye(x.shape[-2], dtype=dtype)
 
     def iterate(_: Array, x: Array) -> Array:
-        gram = jnp.einsum("nik,njk->nij", x, x)
+        gram = jnp.einsum("...ik,...jk->...ij", x, x)
         return (a * identity + b * gram + c * gram @ gram) @ x
 
-    x = x * lax.rsqrt(jnp.square(x).sum((1, 2), keepdims=True) + 1e-20)
+    x = x * lax.rsqrt(jnp.square(x).sum((-2, -1), keepdims=True) + 1e-20)
     return lax.fori_loop(0, NEWTON_SCHULZ_STEPS, iterate, x.astype(dtype)).astype(jnp.float32)
 
 
 def _orthogonalize_all(updates: PyTree, dtype: DTypeLike) -> PyTree:
-    """Muon's step for arrays `[layers, rows, columns]`. Matrices of one shape go through in one batch."""
+    """Muon's step for each matrix in arrays `[layers, ..., rows, columns]`. Layers of one shape go in one batch."""
     leaves, structure = jax.tree.flatten(updates)
-    is_tall = [x.shape[1] > x.shape[2] for x in leaves]
+    is_tall = [x.shape[-2] > x.shape[-1] for x in leaves]
     wide = [x.mT if tall else x for x, tall in zip(leaves, is_tall, strict=True)]
     indices_by_shape = collections.defaultdict(list)
     for index, x in enumerate(wide):
         indices_by_shape[x.shape[1:]].append(index)
 
-    for (_, columns), indices in indices_by_shape.items():
+    for (*_, columns), indices in indices_by_shape.items():
         batch = jnp.concatenate([wide[index] for index in indices])
         batch = orthogonalize(batch, dtype) * ADAM_RMS * columns**0.5
         start = 0

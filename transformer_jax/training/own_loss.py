@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PyTree
 from transformer_jax.data.batches import Batch
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds
+from transformer_jax.layers.sown import AUXILIARY_LOSSES
 from transformer_jax.models import interface
 
 
@@ -22,7 +23,8 @@ def forward(
 
     With `seeds` it runs as in training: with dropout, and with Flax's "dropout" stream.
     """
-    outputs = interface.forward(module, {"params": params}, batch.inputs, seeds, fused=False)
+    row_weights = batch.weights.sum(axis=1)
+    outputs = interface.forward(module, {"params": params}, batch.inputs, seeds, fused=False, row_weights=row_weights)
     auxiliary_loss = jnp.zeros(()) if outputs.auxiliary_loss is None else outputs.auxiliary_loss
     return jnp.asarray(outputs.logits), auxiliary_loss
 
@@ -35,7 +37,7 @@ def collecting_auxiliary_losses(module: nn.Module, params: PyTree, batch: Batch,
     def watch(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         nonlocal is_collected
         if context.module.scope is not None:
-            is_collected |= context.module.is_mutable_collection(interface.AUXILIARY_LOSSES)
+            is_collected |= context.module.is_mutable_collection(AUXILIARY_LOSSES)
         return method(*args, **kwargs)
 
     with nn.intercept_methods(watch):

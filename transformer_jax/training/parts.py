@@ -22,6 +22,7 @@ from transformer_jax.models import ModuleFactory, build, initial_params, interfa
 from transformer_jax.models.model_config import ZERO_VECTOR
 from transformer_jax.tasks import Loss, Task, task_for
 from transformer_jax.tokenizers.base import Tokenizer
+from transformer_jax.training.expert_load import ExpertLoad
 from transformer_jax.training.lora import LoraSetup
 from transformer_jax.training.optimizers import make_optimizer, may_overflow, updates_made
 from transformer_jax.training.own_loss import collecting_auxiliary_losses
@@ -99,12 +100,13 @@ def make_trainer(config: Config, task: Task, steps: int, mesh: Mesh, parts: Part
     lora = LoraSetup(config, parts.module) if config.train.lora_rank else None
     initialise = functools.partial(initial_params, config.model, module=parts.module)
 
-    def loss(params: PyTree, batch: Batch, seeds: Seeds) -> Scalar:
+    def loss(params: PyTree, batch: Batch, seeds: Seeds) -> tuple[Scalar, ExpertLoad]:
         if lora:
             params = lora.for_module(params)
         if parts.loss is None:
-            return task.loss(module, params, batch, seeds).objective
-        return _weighted_sum(parts.loss, module, params, batch, seeds)
+            result = task.loss(module, params, batch, seeds)
+            return result.objective, result.expert_load
+        return _weighted_sum(parts.loss, module, params, batch, seeds), ()
 
     rate = schedule(config.optimizer, config.model.width, steps)
 

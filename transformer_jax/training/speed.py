@@ -46,6 +46,7 @@ class StepQueue:
 def _wait_for(step: int, metrics: Metrics) -> FinishedStep:
     on_host = jax.device_get(metrics)._asdict()
     is_skipped = bool(on_host.pop("is_skipped"))
+    on_host |= on_host.pop("expert_load")
     numbers = {name: float(value) for name, value in on_host.items() if value is not None}
     return FinishedStep(step, numbers, time.perf_counter(), is_skipped)
 

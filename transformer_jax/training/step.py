@@ -21,6 +21,7 @@ from transformer_jax.kernels.devices import compiler_options
 from transformer_jax.kernels.dropout import Seeds, fold
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.parallel import sharding
+from transformer_jax.training.expert_load import ExpertLoad, load_figures
 from transformer_jax.weights.padding import padded_like, unpadded, unwrapped
 from transformer_jax.weights.partitioning import device_layout, shardings_of
 from transformer_jax.weights.placement import place
@@ -49,6 +50,7 @@ class Metrics(NamedTuple):
     gradient_norm: Scalar
     learning_rate: Scalar | None  # none where the optimizer does not tell
     is_skipped: Bool[Array, ""]  # the update was not finite, and the state is as it was before
+    expert_load: dict[str, Scalar]  # by name, and empty for a dense model
 
 
 TrainStep = Callable[[TrainState, Batch, ArrayLike], tuple[TrainState, Metrics]]
@@ -79,7 +81,7 @@ class Trainer:
 
     initialise: Callable[[PRNGKeyArray], PyTree]  # gives the parameters
     augment: Callable[[Batch, Seeds], Batch]  # the task's random change to a batch, such as masking
-    loss: Callable[[PyTree, Batch, Seeds], Scalar]  # summed over the tokens, each times its `batch.weights`
+    loss: Callable[[PyTree, Batch, Seeds], tuple[Scalar, ExpertLoad]]  # summed over the tokens, by `batch.weights`
     optimizer: optax.GradientTransformationExtraArgs
     may_overflow: bool  # whether the optimizer might make something that is not finite of a gradient that is
     learning_rate: Callable[[PyTree], Scalar | None]  # that of the update which gave an optimizer's state, for reports
@@ -88,33 +90,42 @@ class Trainer:
     seed: int
     accumulate: int  # how many microbatches a batch is split into
 
-    def gradients(self, params: PyTree, batch: Batch, step: ArrayLike) -> tuple[Scalar, PyTree]:
-        """The whole batch's loss per scored token, and its gradient for the trainable parameters."""
+    def gradients(self, params: PyTree, batch: Batch, step: ArrayLike) -> tuple[tuple[Scalar, PyTree], ExpertLoad]:
+        """The whole batch's loss per scored token with its gradient for the trainable parameters, and its load."""
         trainable, frozen = split(params, self.is_trainable)
 
-        @jax.value_and_grad
-        def loss_and_gradients(trainable: PyTree, batch: Batch, seeds: Seeds) -> Scalar:
-            return self.loss(merge(trainable, frozen), batch, seeds)
+        def loss_and_gradients(batch: Batch, seeds: Seeds) -> tuple[tuple[Scalar, PyTree], ExpertLoad]:
+            def loss_at(trainable: PyTree) -> tuple[Scalar, ExpertLoad]:
+                return self.loss(merge(trainable, frozen), batch, seeds)
+
+            (loss, load), gradients = jax.value_and_grad(loss_at, has_aux=True)(trainable)
+            return (loss, gradients), load
 
         zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, trainable)
-        return self._sum_over_microbatches(functools.partial(loss_and_gradients, trainable), zeros, batch, step)
+        return self._sum_over_microbatches(loss_and_gradients, zeros, batch, step)
 
     def _sum_over_microbatches(
-        self, function: Callable[[Batch, Seeds], PyTree], zeros: PyTree, batch: Batch, step: ArrayLike
-    ) -> PyTree:
-        """The sum of `function` over a step's microbatches. `zeros` has the shapes of its result."""
+        self,
+        function: Callable[[Batch, Seeds], tuple[PyTree, ExpertLoad]],
+        zeros: PyTree,
+        batch: Batch,
+        step: ArrayLike,
+    ) -> tuple[PyTree, ExpertLoad]:
+        """The sums of `function`'s two results over a step's microbatches. `zeros` has the shapes of the first."""
         batch, seeds = self._prepare(batch, step)
         if self.accumulate == 1:
             return function(batch, seeds)
 
-        def add_microbatch(total: PyTree, microbatch: tuple[Batch, Seeds]) -> tuple[PyTree, None]:
-            return jax.tree.map(jnp.add, total, function(*microbatch)), None
+        def add_microbatch(total: PyTree, microbatch: tuple[Batch, Seeds]) -> tuple[PyTree, ExpertLoad]:
+            term, load = function(*microbatch)
+            return jax.tree.map(jnp.add, total, term), load
 
         # A microbatch takes every n-th row, so that it lies on all the devices.
         microbatches = jax.tree.map(
             lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), (batch, seeds)
         )
-        return lax.scan(add_microbatch, zeros, microbatches)[0]
+        total, loads = lax.scan(add_microbatch, zeros, microbatches)
+        return total, tuple(load.sum(axis=0) for load in loads)
 
     def _prepare(self, batch: Batch, step: ArrayLike) -> tuple[Batch, Seeds]:
         """The batch as the loss gets it, with weights that sum to 1, and a dropout seed for each row."""
@@ -125,7 +136,7 @@ class Trainer:
 
     def update(self, state: TrainState, batch: Batch, step: Array) -> tuple[TrainState, Metrics]:
         """One training step. If its loss, gradient or update is not finite, it leaves the state as it is."""
-        loss, gradients = self.gradients(state.params, batch, step)
+        (loss, gradients), load = self.gradients(state.params, batch, step)
         gradients = lax.with_sharding_constraint(gradients, unwrapped(self.shardings.trainable))
 
         def loss_at(trainable: PyTree) -> Scalar:
@@ -133,7 +144,7 @@ class Trainer:
             microbatch_loss: Callable = functools.partial(self.loss, merge(trainable, state.frozen))
             if self.accumulate > 1:  # or its gradient would hold the activations of all the microbatches at once
                 microbatch_loss = jax.checkpoint(microbatch_loss)
-            return self._sum_over_microbatches(microbatch_loss, jnp.zeros(()), batch, step)
+            return self._sum_over_microbatches(microbatch_loss, jnp.zeros(()), batch, step)[0]
 
         # Optax's names for what a plateau schedule or a line search needs. Other optimizers ignore them.
         extra = {"value": loss, "grad": gradients, "value_fn": loss_at}
@@ -145,7 +156,7 @@ class Trainer:
         is_finite = jnp.isfinite(loss) & jnp.isfinite(gradient_norm)
         if self.may_overflow:  # this takes another pass over the state
             is_finite &= _stays_finite(before, after)
-        metrics = Metrics(loss, gradient_norm, self.learning_rate(optimizer), ~is_finite)
+        metrics = Metrics(loss, gradient_norm, self.learning_rate(optimizer), ~is_finite, load_figures(load))
         # A choice for each element becomes part of the optimizer's kernels. `lax.cond` would copy the state.
         trainable, optimizer = jax.tree.map(functools.partial(jnp.where, is_finite), after, before)
         return TrainState(trainable, state.frozen, optimizer), metrics

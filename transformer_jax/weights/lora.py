@@ -32,11 +32,12 @@ def is_factor(path: str) -> bool:
 def target_paths(params: PyTree, targets: Sequence[str]) -> list[str]:
     """The paths of the matrices to adapt: those that have a target as a part, or with none, all those of the layers.
 
-    A target is one or more names in a row, such as "query" or "decoder/layers/feed_forward".
+    A target is one or more names in a row, such as "query" or "decoder/layers/feed_forward". Experts are not adapted.
     """
     arrays = traverse_util.flatten_dict(params, sep="/")
     role_of = traverse_util.flatten_dict(roles(params), sep="/")
-    of_layers = [path for path, role in role_of.items() if role.is_layer_matrix]
+    of_layers = [path for path, role in role_of.items() if role.is_layer_matrix and not role.is_of_experts]
+    of_experts = [path for path, role in role_of.items() if role.is_of_experts]
     others = [path for path, role in role_of.items() if role.use is Use.MATRIX and arrays[path].ndim == 2]
     matrices = sorted(of_layers + others)
     listed = ", ".join(path.removesuffix("/kernel") for path in matrices)
@@ -48,6 +49,8 @@ def target_paths(params: PyTree, targets: Sequence[str]) -> list[str]:
     chosen: set[str] = set()
     for target in targets:
         named = [path for path in matrices if f"/{target}/" in f"/{path}/"]
+        if not named and any(f"/{target}/" in f"/{path}/" for path in of_experts):
+            raise InputError(f"train.lora_targets has {target!r}, but LoRA does not adapt experts, only {listed}")
         if not named:
             raise InputError(f"train.lora_targets has {target!r}, which is part of no matrix's path: {listed}")
         chosen.update(named)

@@ -12,7 +12,7 @@ from transformer_jax.weights.roles import Role, roles
 
 MeshAxes = Mapping[str, str | tuple[str, ...] | None]
 
-PARAMETER_AXES = ("embed", "heads", "mlp", "vocab")
+PARAMETER_AXES = ("embed", "heads", "mlp", "vocab", "experts")
 
 
 def partition_specs(params: PyTree, mesh_axes: MeshAxes) -> PyTree[PartitionSpec]:
@@ -21,8 +21,8 @@ def partition_specs(params: PyTree, mesh_axes: MeshAxes) -> PyTree[PartitionSpec
     Args:
         params: The parameters or variables of any of our modules, their shapes, or an Optax state over them.
         mesh_axes: The mesh axis for each logical axis that is split: "embed" (the model's width), "heads", "mlp"
-            (the feed-forward width) or "vocab". Tensor parallelism is `{"heads": "model", "mlp": "model"}`, and
-            FSDP is `{"embed": "data"}`.
+            (the feed-forward width), "vocab" or "experts". Tensor parallelism is `{"heads": "model", "mlp": "model"}`,
+            and FSDP is `{"embed": "data"}`.
     """
     if unknown := [axis for axis in mesh_axes if axis not in PARAMETER_AXES]:
         raise ValueError(f"there is no logical axis {unknown[0]!r}: they are {', '.join(PARAMETER_AXES)}")

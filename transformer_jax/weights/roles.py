@@ -26,17 +26,22 @@ class Use(enum.Enum):
 class Role:
     """A parameter's use, and the logical names of its last axes.
 
-    The names are "embed" (the model's width), "heads", "mlp" (the feed-forward width) and "vocab".
+    The names are "embed" (the model's width), "heads", "mlp" (the feed-forward width), "vocab" and "experts".
     """
 
     use: Use
     axes: tuple[str | None, ...] = ()
-    is_layer_matrix: bool = False  # a matrix for each layer of a stack, `[layers, rows, columns]`
+    is_layer_matrix: bool = False  # `[layers, rows, columns]` in a stack, or `[layers, experts, rows, columns]`
 
     @property
     def decays(self) -> bool:
         """Whether weight decay applies."""
         return self.use not in (Use.MATMUL_BIAS, Use.GAIN_OR_BIAS)
+
+    @property
+    def is_of_experts(self) -> bool:
+        """Whether it holds an array for each expert of a mixture."""
+        return "experts" in self.axes
 
     @property
     def in_matmul(self) -> bool:
@@ -46,6 +51,11 @@ class Role:
 
 # By the end of a parameter's path. The first match wins. The last rows also serve Flax's own layers.
 ROLES = {
+    "experts/(up|gate)/kernel": Role(Use.MATRIX, ("experts", "embed", "mlp")),
+    "experts/(up|gate)/bias": Role(Use.MATMUL_BIAS, ("experts", "mlp")),
+    "experts/down/kernel": Role(Use.MATRIX, ("experts", "mlp", "embed")),
+    "experts/down/bias": Role(Use.MATMUL_BIAS, ("experts", None)),
+    "router": Role(Use.OTHER),  # small, and read in float32
     "(query|key|value)/kernel": Role(Use.MATRIX, ("embed", "heads")),
     "(query|key|value)/bias": Role(Use.MATMUL_BIAS, ("heads",)),
     "out/kernel": Role(Use.MATRIX, ("heads", "embed")),
@@ -71,13 +81,13 @@ def _role(path: tuple[Any, ...], array: Any) -> Role:
         path = path[:-1]
     name = "/" + jax.tree_util.keystr(path, simple=True, separator="/")
     role = _named_role(name)
-    is_layer_matrix = role.use is Use.MATRIX and "/layers/" in name and array.ndim == 3
+    is_layer_matrix = role.use is Use.MATRIX and "/layers/" in name and array.ndim == len(role.axes) + 1
     return dataclasses.replace(role, is_layer_matrix=is_layer_matrix)
 
 
 def _named_role(name: str) -> Role:
     module, _, leaf = name.rpartition("/")
     if leaf in ("lora_a", "lora_b"):  # each of LoRA's factors has one axis of its matrix, and the rank
-        rows, columns = _named_role(f"{module}/kernel").axes
+        *_, rows, columns = _named_role(f"{module}/kernel").axes
         return Role(Use.MATRIX, (rows, None) if leaf == "lora_a" else (None, columns))
     return next((role for ending, role in ROLES.items() if re.search(f"/({ending})$", name)), Role(Use.OTHER))

@@ -90,7 +90,7 @@ def _place_auto_axes(mesh: AbstractMesh, explicit: list[Axes], shape: tuple[int,
 def on_shards(attend: Callable[[Operands], Array], x: Operands, layout: Layout | None) -> Array:
     """`attend(x)`, computed shard by shard. Keys and values are gathered only along axes that split the queries."""
     if layout is None:
-        return attend(_vary_together(x))
+        return attend(sharding.vary_together(x))
     mesh = layout.mesh
     batch = layout.batch or None
     queries = layout.queries or None
@@ -159,16 +159,6 @@ def _start_at(x: Operands, first_query: Array) -> Operands:
         lo, hi = (jnp.clip(bound - first_query, 0, x.q.shape[1]) for bound in x.ranges.queries)
         x = x._replace(ranges=x.ranges._replace(queries=span(lo, hi, lo.shape)))
     return x if x.seeds is None else x._replace(seeds=skip_rows(x.seeds, first_query))
-
-
-def _vary_together(x: Operands) -> Operands:
-    """Marks all operands as varying over the same axes, as loops and custom gradients need in a `shard_map`."""
-
-    def varying(a: Array) -> frozenset[str]:
-        return jax.typeof(a).manual_axis_type.varying
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(x)))
-    return jax.tree.map(lambda a: lax.pcast(a, tuple(axes - varying(a)), to="varying"), x) if axes else x
 
 
 def _axes(entry: Any) -> Axes:
