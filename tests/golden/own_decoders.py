@@ -21,6 +21,8 @@ OWN_DECODERS = {  # changes to our Llama
     "ministral": _WINDOWS,
     "qwen2": {"qkv_bias": True, **_WINDOWS},
     "qwen3": {"qk_norm": True, "rope_scaling": "yarn", "rope_factor": 4, "rope_original_length": 16},
+    "mixtral": {"experts": 4, "ff_width": 8, "window": 5, "scale_embeddings": True},
+    "qwen3_moe": {"experts": 4, "ff_width": 8, "qk_norm": True},
     "gemma2": {"attention_soft_cap": 2, "attention_scale": 0.5, **_GEMMA},
     "gemma3_text": {"qk_norm": True, "window_rope_base": 20, "rope_scaling": "linear", "rope_factor": 8}
     | _WINDOWS

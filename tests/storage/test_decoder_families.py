@@ -19,7 +19,18 @@ from transformer_jax.storage.huggingface.config_json import parse
 from transformer_jax.storage.huggingface.family_choice import choose_family
 
 GOLDEN = Path(__file__).parents[1] / "golden"
-NAMES = ["llama3", "mistral", "ministral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3-images"]
+NAMES = [
+    "llama3",
+    "mistral",
+    "ministral",
+    "qwen2",
+    "qwen3",
+    "mixtral",
+    "qwen3-moe",
+    "gemma2",
+    "gemma3",
+    "gemma3-images",
+]
 QUICK = ["llama3", "mistral", "qwen2", "qwen3", "gemma2", "gemma3"]
 ABSENT = object()
 
@@ -114,6 +125,11 @@ def test_a_mistral_without_a_window_stays_a_mistral():
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, {"rope_original_length": 64, "rope_factor": 4}),
         ("qwen2", {"original_max_position_embeddings": 8}, {"rope_original_length": 8}),
         ("qwen3", {"head_dim": ABSENT}, {"head_dim": 128}),
+        ("mixtral", {"sliding_window": ABSENT, "rope_theta": ABSENT}, {"window": None, "rope_base": 1e6}),
+        ("mixtral", {"num_experts_per_tok": 1}, {"normalize_gates": True}),
+        ("qwen3-moe", {"num_local_experts": ABSENT, "num_experts": 6}, {"experts": 6}),
+        ("qwen3-moe", {"head_dim": ABSENT, "norm_topk_prob": ABSENT}, {"head_dim": None, "normalize_gates": False}),
+        ("qwen3-moe", {"use_sliding_window": ABSENT, "router_aux_loss_coef": 2}, {"window": None, "balancing_loss": 3}),
         ("gemma2", {"attn_logit_softcapping": None}, {"attention_soft_cap": None}),
         ("gemma2", {"final_logit_softcapping": ABSENT}, {"logit_soft_cap": 30}),
         ("gemma2", {"query_pre_attn_scalar": ABSENT}, {"attention_scale": 1 / 16}),
@@ -139,6 +155,9 @@ SCALED_WINDOWS = {"sliding_attention": {"rope_type": "linear", "factor": 2.0}}
         ("qwen2", {"rope_scaling": {"type": "yarn", "original_max_position_embeddings": 0}}, "original_max_position"),
         ("mistral", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ("mistral", {"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),
+        ("qwen3-moe", {"mlp_only_layers": [0]}, "mlp_only_layers="),
+        ("qwen3-moe", {"decoder_sparse_step": 2}, "decoder_sparse_step=2"),
+        ("mixtral", {"num_experts_per_tok": 4}, "experts_per_token must be from 1 to experts=3"),
         ("qwen3", {"attention_bias": True}, "attention_bias=true"),
         ("qwen3", {"use_sliding_window": False}, "sliding_window is null or switched off"),
         ("qwen3", {"layer_types": ["linear_attention", "full_attention"]}, '"linear_attention" in layer_types'),

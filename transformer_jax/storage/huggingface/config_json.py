@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from etils import epath
 
 from transformer_jax.errors import InputError
+from transformer_jax.layers.experts import normalizes_gates
 from transformer_jax.layers.layer_config import TRAINING_FIELDS
 from transformer_jax.models import ModelConfig
 from transformer_jax.storage.huggingface.families import find_family
@@ -86,6 +87,7 @@ def explicit_fields(config: ModelConfig) -> Json:
         "kv_heads": config.kv_heads or config.heads,
         "head_dim": config.head_size,
         "attention_scale": config.attention_scale or config.head_size**-0.5,
+        "normalize_gates": normalizes_gates(config.normalize_gates, config.experts_per_token),
     }
 
 

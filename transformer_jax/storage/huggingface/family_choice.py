@@ -27,7 +27,12 @@ def choose_family(config: ModelConfig, tokenizer: Tokenizer | None = None) -> Fa
             obstacles[family.name].append("a tokenizer other than its own")
         if not obstacles[family.name]:
             return family
-    nearest = sorted(obstacles, key=lambda name: len(obstacles[name]))[:_FAMILIES_NAMED]
+
+    def distance(name: str) -> tuple[bool, int]:
+        """Whether there are experts is the largest difference of all."""
+        return f"experts={config.experts}" in obstacles[name], len(obstacles[name])
+
+    nearest = sorted(obstacles, key=distance)[:_FAMILIES_NAMED]
     reasons = [f"{name} cannot have {', '.join(obstacles[name])}" for name in nearest]
     raise InputError(f"no Hugging Face family can express this model: {'; '.join(reasons)}")
 
@@ -82,6 +87,8 @@ def _fields_in_effect(config: ModelConfig) -> Json:
         unused |= {field for field in fields if "rope_" in field}
     if config.positions != "relative":
         unused |= {"relative_buckets", "relative_max_distance"}
+    if not config.experts:
+        unused |= {"experts_per_token", "normalize_gates"}
     if config.use_bias:
         unused.add("qkv_bias")
     return {field: value for field, value in fields.items() if field not in unused}

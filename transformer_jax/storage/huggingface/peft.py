@@ -218,7 +218,9 @@ class PeftFolder:
 
     def _factors(self, module: str, matrix_shape: tuple[int, int] | None) -> Factors:
         if matrix_shape is None:
-            raise ValueError(f"LoRA on {module} is not supported: only on the base's linear layers before the logits")
+            raise ValueError(
+                f"LoRA on {module} is not supported: only on the base's linear layers before the logits, and no expert"
+            )
         inputs, outputs = matrix_shape
         rank = self._settings.rank_of(module)
         for suffix, shape in ((A_SUFFIX, (rank, inputs)), (B_SUFFIX, (outputs, rank))):

@@ -43,9 +43,9 @@ class AdapterLayout:
         return self._family.tensor_view("query/kernel", np.empty((1, 2))).shape == (1, 2)
 
     def matrix_shape(self, name: str) -> tuple[int, int] | None:
-        """The inputs and outputs of one of their tensors, or None if it is not a linear layer's matrix."""
+        """The inputs and outputs of one of their tensors, or None if it is not a matrix that LoRA adapts."""
         views = self.views.get(name)
-        if not views or not views[0].path.endswith("/kernel"):
+        if not views or not views[0].path.endswith("/kernel") or "/experts/" in views[0].path:
             return None
         return self.shapes[views[0].path].shape[-2], sum(map(self._outputs, views))
 

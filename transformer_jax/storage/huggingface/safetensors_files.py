@@ -54,6 +54,7 @@ def write_weight_files(folder: epath.Path, tensors: Mapping[str, HostArray]) -> 
 class _Location(NamedTuple):
     file: TensorFile
     stored_name: str
+    part: tuple[int, slice] | None = None  # one matrix of a stack, and some rows of it
 
 
 class StoredTensors:
@@ -75,8 +76,10 @@ class StoredTensors:
 
     def array(self, name: str, expected_shape: list[int] | None = None) -> LazyArray:
         """A tensor, still unread."""
-        file, stored_name = self._locations[name]
+        file, stored_name, part = self._locations[name]
         array = file.array(stored_name)
+        if part:
+            array = _part_of(array, *part)
         if expected_shape is not None and list(array.shape) != expected_shape:
             raise InputError(
                 f"{file.path}: {stored_name} has the shape {list(array.shape)}, "
@@ -97,6 +100,19 @@ class StoredTensors:
         """Lists a tensor that may be stored under either name, or both, as `original` alone."""
         if duplicate in self._locations:
             self._locations.setdefault(original, self._locations.pop(duplicate))
+
+    def split(self, name: str, shape: list[int], parts: Mapping[str, tuple[int, slice]]) -> None:
+        """Lists a stack of matrices of this shape as its `parts`: by name, a matrix's number and some of its rows."""
+        self.array(name, expected_shape=shape)
+        if twice := sorted(parts.keys() & self._locations.keys()):
+            raise InputError(f"{self.source} holds {twice[0]} twice: on its own, and as a part of {name}")
+        location = self._locations.pop(name)
+        self._locations |= {part_name: location._replace(part=part) for part_name, part in parts.items()}
+
+
+def _part_of(stack: LazyArray, matrix: int, rows: slice) -> LazyArray:
+    _, row_count, columns = stack.shape
+    return LazyArray((len(range(row_count)[rows]), columns), stack.dtype, lambda _: stack.read((matrix,))[rows])
 
 
 def _is_file_name(name: Any) -> bool:

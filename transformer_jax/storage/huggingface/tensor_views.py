@@ -181,6 +181,9 @@ def _index_tensors(family: Family, config: ModelConfig, folder: epath.Path) -> S
     """The folder's tensors under the names in the family's table, without duplicates or those that it ignores."""
     names = family.tensor_names(config)
     stored = StoredTensors(folder, renaming(family, config))
+    for name in stored.names:
+        if fused := family.fused_tensor(config, name):
+            stored.split(name, fused.shape, fused.parts)
     for duplicate, path in family.duplicate_tensors.items():
         if stored.differ(duplicate, names[path]):
             raise InputError(f"{stored.source}: {duplicate} differs from {names[path]}, which is not supported")

@@ -29,6 +29,13 @@ class Key(NamedTuple):
     default: Any  # the value for an absent key, or a function from the fields read so far to that value
 
 
+class FusedTensor(NamedTuple):
+    """A stored stack of matrices, `[experts, rows, columns]`, that stands for several tensors of a family's table."""
+
+    shape: list[int]
+    parts: Mapping[str, tuple[int, slice]]  # by a tensor's name: its matrix, and its rows of that
+
+
 class Family(abc.ABC):
     """The models that one class of transformers computes. A family overrides only the hooks that it needs."""
 
@@ -96,6 +103,10 @@ class Family(abc.ABC):
     def current_tensor_name(self, name: str) -> str:
         """Import: the name that transformers gives today to a tensor of an older file."""
         return name
+
+    def fused_tensor(self, config: ModelConfig, name: str) -> FusedTensor | None:
+        """Import: what a stored tensor holds, if it joins several of those in `tensor_names`."""
+        return None
 
     def module_name(self, name: str) -> str:
         """Adapters: what transformers calls a module of `tensor_names` once it has loaded a folder of this family."""
