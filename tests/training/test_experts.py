@@ -15,7 +15,7 @@ from tests.training.test_step_on_tpu import lowered_step
 from transformer_jax.config import load_config
 from transformer_jax.config.schema import OptimizerConfig
 from transformer_jax.models import param_shapes
-from transformer_jax.tools.plan import collective_bytes
+from transformer_jax.tools.plan.collectives import collective_bytes
 from transformer_jax.training.costs import step_flops
 from transformer_jax.training.expert_load import load_figures
 from transformer_jax.training.optimizers import make_optimizer

@@ -14,7 +14,7 @@ from transformer_jax.parallel import sharding
 from transformer_jax.parallel.mesh import AXES, make_mesh
 from transformer_jax.tools import synthetic
 from transformer_jax.tools.benchmark.train import trainer_for
-from transformer_jax.tools.plan import collective_bytes
+from transformer_jax.tools.plan.collectives import collective_bytes
 from transformer_jax.training.costs import decoding_flops, step_flops
 
 needs_gpu_interpreter = pytest.mark.skipif(gpu.uninterpretable() is not None, reason=f"{gpu.uninterpretable()}")
