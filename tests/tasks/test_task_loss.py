@@ -72,7 +72,7 @@ def test_the_plain_loss_is_optaxs_with_r_drop_as_in_its_paper():
         return ((smoothed + 3 / 4 * divergence) * weights).sum(), (log_losses * weights).sum(), -log_losses
 
     found = jax.jit(lambda: plain_loss(logits, BATCH.labels, weights, 0.1, 3.0))()
-    assert_trees_close(found[:3], expected(), rtol=1e-5, atol=1e-5)
+    assert_trees_close(tuple(found), expected(), rtol=1e-5, atol=1e-5)
 
 
 def test_a_token_that_a_module_rules_out_leaves_the_loss_finite():

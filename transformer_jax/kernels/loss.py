@@ -31,12 +31,11 @@ Logits = Float[Array, "shards passes tokens padded_vocab"]
 
 
 class Loss(NamedTuple):
-    """The loss of a batch, in float32. All of it can be differentiated, and what is not used is not computed."""
+    """The loss of a batch, in float32. All three can be differentiated, and what is not used is not computed."""
 
     objective: Float[Array, ""]  # what training minimises: the weighted sum over tokens, with smoothing and R-Drop
     log_loss: Float[Array, ""]  # the weighted sum of -log_probs, for perplexity
     log_probs: Float[Array, "batch length"]  # of each label, whatever its weight. With two passes, their mean
-    expert_load: tuple[Float[Array, "*layers experts"], ...] = ()  # in a mixture, the tokens that each expert got
 
 
 def cross_entropy(

@@ -8,6 +8,8 @@ from jaxtyping import Array, Float
 AUXILIARY_LOSSES = "losses"  # any submodule may sow terms of the training loss here
 EXPERT_LOAD = "expert_load"  # the number of tokens that each expert got: [experts], or in a stack [layers, experts]
 
+ExpertLoad = tuple[Float[Array, "*layers experts"], ...]  # all that was sown there, which in a dense model is nothing
+
 
 class RowLosses(NamedTuple):
     """An auxiliary loss that each row of a batch has on its own. The sum of `terms` is the mean over the rows.

@@ -28,7 +28,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from transformer_jax.errors import InputError, first_line
 from transformer_jax.kernels.dropout import Seeds
-from transformer_jax.layers.sown import AUXILIARY_LOSSES, EXPERT_LOAD, RowLosses
+from transformer_jax.layers.sown import AUXILIARY_LOSSES, EXPERT_LOAD, ExpertLoad, RowLosses
 
 
 class OutputLayer(NamedTuple):
@@ -45,7 +45,7 @@ class Outputs(NamedTuple):
 
     logits: Float[Array, "batch length vocab"] | OutputLayer
     auxiliary_loss: Float[Array, ""] | None  # the sum of all that was sown into "losses", if anything was
-    expert_load: tuple[Float[Array, "*layers experts"], ...] = ()  # the number of tokens that each expert got
+    expert_load: ExpertLoad = ()  # the number of tokens that each expert got
 
 
 def takes(function: Any, *arguments: Any, **keywords: Any) -> bool:

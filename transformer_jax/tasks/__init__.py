@@ -8,17 +8,17 @@ from transformer_jax.models import ModelConfig
 from transformer_jax.tasks.classification import Classification
 from transformer_jax.tasks.conversations import Conversations
 from transformer_jax.tasks.language_model import LanguageModel
-from transformer_jax.tasks.loss import Loss
+from transformer_jax.tasks.loss import BatchLoss
 from transformer_jax.tasks.masked_language_model import MASK_RATE, MaskedLanguageModel
 from transformer_jax.tasks.task import Prompt, Task
 from transformer_jax.tasks.translation import Translation
 from transformer_jax.tokenizers.base import Tokenizer
 
 __all__ = [
+    "BatchLoss",
     "Classification",
     "Conversations",
     "LanguageModel",
-    "Loss",
     "MaskedLanguageModel",
     "Prompt",
     "Task",

@@ -1,6 +1,6 @@
 """The loss of any module on a batch: cross-entropy with label smoothing, R-Drop, and the module's auxiliary losses."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,18 @@ from transformer_jax.data.batches import Batch
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds, fold
 from transformer_jax.kernels.loss import Loss, cross_entropy
+from transformer_jax.layers.sown import ExpertLoad
 from transformer_jax.models.interface import OutputLayer, forward
 from transformer_jax.tasks.label_smoothing import smoothed_cross_entropy
+
+
+class BatchLoss(NamedTuple):
+    """A module's `Loss` on a batch, with its auxiliary losses in the objective, and the load of its experts."""
+
+    objective: Float[Array, ""]
+    log_loss: Float[Array, ""]
+    log_probs: Float[Array, "batch length"]
+    expert_load: ExpertLoad
 
 
 def batch_loss(
@@ -26,7 +36,7 @@ def batch_loss(
     rdrop: float,
     row_kernels: bool,
     skip_unscored: bool = False,
-) -> Loss:
+) -> BatchLoss:
     """A module with an output layer gets the fused loss, and any other the plain one. They give the same numbers."""
     rows, length = batch.labels.shape
     passes = 2 if rdrop else 1
@@ -59,11 +69,11 @@ def batch_loss(
         )
     else:
         loss = plain_loss(by_pass(logits), batch.labels, batch.weights, smoothing, rdrop)
-    loss = loss._replace(expert_load=expert_load)
-    if auxiliary_loss is None:
-        return loss
-    # It counts once for each unit of weight, so the losses of a batch's parts add up to their weighted mean.
-    return loss._replace(objective=loss.objective + auxiliary_loss * batch.weights.sum())
+    objective = loss.objective
+    if auxiliary_loss is not None:
+        # It counts once for each unit of weight, so the losses of a batch's parts add up to their weighted mean.
+        objective += auxiliary_loss * batch.weights.sum()
+    return BatchLoss(objective, loss.log_loss, loss.log_probs, expert_load)
 
 
 def _check_logits(module: nn.Module, logits: Any, rows: int, length: int, vocab: int) -> None:

@@ -24,7 +24,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.tasks.bleu import Scorer
 from transformer_jax.tasks.likelihood import Likelihood, likelihood
-from transformer_jax.tasks.loss import Loss, batch_loss
+from transformer_jax.tasks.loss import BatchLoss, batch_loss
 from transformer_jax.tasks.preparing import held_out_sample, prepare_corpora
 from transformer_jax.tasks.texts import MAX_TOKEN_CHARACTERS, Where
 from transformer_jax.tasks.tokenizing import Encoded, Tokenizing, holds_pairs, report_unknown
@@ -288,7 +288,7 @@ class Task(abc.ABC):
         """The batch with the task's own noise, drawn from each row's seed. Most tasks have none."""
         return batch
 
-    def loss(self, module: nn.Module, params: PyTree, batch: Batch, seeds: Seeds | None = None) -> Loss:
+    def loss(self, module: nn.Module, params: PyTree, batch: Batch, seeds: Seeds | None = None) -> BatchLoss:
         """The loss of any module on a batch, summed with the batch's weights. `seeds` switch dropout on."""
         return batch_loss(
             module,

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-ExpertLoad = tuple[Float[Array, "*layers experts"], ...]  # the number of tokens that each expert got; () if dense
+from transformer_jax.layers.sown import ExpertLoad
 
 
 def load_figures(load: ExpertLoad) -> dict[str, Float[Array, ""]]:

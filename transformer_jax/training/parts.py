@@ -18,11 +18,11 @@ from transformer_jax.data.batches import Batch
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds
+from transformer_jax.layers.sown import ExpertLoad
 from transformer_jax.models import ModuleFactory, build, initial_params, interface
 from transformer_jax.models.model_config import ZERO_VECTOR
-from transformer_jax.tasks import Loss, Task, task_for
+from transformer_jax.tasks import BatchLoss, Task, task_for
 from transformer_jax.tokenizers.base import Tokenizer
-from transformer_jax.training.expert_load import ExpertLoad
 from transformer_jax.training.lora import LoraSetup
 from transformer_jax.training.optimizers import make_optimizer, may_overflow, updates_made
 from transformer_jax.training.own_loss import collecting_auxiliary_losses
@@ -31,7 +31,7 @@ from transformer_jax.training.schedules import schedule
 from transformer_jax.training.start_row import keeping_zero_row
 from transformer_jax.training.step import Scalar, Trainer
 
-LossFunction = Callable[[nn.Module, PyTree, Batch, Seeds], Loss | Scalar]
+LossFunction = Callable[[nn.Module, PyTree, Batch, Seeds], BatchLoss | Scalar]
 Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 
 
@@ -143,7 +143,7 @@ def _weighted_sum(mean_loss: LossFunction, module: nn.Module, params: PyTree, ba
     weights = jnp.where(share > 0, batch.weights, 1)
     with collecting_auxiliary_losses(module, params, batch, seeds):
         result = mean_loss(module, params, batch._replace(weights=weights / weights.sum()), seeds)
-    mean = result.objective if isinstance(result, Loss) else result
+    mean = result.objective if isinstance(result, BatchLoss) else result
     if getattr(mean, "shape", None) != ():
         found = f"an array of the shape {mean.shape}" if hasattr(mean, "shape") else type(mean).__name__
         raise InputError(f"loss must return one number, the mean weighted by batch.weights, not {found}")

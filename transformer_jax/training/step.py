@@ -20,8 +20,9 @@ from transformer_jax.data.batches import Batch
 from transformer_jax.kernels.devices import compiler_options
 from transformer_jax.kernels.dropout import Seeds, fold
 from transformer_jax.kernels.tuning import Tuner
+from transformer_jax.layers.sown import ExpertLoad
 from transformer_jax.parallel import sharding
-from transformer_jax.training.expert_load import ExpertLoad, load_figures
+from transformer_jax.training.expert_load import load_figures
 from transformer_jax.weights.padding import padded_like, unpadded, unwrapped
 from transformer_jax.weights.partitioning import device_layout, shardings_of
 from transformer_jax.weights.placement import place
