@@ -250,6 +250,24 @@ def test_a_model_with_no_template_is_told_what_to_do(command, tmp_path, model):
 
 
 @pytest.mark.slow
+def test_a_run_learns_from_conversations_mixed_with_documents(command, chat_model, tmp_path):
+    words = [a + b for a in "abcdefgh" for b in "ijklmnop"]
+    (tmp_path / "chats.jsonl").write_text(json_lines(*({"messages": turns(word, "yes.")} for word in words)))
+    (tmp_path / "book.txt").write_text("the cat sat on the mat.\n" * 50)
+    corpora = json.dumps(
+        [{"corpus": str(path), "name": path.stem} for path in map(tmp_path.joinpath, ["book.txt", "chats.jsonl"])]
+    )
+    settings = {"train.init_from": chat_model, "data.train": corpora, "data.val": corpora, "train.steps": 40}
+    settings |= {"optimizer.learning_rate": 0.03, "train.batch_tokens": 512}
+    options = [f"--config.{key}={value}" for key, value in settings.items()]
+    status, _, err = command("train", "--config", "finetune", "--workdir", tmp_path / "run", *options)
+    assert status == 0, err
+    for name in "book", "chats":
+        (_, before), (_, after) = metrics(tmp_path / "run", f"val_loss/{name}")
+        assert after < before / 4
+
+
+@pytest.mark.slow
 def test_a_run_learns_its_replies_resumes_and_exports(command, chat_model, tmp_path):
     words = [a + b for a in "abcdefgh" for b in "ijklmnop"]
     rows = [{"messages": turns(word, "yes.", *["more?", "yes."] * (index % 2))} for index, word in enumerate(words)]

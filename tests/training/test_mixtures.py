@@ -20,7 +20,9 @@ from tests.support import (
 )
 from transformer_jax.config import load_config
 from transformer_jax.config.corpus_lists import CorpusEntry
+from transformer_jax.config.draft import flatten
 from transformer_jax.errors import InputError
+from transformer_jax.storage.native import RunRecord
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.training.corpora import open_corpora
 from transformer_jax.training.prefixes import open_like_base, trained_prefixes
@@ -130,6 +132,7 @@ def test_a_held_out_pair_is_trained_on_in_neither_direction(tables):
     ("settings", "message"),
     [
         ({"data.train": BOTH_WAYS, "data.val": "val.en,val.de"}, "must say which of the prefixes '<2de> ', '<2en> '"),
+        ({"data.train": BOTH_WAYS, "data.val": [TO_GERMAN | {"prefix": "<2ge> "}]}, "must say which of the prefixes"),
         ({"data.train": [TO_ENGLISH], "data.val": "val.en,val.de"}, "must say whether val.en,val.de is reversed"),
         ({"data.train": BOTH_WAYS, "model.kind": "decoder"}, "entry 1: prefix is for a translator"),
         ({"data.train": ["a.tsv", "nothing.tsv"]}, "nothing.tsv: no such file"),
@@ -155,6 +158,13 @@ def test_fine_tuning_keeps_to_the_prefixes_and_directions_of_its_base(tables):
     assert fine_tuned(two, train="tagged.tsv", columns="1,2") == ([("<2de> dog", "Hund")], ["<2de> ", "<2en> "])
     with pytest.raises(InputError, match=r"a.tsv has none: choose one with --config.data.prefix"):
         fine_tuned(two, train="a.tsv")
+
+
+def test_a_resumed_run_turns_its_tables_as_it_did_without_its_base(tables):
+    config = micro(train=["b.tsv", "a.tsv"])
+    begun = open_corpora(config, base_columns={"": "en,de"})
+    record = RunRecord(flatten(config), "", [], begun.train.fingerprint, begun.absolute_names, begun.layouts)
+    assert pairs(*open_corpora(config, record).mixture) == pairs(*begun.mixture) == [("cat", "Katze"), ("dog", "Hund")]
 
 
 @pytest.mark.slow

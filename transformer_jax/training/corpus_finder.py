@@ -26,6 +26,7 @@ class CorpusFinder:
     def __init__(self, config: Config, resumed: RunRecord | None, chosen: Collection[str]) -> None:
         self._data = config.data
         self._example_format = task_class(config.model).example_format
+        self._is_fine_tuning = bool(config.train.init_from)
         self._resumed = resumed
         self._chosen = chosen
         self.absolute_names: dict[str, str] = {}
@@ -56,8 +57,7 @@ class CorpusFinder:
         """Each entry of `data.val` with its prefix filled in, and its corpus, not yet reversed."""
         opened = []
         for index, entry in enumerate(self._data.val_entries):
-            if entry.prefix is None:
-                entry = dataclasses.replace(entry, prefix=self._only_prefix(entry))
+            entry = dataclasses.replace(entry, prefix=self._validation_prefix(entry))
             if entry.columns:
                 opener: Opener = functools.partial(self._open, entry.columns)
             else:
@@ -65,17 +65,19 @@ class CorpusFinder:
             opened.append((entry, self._find("val", index, opener)))
         return opened
 
-    def _only_prefix(self, entry: CorpusEntry) -> str:
-        """The prefix of a validation set that names none: the one that all training has, or else none."""
-        prefixes = list(dict.fromkeys(entry.prefix or "" for entry in self._data.train_entries))
-        if "" in prefixes:
-            return ""
-        if len(prefixes) > 1:
-            raise InputError(
-                f"data.val must say which of the prefixes {', '.join(map(repr, prefixes))} {entry.corpus} takes, "
-                f'as in [{{"corpus": "{entry.corpus}", "prefix": "{prefixes[0]}"}}]'
-            )
-        return prefixes[0]
+    def _validation_prefix(self, entry: CorpusEntry) -> str:
+        """A validation set's own prefix, or else the one that all training has, or else none."""
+        prefixes = list(dict.fromkeys(other.prefix or "" for other in self._data.train_entries))
+        if "" in prefixes or entry.prefix in prefixes:
+            return entry.prefix or ""
+        if entry.prefix is None and len(prefixes) == 1:
+            return prefixes[0]
+        if entry.prefix is not None and self._is_fine_tuning:  # the base may know it
+            return entry.prefix
+        raise InputError(
+            f"data.val must say which of the prefixes {', '.join(map(repr, prefixes))} {entry.corpus} takes, "
+            f'as in [{{"corpus": "{entry.corpus}", "prefix": "{prefixes[0]}"}}]'
+        )
 
     def _read_alike(self, entry: CorpusEntry, training_corpora: Sequence[Corpus]) -> list[Corpus]:
         """The training corpora that a validation set may be read like: those with its prefix, if there are any."""
