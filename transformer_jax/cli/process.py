@@ -42,7 +42,8 @@ def set_up() -> None:
     logger.propagate = False
     logger.setLevel(logging.INFO)
     _silence_orbax()
-    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback with each error that it raises
+    for name in "gcsfs", "google.auth":  # they log each failure that we then explain, gcsfs with a traceback
+        logging.getLogger(name).setLevel(logging.CRITICAL)
 
     compilation_cache.set_up()
 
