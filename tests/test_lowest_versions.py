@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.data.test_wmt import assert_base_trains
 from tests.support import ROOT
 
 UV = shutil.which("uv", path=ROOT / ".tools" / "bin") or shutil.which("uv")
@@ -35,6 +36,7 @@ def run(*command, **options):
 def install(environment, extras=""):
     """Returns the new environment's folder of programs."""
     run(UV, "venv", "--python", "3.11", environment)
+    # Copies, as a test edits a file that would otherwise be a link into uv's cache.
     pip_install = UV, "pip", "install", "--python", environment, "--link-mode", "copy"
     # Only a file of requirements makes the package's own dependencies direct ones.
     options = ["--extra", extras] if extras else []
@@ -63,5 +65,5 @@ def test_the_demo_trains_resumes_and_exports_and_every_format_is_read(tmp_path):
 
 def test_the_wmt_extra_works_and_leaves_buckets_alone(tmp_path):
     programs = install(tmp_path / "env", "wmt")
-    run(programs / "python", "-c", "import tensorflow")
+    assert_base_trains(tmp_path / "env", tmp_path)
     run(programs / "pytest", "-q", "-m", "slow", RUN_IN_A_BUCKET, cwd=ROOT)

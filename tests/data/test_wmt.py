@@ -69,6 +69,11 @@ def test_base_prepares_wmt14_and_trains_in_a_fresh_environment(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
     install = [environment / "bin/pip", "install", "--quiet", "--no-compile", f"{CHECKOUT}[wmt]"]
     subprocess.run(install, check=True)
+    assert_base_trains(environment, tmp_path)
+
+
+def assert_base_trains(environment, tmp_path):
+    """In an environment that has the package and its `wmt` extra, and whose files may be changed."""
     archives = tmp_path / "tfds/downloads/manual"  # where TFDS looks before it downloads
     write_archives(archives)
     list_our_checksums(environment, archives)
