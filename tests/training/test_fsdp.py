@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import (
+    FIXTURES,
     MODERN,
     assert_trees_close,
     finish,
@@ -21,6 +22,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage import checkpoint_weights, checkpoints
 from transformer_jax.storage.model_io import load_model
+from transformer_jax.training import validation
 from transformer_jax.weights.padding import unpadded
 from transformer_jax.weights.partitioning import device_layout
 from transformer_jax.weights.placement import place
@@ -112,6 +114,21 @@ def test_a_run_validates_and_resumes_on_other_meshes(corpus, tmp_path):
     train("lora_alone", 2, fsdp=1, **lora)
     train("lora_split", 2, fsdp=3, **lora)
     assert_same_run("lora_split", "lora_alone")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [{}, {"train_lora_rank": 2}], ids=["whole", "LoRA"])
+def test_a_large_model_translates_in_validation_without_being_gathered(command, corpus, tmp_path, monkeypatch, lora):
+    def chrf(run):
+        settings = {"train_init_from": FIXTURES / "format1" / "export", "train_steps": 1, "mesh_fsdp": 2} | lora
+        arguments = train_arguments(corpus, tmp_path / run, True, **settings)
+        assert command(*arguments[:2], "finetune", *arguments[3:])[0] == 0
+        return metrics(tmp_path / run, "val_chrf")
+
+    gathered = chrf("gathered")
+    monkeypatch.setattr(validation, "MOST_GATHERED_BYTES", 0)
+    monkeypatch.delattr(validation, "multihost_utils")
+    assert chrf("split") == gathered and gathered[0][1] > 0
 
 
 CALLS = {

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 import jax
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
@@ -17,7 +18,10 @@ from transformer_jax.parallel import hosts, sharding
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import Task
 from transformer_jax.weights import lora
+from transformer_jax.weights.padding import unpadded
 from transformer_jax.weights.placement import computed
+
+MOST_GATHERED_BYTES = 2**30  # of split parameters, on each host. The paper's big model has 0.8 GiB
 
 # Stored identities list these `decode` settings by position, so this must not change.
 POSITIONAL_SETTINGS = ("beams", "alpha", "extra_length", "lookahead", "split_sentences")
@@ -83,13 +87,15 @@ class Validator:
     def _translation_scores(self, params: PyTree, mesh: Mesh) -> dict[str, float]:
         """BLEU and chrF, from the sum of the n-gram counts of each host's share of the sentences.
 
-        A host that holds the whole model translates its share alone. Otherwise all translate together, on the mesh.
+        Each host translates its share alone, which is fastest, if the model is small or is whole on each already.
+        Otherwise all translate together, on the mesh.
         """
         assert self._scorer
         share = slice(jax.process_index(), None, jax.process_count())
-        if all(array.is_fully_replicated for array in jax.tree.leaves(params)):
-            model = self._model(lora.as_plain_arrays(jax.device_get(params)))
-            translations = hosts.on_all(lambda: model.translate(self._sources[share], warn=False))
+        if sum(x.nbytes for x in jax.tree.leaves(params) if not x.is_fully_replicated) <= MOST_GATHERED_BYTES:
+            on_host = jax.tree.map(lambda x: multihost_utils.process_allgather(x, tiled=True), params)
+            model = self._model(lora.as_plain_arrays(unpadded(on_host)))
+            translations = hosts.on_all(lambda: model.translate(self._sources[share], prefix=self._prefix, warn=False))
         else:
             plain = computed(lora.as_plain_arrays, mesh, params) if self._has_lora else params
             translations = self._model(plain, mesh).translate(self._sources, prefix=self._prefix, warn=False)[share]

@@ -34,6 +34,10 @@ class LazyArray:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def tensor_size(self) -> int:
+        return math.prod(self.shape[self.stacked_axes :])
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -92,4 +96,9 @@ def astype(array: HostArray, dtype: DTypeLike) -> HostArray:
 
 def in_memory(tree: PyTree) -> PyTree:
     """The tree with all its lazy arrays read."""
-    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, LazyArray) else x, tree)
+    leaves, structure = jax.tree.flatten(tree)
+    unread = [number for number, leaf in enumerate(leaves) if isinstance(leaf, LazyArray)]
+    # The largest tensors come first, so that their passing copies do not add to the peak.
+    for number in sorted(unread, key=lambda number: leaves[number].tensor_size, reverse=True):
+        leaves[number] = np.asarray(leaves[number])
+    return jax.tree.unflatten(structure, leaves)
