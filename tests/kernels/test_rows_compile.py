@@ -13,7 +13,7 @@ from transformer_jax.kernels import rows
 from transformer_jax.kernels.norm import add_norm
 from transformer_jax.parallel import sharding
 from transformer_jax.parallel.mesh import make_mesh
-from transformer_jax.tools.plan import collective_bytes
+from transformer_jax.tools.plan.collectives import collective_bytes
 
 pytestmark = h100.COMPILES
 
