@@ -1,11 +1,14 @@
 """Filling in the masks of a text."""
 
+import functools
 import numbers
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import Float
+from flax import linen as nn
+from jaxtyping import Float, PyTree
 
 from transformer_jax.errors import InputError
 from transformer_jax.inference import encoder
@@ -80,13 +83,17 @@ def _mask_logits(
     """Each text's index and the logits at its masks. A module that can make only those logits makes no others."""
     module = model.module
     has_head = has_output_layer(module) and hasattr(module, "logits")
-    head_variables = unpadded(model.variables)
     inputs = encoder.whole_inputs(task, texts, where)
     for index, output in encoder.run(model, "hidden" if has_head else "__call__", inputs, task.max_length):
         at_masks = output[np.equal(inputs[index].tokens, task.tokenizer.mask_id)]
-        logits = np.asarray(module.apply(head_variables, at_masks, method="logits")) if has_head else at_masks
+        logits = np.asarray(_logits(module, model.variables, at_masks)) if has_head else at_masks
         require_finite(logits)
         yield index, logits
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(module: nn.Module, variables: PyTree, hidden: Float[np.ndarray, "masks width"]) -> Any:
+    return module.apply(unpadded(variables), hidden, method="logits")
 
 
 def _of_text(logits: Logits, tokenizer: Tokenizer) -> Logits:
