@@ -203,6 +203,14 @@ def test_training_documents_get_the_tokens_that_encode_gives(name, cache):
     assert store.lengths.tolist() == [[len(encoded.context), len(encoded.target)] for encoded in kept]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "llama3", "qwen3", "gemma2", "mistral", "bert", "t5"])
+def test_only_a_tokenizer_that_lacks_nothing_skips_the_search_for_unknown_characters(name):
+    pieces = read_tokenizer(str(FIXTURES.parent / "golden" / name))
+    lacks_some = any(map(pieces.lacks, "a~\x01\xad\xe4\u043a\u65e5\U0001f600\U0010fffd"))
+    assert not (pieces.knows_every_character and lacks_some)
+
+
 def test_adding_a_shard_tokenises_only_that_shard(cache, tokenised):
     DECODER.training_data(sharded(documents(2, 9), documents(20, 29)), 8, cache)
     del tokenised[:]
@@ -274,6 +282,21 @@ def test_corpora_of_a_mixture_get_one_shape(cache):
     )
     answers, text = preparing.prepare_corpora([(DECODER, long), (DECODER, sharded(documents(2, 50)))], 64, cache)
     assert answers.row_length == text.row_length == 64
+
+
+@pytest.mark.slow
+def test_a_cache_in_a_bucket_gives_the_same_batches_and_is_repaired(cache, bucket, tokenised, monkeypatch):
+    monkeypatch.setattr(groups, "GROUP_TOKENS", 10_000)
+    corpus = sharded(documents(2, 9), documents(10, 29, length=1000))
+    expected = epoch(DECODER.training_data(corpus, 64, cache))
+    in_bucket = TokenCache(files.absolute(f"{bucket.url}/cache"))
+    data = DECODER.training_data(corpus, 64, in_bucket)
+    path = max(in_bucket.folder.glob("*.tokens"), key=lambda path: path.stat().length)
+    files.write(path, path.read_bytes()[:9000])
+    del tokenised[:]
+    assert_same(epoch(data), expected)
+    assert_same(epoch(DECODER.training_data(corpus, 64, in_bucket)), expected)
+    assert tokenised == ["shard 1"]
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """The tokenizer of most Hugging Face models: a `tokenizer.json`, run by the tokenizers library."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,10 @@ from transformer_jax.tokenizers.base import SPACE_MARK
 from transformer_jax.tokenizers.conventions import Conventions
 from transformer_jax.tokenizers.markers import MarkerEncoder
 from transformer_jax.tokenizers.pretrained import PIPELINE, PretrainedTokenizer
+
+FALLBACK_BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+# GPT-2's spelling of the 256 bytes: the printable ones as themselves, and the others from U+0100 on.
+BYTE_LEVEL_BYTES = frozenset(map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)]))
 
 
 class PipelineTokenizer(PretrainedTokenizer):
@@ -40,6 +44,14 @@ class PipelineTokenizer(PretrainedTokenizer):
         self.unknown_id = spec["model"].get("unk_id", ids.get(spec["model"].get("unk_token")))
         self._is_bpe = "merges" in spec["model"]
         self._is_byte_level = (spec.get("decoder") or {}).get("type") == "ByteLevel"
+        self.knows_every_character = self._has_every_byte(spec, ids.keys())
+
+    def _has_every_byte(self, spec: pipelines.Spec, pieces: Set[str]) -> bool:
+        """Whether any text can be spelt in bytes. Preparing a corpus then need not search it for unknown characters."""
+        if spec["model"].get("byte_fallback"):
+            return self.unknown_id is not None and pieces >= FALLBACK_BYTES
+        drops_nothing = spec.get("normalizer") in (None, {"type": "NFC"})
+        return self._is_byte_level and drops_nothing and pieces >= BYTE_LEVEL_BYTES
 
     def _amend(self, spec: pipelines.Spec) -> None:
         if not self.conventions:  # format 2 took the file as it is
