@@ -78,10 +78,11 @@ class TokenizedCorpus:
         return self._from_shard(piece.shard, lambda file: file.read_index(piece.start, piece.stop))
 
     def _from_shard(self, shard: int, read: Callable[[TokenFile], Result]) -> Result:
+        file = self.files[shard]
         try:
-            return read(self.files[shard])
+            return read(file)
         except DamagedFileError:
-            self.files[shard] = self.repair(self.files[shard])
+            self.files[shard] = self.repair(file)
             return read(self.files[shard])
 
     def _pieces(self, spans: Spans) -> list[_Piece]:

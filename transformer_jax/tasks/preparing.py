@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import logging
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -101,6 +102,8 @@ class _ShardFiles:
         settings = _settings(tokenizing, corpus)
         self.names = [file_name("tokens", shard.key, settings) for shard in corpus.shards]
         self._shards = dict(zip(self.names, corpus.shards, strict=True))
+        self._repairing = threading.RLock()  # many threads read, and may all find the same damage
+        self._repaired: dict[str, TokenFile] = {}
         self._made = 0
         self._last_log = time.monotonic()
 
@@ -120,15 +123,19 @@ class _ShardFiles:
         try:
             return TokenFile.open(self._cache.path(name), self._dtype)
         except DamagedFileError:
-            self._cache.repair(name, self.make)
+            with self._repairing:
+                self._cache.repair(name, self.make)
             return TokenFile.open(self._cache.path(name), self._dtype)
 
     def repair(self, damaged: TokenFile) -> TokenFile:
         name = damaged.path.name
-        self._cache.repair(name, functools.partial(self.make, expected=damaged.contents))
-        file, _ = self.open(name)
-        self._require_same(name, file.contents, damaged.contents)  # another process may have made it
-        return file
+        with self._repairing:
+            if self._repaired.get(name, damaged) is damaged:
+                self._cache.repair(name, functools.partial(self.make, expected=damaged.contents))
+                file, _ = self.open(name)
+                self._require_same(name, file.contents, damaged.contents)  # another process may have made it
+                self._repaired[name] = file
+            return self._repaired[name]
 
     def _require_same(self, name: str, contents: Contents, expected: Contents) -> None:
         if contents != expected:
