@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -14,6 +15,7 @@ from tests.support import metrics
 from transformer_jax.data import demo
 
 CHECKOUT = Path(__file__).parents[2]
+UV = shutil.which(f"{CHECKOUT}/.tools/bin/uv") or shutil.which("uv")
 TRAINING_ARCHIVES = {
     "training-parallel-europarl-v7.tgz": "training/europarl-v7.de-en",
     "training-parallel-commoncrawl.tgz": "commoncrawl.de-en",
@@ -63,12 +65,12 @@ def list_our_checksums(environment, archives):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not UV, reason="needs uv, which `make` installs")
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="TensorFlow has no release for this Python")
 def test_base_prepares_wmt14_and_trains_in_a_fresh_environment(tmp_path):
     environment = tmp_path / "env"
-    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-    install = [environment / "bin/pip", "install", "--quiet", "--no-compile", f"{CHECKOUT}[wmt]"]
-    subprocess.run(install, check=True)
+    subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, environment], check=True)
+    subprocess.run([UV, "pip", "install", "--quiet", "--python", environment, f"{CHECKOUT}[wmt]"], check=True)
     assert_base_trains(environment, tmp_path)
 
 
