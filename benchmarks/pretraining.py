@@ -1,8 +1,8 @@
 """Measures preparing a pretraining corpus: the peak memory at each size, and the speed against the bare tokenizer.
 
-    python benchmarks/pretraining.py TEXT 100e6 1e9 [--tokenizer hf:openai-community/gpt2] [--folder DIR]
+    python benchmarks/pretraining.py TEXT 100e6 1e9 [--tokenizer MODEL] [--form parquet] [--folder DIR]
 
-For each number of tokens, TEXT is written out as that many in shards of JSON lines. A new process then prepares them
+For each number of tokens, TEXT is written out as that many in shards of that form. A new process then prepares them
 as `train` does, and streams batches through two changes of group. It needs 7 bytes of disk for each token.
 """
 
@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from transformer_jax.config.recipes import read_draft
+from transformer_jax.data.corpus_files import zstd
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.tokenizer_source import read_tokenizer
 from transformer_jax.training.costs import peak_memory
@@ -47,6 +48,17 @@ def write_shards(folder, documents, count, shards):
             out.writelines(itertools.islice(lines, count // shards))
 
 
+def convert(shard, form):
+    """Writes a shard of JSON lines again in another form. The first stays, for the bare tokenizer."""
+    if form == "parquet":
+        import pyarrow.json  # only here, so that it does not count in the other forms' peak memory
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.json.read_json(shard), shard.with_suffix(".parquet"), compression="zstd")
+    elif form == "jsonl.zst":
+        shard.with_suffix(".jsonl.zst").write_bytes(zstd.compress(shard.read_bytes()))
+
+
 def bare_speed(tokenizer_name, shards):
     """Tokens a second of the library's batch call that gives lists of ids, on all cores. Reading is not timed."""
     tokenizer = read_tokenizer(tokenizer_name)
@@ -68,8 +80,8 @@ def library_ids(tokenizer, texts):
     return [encoding.ids for encoding in tokenizer._pipeline.encode_batch(texts, add_special_tokens=False)]
 
 
-def prepare_and_stream(folder, tokenizer_name):
-    draft = read_draft("gpt2", SETTINGS | {"data.train": f"{folder}/*.jsonl", "data.tokenizer": tokenizer_name})
+def prepare_and_stream(folder, form, tokenizer_name):
+    draft = read_draft("gpt2", SETTINGS | {"data.train": f"{folder}/*.{form}", "data.tokenizer": tokenizer_name})
     run = RunFolder(folder / "run")
     with run.locked():
         began = time.perf_counter()
@@ -98,14 +110,16 @@ def alone(work, *arguments):
         return pool.submit(work, *arguments).result()
 
 
-def measure(folder, documents, tokens, tokenizer_name):
+def measure(folder, documents, tokens, form, tokenizer_name):
     tokenizer = read_tokenizer(tokenizer_name)
     document_tokens = sum(map(len, tokenizer.encode(documents))) / len(documents)
     write_shards(folder, documents, round(tokens / document_tokens), max(1, round(tokens / SHARD_TOKENS)))
     shards = sorted(folder.glob("*.jsonl"))
+    for shard in shards:
+        convert(shard, form)
 
     bare_before = alone(bare_speed, tokenizer_name, shards)
-    found = alone(prepare_and_stream, folder, tokenizer_name)
+    found = alone(prepare_and_stream, folder, form, tokenizer_name)
     bare = (bare_before + alone(bare_speed, tokenizer_name, shards)) / 2
     speed = found["tokens"] / found["preparing"]
     whole_speed = found["tokens"] / (found["opening"] + found["preparing"])
@@ -123,8 +137,9 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path)
     parser.add_argument("tokens", type=float, nargs="+")
     parser.add_argument("--tokenizer", default="hf:openai-community/gpt2")
+    parser.add_argument("--form", choices=["jsonl", "jsonl.zst", "parquet"], default="jsonl")
     parser.add_argument("--folder", help="where the shards and their tokens are written; default: the temporary folder")
     arguments = parser.parse_args()
     for size in arguments.tokens:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
-            measure(Path(scratch), documents_of(arguments.text.read_text()), size, arguments.tokenizer)
+            measure(Path(scratch), documents_of(arguments.text.read_text()), size, arguments.form, arguments.tokenizer)

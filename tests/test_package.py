@@ -64,6 +64,7 @@ def test_every_imported_library_is_a_declared_dependency():
     source = "\n".join(path.read_text(encoding="utf-8") for path in (ROOT / "transformer_jax").rglob("*.py"))
     statements = re.findall(r"^ *(?:from (\w+)[\w.]* import |import (\w+)[\w.]*(?:$| as |  #))", source, re.MULTILINE)
     libraries = set(map("".join, statements)) - sys.stdlib_module_names - {"transformer_jax"}
+    libraries.discard("compression")  # in the standard library from Python 3.14, and imported only there
     providers = metadata.packages_distributions()
     assert {"jax", "tensorstore"} <= libraries
     assert [name for name in libraries if declared.isdisjoint(map(canonical, providers.get(name, [name])))] == []

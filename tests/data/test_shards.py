@@ -197,6 +197,7 @@ def test_a_corpus_in_a_bucket_is_read_as_on_a_disk(bucket):
         texts(corpus)
 
 
+@pytest.mark.slow
 def test_a_bucket_is_opened_again_without_a_download_and_read_only_where_needed(bucket):
     def downloaded():
         size = sum(size for _, size in bucket.downloads)

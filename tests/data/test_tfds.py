@@ -131,6 +131,7 @@ def test_a_dataset_in_a_bucket_is_read(data_dir, bucket, monkeypatch):
     assert pairs_of("tfds:grammar:train") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset", ["wmt16_translate/de-en", "wmt19_translate/de-en:1.0.0", "c4/en"])
 def test_the_large_datasets_are_found_by_name(data_dir, monkeypatch, dataset):
     import tensorflow_datasets as tfds
