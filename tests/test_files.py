@@ -6,6 +6,7 @@ from concurrent import futures
 import pytest
 from etils import epath
 
+from tests import support
 from transformer_jax import files
 from transformer_jax.errors import InputError
 
@@ -78,3 +79,14 @@ def test_what_cannot_be_reached_is_refused(bucket):
     for name, words in refusals.items():
         with pytest.raises(InputError, match=words):
             files.absolute(name)
+
+
+def test_a_model_goes_to_a_bucket_unless_the_write_is_denied(bucket, command):
+    model = support.ROOT / "tests" / "golden" / "gpt2"
+    bucket.is_read_only = True
+    for form in "native", "huggingface":
+        result = command("export", model, f"{bucket.url}/model", "--format", form)
+        support.assert_refused(result, f"cannot write {bucket.url}/model", "credentials")
+    bucket.is_read_only = False
+    assert command("export", model, f"{bucket.url}/model", "--format", "huggingface")[0] == 0
+    support.assert_same_weights(f"{bucket.url}/model", model)

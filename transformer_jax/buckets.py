@@ -12,11 +12,10 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
-import aiohttp
 import gcsfs
 from etils import epath
 from etils.epath import backend, gpath
-from gcsfs.retry import HttpError
+from gcsfs.retry import RETRIABLE_EXCEPTIONS, HttpError
 from google.auth.exceptions import GoogleAuthError
 
 from transformer_jax.errors import InputError, first_line
@@ -37,8 +36,12 @@ class _Client(gcsfs.GCSFileSystem):
             return await super()._call(*args, **kwargs)
         except HttpError as error:
             raise (PermissionError if error.code == HTTPStatus.UNAUTHORIZED else OSError)(error.message) from error
-        except (aiohttp.ClientError, GoogleAuthError) as error:
+        except (*RETRIABLE_EXCEPTIONS, GoogleAuthError) as error:  # the retries are used up
             raise OSError(first_line(error)) from error
+        except OSError as error:
+            if str(error).startswith("Forbidden"):  # gcsfs's word for a 403, which it later looks for itself
+                raise PermissionError(f"Forbidden: {str(error).splitlines()[-1]}") from error
+            raise
 
 
 @functools.cache
@@ -88,11 +91,8 @@ def explained(failure: str) -> Iterator[None]:
         raise
     except (OSError, ValueError) as error:
         reason = " ".join(str(error).split())
-        if isinstance(error, PermissionError) or reason.startswith("Forbidden"):
-            if client().credentials.credentials is None:
-                reason = f"no Google Cloud credentials were found: {SIGN_IN}"
-            else:
-                reason = f"access is denied: {str(error).splitlines()[-1]}"
+        if isinstance(error, PermissionError) and client().credentials.credentials is None:
+            reason = f"no Google Cloud credentials were found: {SIGN_IN}"
         raise InputError(f"{failure}: {reason}") from None
 
 
@@ -117,7 +117,8 @@ def uploading(path: epath.Path) -> Iterator[Any]:
         file.closed = True  # closing it, as the garbage collector does, would publish the part that was written
         raise
     _wait_for_turn(os.fspath(path))
-    file.close()
+    with explained(f"cannot write {path}"):
+        file.close()
     _written_at[os.fspath(path)] = time.monotonic()
 
 

@@ -118,6 +118,10 @@ def test_a_cloud_vms_credentials_are_used(local, bucket, tmp_path):
     support.finish(start("export", f"{bucket.url}/model", tmp_path / "copy", NO_GCE_CHECK=None, UNWANTED="orbax"))
     support.assert_same_weights(tmp_path / "copy", local)
 
+    bucket.is_read_only = True
+    _, log = support.finish(start("export", local, f"{bucket.url}/copy", NO_GCE_CHECK=None), status=1)
+    assert log.count("\n") == 1 and "does not have storage.objects.create access" in log
+
 
 def test_local_work_asks_for_no_credentials(corpus, emulator, tmp_path):
     emulator.metadata_requests.clear()

@@ -258,6 +258,9 @@ def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = 
             save = huggingface.save_adapter if form == "peft" else huggingface.save
             save(saved, folder)
     except BaseException:
+        if not files.is_local(folder):  # a bucket has no empty folder to keep
+            folder.rmtree(missing_ok=True)
+            raise
         for path in folder.iterdir():
             if path.is_dir():
                 path.rmtree()

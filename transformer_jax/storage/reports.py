@@ -33,7 +33,7 @@ class Reports:
 
     @contextlib.contextmanager
     def in_background(self) -> Iterator[None]:
-        """Within this block, a write may return before it is stored."""
+        """Within this block, a write may return before it is stored, and only `flush` reports a failure."""
         yield
 
 
@@ -82,7 +82,7 @@ class BucketReports(Reports):
             self._is_in_background = False
             is_done.set()
             uploader.join()
-            self.flush()
+            self._try_to_flush()
 
     def _after_change(self) -> None:
         if not self._is_in_background:
@@ -90,7 +90,8 @@ class BucketReports(Reports):
 
     def _keep_uploading(self, is_done: threading.Event) -> None:
         while not is_done.wait(UPLOAD_SECONDS):
-            with contextlib.suppress(
-                OSError, InputError
-            ):  # a fault that lasts is raised by the next checkpoint's flush
-                self.flush()
+            self._try_to_flush()
+
+    def _try_to_flush(self) -> None:
+        with contextlib.suppress(OSError, InputError):  # the next `flush` raises a fault that lasts
+            self.flush()

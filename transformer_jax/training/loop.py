@@ -74,6 +74,8 @@ class TrainingLoop:
             self._set_profiling(False)
             self._checkpoints.wait()
             self._announce_checkpoints()
+            with self._stop.on_failure():
+                self._run.reports.flush()
         if signal := self._stop.wait():  # which also sees a signal during the last validation or save
             interruption = TrainingInterrupted(signal, self._step)
             log.info(f"Stopping {interruption.place}. The same command goes on from there.")

@@ -42,7 +42,7 @@ def save(saved: SavedModel, folder: epath.PathLike) -> None:
         generation = generation_settings.for_export(family, config, saved.tokenizer, saved.decode)
         contents[GENERATION_CONFIG] = json_bytes(generation)
     for name, content in contents.items():
-        (folder / name).write_bytes(content)
+        files.write(folder / name, content)
 
     write_weight_files(folder, tensors)
 
