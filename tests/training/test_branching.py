@@ -32,7 +32,7 @@ def parent(corpus, tmp_path_factory):
     from transformer_jax.cli import main
 
     run = tmp_path_factory.mktemp("parent") / "run"
-    assert main(train_arguments(corpus, run, optimizer_name="adamw")) == 0
+    assert main(train_arguments(corpus, run)) == 0
     return run
 
 
@@ -101,7 +101,9 @@ def test_half_the_rate_takes_half_the_step_that_the_parents_moments_give(command
 
 
 @pytest.mark.slow
-def test_a_clip_and_a_decay_come_and_go_with_the_state_intact(command, parent, tmp_path):
+def test_a_clip_and_a_decay_come_and_go_with_muons_state_intact(command, corpus, tmp_path):
+    parent = tmp_path / "parent"
+    assert command(*train_arguments(corpus, parent, optimizer_name="muon"))[0] == 0
     idle = {"optimizer_clip": 1e9, "optimizer_weight_decay": 1e-30}
     assert command(*branch_arguments(f"{parent}@2", tmp_path / "with", **idle))[0] == 0
     off = {"optimizer_clip": "none", "optimizer_weight_decay": 0}

@@ -122,6 +122,13 @@ def test_skips_are_counted_across_a_resume_until_the_third_stops_the_run(command
 
 
 @pytest.mark.slow
+def test_a_run_whose_only_step_is_skipped_still_ends(command, corpus, tmp_path, spoil):
+    spoil(1)
+    status, _, err = command(*train_arguments(corpus, tmp_path, train_steps=1))
+    assert status == 0 and "step 1 is not finite" in err and not metrics(tmp_path)
+
+
+@pytest.mark.slow
 def test_a_skipped_step_holds_the_schedule_back_and_its_checkpoint_replaces_no_other(command, corpus, tmp_path, spoil):
     spoil(2, 4, 5)
     settings = {"train_checkpoint_every": 1, "train_keep_checkpoints": 1, "optimizer_warmup": 10}

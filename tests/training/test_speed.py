@@ -21,6 +21,10 @@ def test_two_quick_steps_that_are_noticed_together_make_no_spike():
     assert speeds(times) == pytest.approx([100] * 300, rel=0.02)
 
 
+def test_the_slow_first_step_does_not_drag_the_next_ones_down():
+    assert speeds([5 + step / 8 for step in range(20)])[1:] == [8] * 19
+
+
 def test_each_slow_step_has_its_own_speed():
     assert speeds([2, 4, 8, 10]) == [0.5, 0.5, 0.25, 0.5]
 

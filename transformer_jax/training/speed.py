@@ -12,6 +12,7 @@ import jax
 from transformer_jax.training.step import Metrics
 
 SHORTEST_SPAN = 1.0  # in seconds; a busy host may note the end of a step some milliseconds late
+SHORTEST_FIRST_SPAN = 0.1  # in seconds, after the first step, which also loads kernels and connects the devices
 
 
 class FinishedStep(NamedTuple):
@@ -52,21 +53,32 @@ def _wait_for(step: int, metrics: Metrics) -> FinishedStep:
 
 
 class Speedometer:
-    """Measures steps per second since the last mark that is at least SHORTEST_SPAN old, or else since the first."""
+    """Measures steps per second since the last mark that is at least SHORTEST_SPAN old, or else since the first.
+
+    A job's first step is slow, so it is left out as soon as there are others to measure.
+    """
 
     def __init__(self) -> None:
         self._marks: collections.deque[tuple[int, float]] = collections.deque()  # steps, with their times
         self._paused_seconds = 0.0
+        self._counts_first_step = True
 
     def mark(self, step: int, at: float) -> None:
         self._marks.append((step, at - self._paused_seconds))
 
     def steps_per_second(self, finished: FinishedStep) -> float:
         now = finished.finished_at - self._paused_seconds
-        while len(self._marks) > 1 and now - self._marks[1][1] >= SHORTEST_SPAN:
+        if self._counts_first_step and len(self._marks) == 1:
+            self.mark(finished.step, finished.finished_at)
+        while len(self._marks) > 1 and now - self._marks[1][1] >= self._shortest_span:
             self._marks.popleft()
+            self._counts_first_step = False
         step, at = self._marks[0]
         return (finished.step - step) / (now - at)
+
+    @property
+    def _shortest_span(self) -> float:
+        return SHORTEST_FIRST_SPAN if self._counts_first_step else SHORTEST_SPAN
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
