@@ -39,7 +39,7 @@ def plain_loop(layer, params, x, is_token=IS_TOKEN):
     gates = jnp.where(rank < layer.experts_per_token, probabilities, 0)
     if layer.experts_per_token > 1 and layer.normalize_gates is not False:
         gates /= gates.sum(-1, keepdims=True)
-    expert = tj.FeedForward(WIDTH, layer.ff_width, layer.activation, layer.gated, layer.use_bias)
+    expert = tj.FeedForward(layer.width, layer.ff_width, layer.activation, layer.gated, layer.use_bias)
     y = 0
     for number in range(layer.experts):
         own = jax.tree.map(lambda w, number=number: w[number], params["experts"])
@@ -77,6 +77,17 @@ def test_output_and_gradients_are_those_of_a_loop_over_the_experts(fields):
     assert_trees_close(output_and_gradients(ours, layer, params), expected, rtol=1e-4, atol=1e-4)
     with mock.patch.object(api, "has_ragged_dot", lambda: True):
         assert_trees_close(output_and_gradients(ours, layer, params), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_few_tokens_go_through_large_experts_a_strip_at_a_time():
+    layer = tj.MixtureOfExperts(width=512, ff_width=320, experts=3)
+    x = np.random.default_rng(0).normal(size=(2, 1, 512)).astype(np.float32)
+    params = random_like(jax.eval_shape(layer.init, jax.random.key(0), x), scale=0.05)["params"]
+    program = jax.jit(layer.apply).lower({"params": params}, x).compile()
+    expected = jax.jit(functools.partial(plain_loop, layer))(params, x, np.ones((2, 1), bool))
+    np.testing.assert_allclose(program({"params": params}, x), expected, atol=1e-4)
+    assert program.memory_analysis().temp_size_in_bytes < 4 * 512 * 320  # so no whole matrix is copied
 
 
 MIX = jax.jit(mix_experts, static_argnums=4)

@@ -22,6 +22,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from transformer_jax.kernels.devices import target
 from transformer_jax.kernels.experts.assignments import Assignments
 from transformer_jax.kernels.experts.network import ExpertWeights, Projection, gated_hidden
+from transformer_jax.kernels.experts.one_expert import matmul, multiplier
 
 Carry = TypeVar("Carry")
 Tokens = Float[Array, "tokens width"]
@@ -92,14 +93,15 @@ def _forward(
     keeps_projections: bool = True,
 ) -> tuple[Tokens, Residuals]:
     def run_expert(expert: Array, carry: tuple[Tokens, Projected]) -> tuple[Tokens, Projected]:
-        own = _of_expert(weights, expert)
+        inner = [_projector(projection, expert, size) for projection in weights.inner]
+        down = multiplier(weights.down, expert, size)
 
         def run_block(block: Block, carry: tuple[Tokens, Projected]) -> tuple[Tokens, Projected]:
             y, kept = carry
             rows = block.gather(x)
-            projected = tuple(_project(rows, projection) for projection in own.inner)
+            projected = tuple(project(rows) for project in inner)
             hidden = gated_hidden(projected, block.gates, activation)
-            return block.add_to(y, _matmul(hidden, own.down)), tuple(map(block.write, kept, projected))
+            return block.add_to(y, down(hidden)), tuple(map(block.write, kept, projected))
 
         return _for_each_block(run_block, carry, assignments, expert, size, len(x))
 
@@ -122,19 +124,19 @@ def _backward(activation: str, size: int, residuals: Residuals, d_y: Tokens) -> 
     d_y = d_y.astype(x.dtype)
 
     def run_expert(expert: Array, total: Gradients) -> Gradients:
-        own = _of_expert(weights, expert)
+        own = jax.tree.map(lambda w: lax.dynamic_index_in_dim(w, expert, keepdims=False), weights)
 
         def run_block(block: Block, total: Gradients) -> Gradients:
             rows = block.gather(x)
             d_output = block.gather(d_y)
             activate = functools.partial(gated_hidden, activation=activation)
             hidden, pull_back = jax.vjp(activate, tuple(map(block.read, kept)), block.gates)
-            d_projected, d_gates = pull_back(_matmul(d_output, own.down.T).astype(x.dtype))
+            d_projected, d_gates = pull_back(matmul(d_output, own.down.T).astype(x.dtype))
 
             inner = list(zip(own.inner, d_projected, strict=True))
-            d_rows = functools.reduce(jnp.add, [_matmul(d, projection.kernel.T) for projection, d in inner])
+            d_rows = functools.reduce(jnp.add, [matmul(d, projection.kernel.T) for projection, d in inner])
             d_inner = tuple(_projection_gradient(projection, rows, d) for projection, d in inner)
-            d_own = ExpertWeights(d_inner, down=_matmul(hidden.T, d_output))
+            d_own = ExpertWeights(d_inner, down=matmul(hidden.T, d_output))
             return Gradients(
                 x=block.add_to(total.x, d_rows),
                 gates=block.write(total.gates, d_gates),
@@ -185,21 +187,19 @@ def _for_each_block(
     return lax.fori_loop(0, (count + size - 1) // size, step, carry)
 
 
-def _of_expert(weights: ExpertWeights, expert: Array) -> ExpertWeights:
-    return jax.tree.map(lambda w: lax.dynamic_index_in_dim(w, expert, keepdims=False), weights)
+def _projector(projection: Projection, expert: Array, size: int) -> Callable[[Array], Array]:
+    """One expert's linear map, for blocks of this size."""
+    multiply = multiplier(projection.kernel, expert, size)
 
+    def project(rows: Array) -> Array:
+        y = multiply(rows)
+        if projection.bias is not None:
+            y += projection.bias[expert][None].astype(y.dtype)
+        return y.astype(rows.dtype)
 
-def _matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
-
-
-def _project(rows: Array, projection: Projection) -> Array:
-    y = _matmul(rows, projection.kernel)
-    if projection.bias is not None:
-        y += projection.bias[None].astype(y.dtype)
-    return y.astype(rows.dtype)
+    return project
 
 
 def _projection_gradient(projection: Projection, rows: Array, d_output: Array) -> Projection:
     d_bias = None if projection.bias is None else d_output.sum(axis=0, dtype=jnp.float32)
-    return Projection(_matmul(rows.T, d_output), d_bias)
+    return Projection(matmul(rows.T, d_output), d_bias)
