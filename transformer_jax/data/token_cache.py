@@ -110,7 +110,8 @@ class TokenCache:
         used_keys = set(map(_key, self._used))
         for name in self._listed():
             if _key(name) not in used_keys:
-                (self.folder / name).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # tidying is not worth a job, as when NFS keeps a file that is open
+                    (self.folder / name).unlink()
 
     def _make_unclaimed(self, names: list[str], make: Maker, is_done: Callable[[epath.Path], bool]) -> bool:
         """Makes those of the files that no other process is making. Says whether there were any."""
