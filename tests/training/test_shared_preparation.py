@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support import FIXTURES, MICRO, finish, free_port, metrics, start, train_arguments
+from tests.support import FIXTURES, MICRO, assert_refused, finish, free_port, metrics, start, train_arguments
 from transformer_jax import files
 from transformer_jax.data import demo
 from transformer_jax.data.token_cache import TokenCache
@@ -155,6 +155,11 @@ def test_a_later_run_finds_everything_and_deletes_nothing(corpus, tmp_path, comm
     monkeypatch.chdir(corpus)  # a resumed run finds its cache from any folder
     assert command("train", "--workdir", tmp_path / "first", "--config.train.steps=7")[0] == 0
     assert names() == of_both
+
+
+def test_a_cache_that_is_a_file_is_refused(corpus, tmp_path, command):
+    result = command(*train_arguments(corpus, tmp_path / "run", data_cache=corpus / "val.en"))
+    assert_refused(result, "data.cache", "name a folder")
 
 
 def test_a_file_that_another_process_is_making_is_left_to_it(tmp_path):

@@ -11,6 +11,7 @@ from etils import epath
 from transformer_jax import files
 from transformer_jax.config.schema import Config
 from transformer_jax.data.token_cache import TokenCache, file_name
+from transformer_jax.errors import InputError
 from transformer_jax.parallel import hosts
 from transformer_jax.storage.native import RunRecord
 from transformer_jax.storage.run import RunFolder
@@ -26,7 +27,10 @@ def absolute_names(config: Config, stored: RunRecord | None, chosen: Collection[
         return {}
     known = stored.absolute_names.get(SETTING) if stored and SETTING not in chosen else None
     is_still_there = known and files.absolute(known).exists()  # a project's folder may have moved with it inside
-    return {SETTING: str(files.absolute(known if known and is_still_there else config.data.cache))}
+    folder = files.absolute(known if known and is_still_there else config.data.cache)
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{SETTING}={config.data.cache}: this is a file; name a folder")
+    return {SETTING: str(folder)}
 
 
 def shared_cache(config: Config, record: RunRecord) -> TokenCache | None:
