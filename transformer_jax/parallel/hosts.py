@@ -39,7 +39,7 @@ def join(coordinator: str | None = None, processes: int | None = None, process_i
             local_device_ids=None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else launchers.own_gpus(launch),
             cluster_detection_method=launch.method,
         )
-    except (RuntimeError, ValueError, OSError) as error:
+    except (RuntimeError, ValueError, OSError, ImportError) as error:  # mpi4py may lack its MPI library
         raise InputError(f"cannot join the other hosts: {first_line(error)}") from None
     if launch.processes and jax.process_count() != launch.processes:
         raise InputError(
