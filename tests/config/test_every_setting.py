@@ -57,6 +57,7 @@ YARN = {
 CLASSIFIER = {"model.head": "classifier", "model.labels": "no,yes", "data.train": "labelled.tsv", "data.columns": "1"}
 FINE_TUNED = {"config": "finetune", "train.init_from": BASE}
 BRANCHED = {"data.train": BASE.parent / "pairs.tsv", "data.columns": "2,3", "train.steps": 1001}
+BRANCHED |= {"model.width": 24, "model.vocab_size": 500, "train.log_every": 1001, "train.checkpoint_every": 1001}
 LORA = FINE_TUNED | {"train.lora_rank": 2}
 ON_A_GPU = {"model.width": 128, "model.dtype": "bfloat16", "model.attention": "xla", "kernels.tune": False}
 

@@ -22,10 +22,14 @@ LARGEST = np.finfo(np.float32).max
 
 def step_with_gradient(optimizer, gradient, may_overflow=True, weight=1.0):
     """The states before and after a step on a loss with this gradient, and whether it was skipped."""
+
+    def loss(params, batch, seeds):
+        return ((params["w"] - jax.lax.stop_gradient(params["w"])) * gradient).sum(), ()
+
     trainer = Trainer(
         initialise=lambda key: {"w": jnp.array([weight, 0.0])},
         augment=lambda batch, seeds: batch,
-        loss=lambda params, batch, seeds: ((params["w"] - jax.lax.stop_gradient(params["w"])) * gradient).sum(),
+        loss=loss,
         optimizer=optax.with_extra_args_support(optimizer),
         may_overflow=may_overflow,
         learning_rate=lambda state: None,
