@@ -149,8 +149,8 @@ def test_a_later_run_finds_everything_and_deletes_nothing(corpus, tmp_path, comm
     of_both = names()
     assert of_both > of_the_other
 
-    monkeypatch.setattr(Translation, "train_tokenizer", None)
-    monkeypatch.setattr(Tokenizing, "_block", None)
+    monkeypatch.setattr(Translation, "train_tokenizer", lambda *_: pytest.fail("it was trained again"))
+    monkeypatch.setattr(Tokenizing, "_block", lambda *_: pytest.fail("it was tokenised again"))
     assert command(*train_arguments(corpus, "second", data_cache="cache", train_seed=1))[0] == 0
     monkeypatch.chdir(corpus)  # a resumed run finds its cache from any folder
     assert command("train", "--workdir", tmp_path / "first", "--config.train.steps=7")[0] == 0
