@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import pydantic_core
+
 from transformer_jax.data.conversations import is_conversation
 from transformer_jax.data.corpus_files import File
 from transformer_jax.data.lines import MAX_LINE_CHARACTERS, read_lines, read_text
-from transformer_jax.data.tables import Records
+from transformer_jax.data.tables import SURROGATE, BrokenText, Records
 from transformer_jax.errors import InputError
 
 BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
@@ -20,9 +22,25 @@ def read_json_lines(path: File, encoding: str) -> Records:
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line and not line.isspace():
             try:
-                yield number, fields_of(json.loads(line))
+                yield number, _parse_line(line)
             except (ValueError, RecursionError) as error:
                 raise _invalid(path, number, error) from None
+
+
+def _parse_line(line: str) -> dict[str, Any]:
+    """pydantic's parser is twice as fast, and lets no surrogate through. Python's has the last word on the rest."""
+    try:
+        return fields_of(pydantic_core.from_json(line, cache_strings="keys"))
+    except (ValueError, TypeError):
+        return _marking_broken_text(fields_of(json.loads(line)))
+
+
+def _marking_broken_text(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields, with each string that has half of a surrogate pair marked."""
+    for name, value in fields.items():
+        if isinstance(value, str) and not value.isascii() and SURROGATE.search(value):
+            fields[name] = BrokenText(value)
+    return fields
 
 
 def read_json_values(path: File, encoding: str) -> Records:
@@ -63,7 +81,7 @@ class _Stream:
         while True:
             try:
                 value, end = self.decoder.raw_decode(self.text, self.position)
-                fields = fields_of(value)
+                fields = _marking_broken_text(fields_of(value))
             except (ValueError, RecursionError) as error:
                 line = self.line + self.text.count("\n", self.position, getattr(error, "pos", 0))
                 if len(self.text) - self.position > MAX_LINE_CHARACTERS:

@@ -3,6 +3,7 @@
 Each reader yields the number of the line where an example starts, and its texts.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -18,7 +19,7 @@ from transformer_jax.data.corpus_files import File
 from transformer_jax.data.json_records import read_json_lines, read_json_values
 from transformer_jax.data.layout import Form, TableLayout
 from transformer_jax.data.lines import read_lines
-from transformer_jax.data.tables import COLUMNS_SETTING, DelimitedTable, Records, RecordTable, Rows, Table
+from transformer_jax.data.tables import COLUMNS_SETTING, BrokenText, DelimitedTable, Records, RecordTable, Rows, Table
 from transformer_jax.errors import InputError
 
 DOCUMENT_CHARACTERS = 2**21  # a longer file is read as several documents, which bounds memory
@@ -150,15 +151,11 @@ def _read_delimited(table: DelimitedTable, layout: TableLayout) -> Rows:
 def _read_records(table: RecordTable, layout: TableLayout) -> Rows:
     def text_of(fields: dict[str, Any], key: str, number: int) -> str:
         value = fields.get(key)
-        try:
-            if isinstance(value, str):
-                if not value.isascii():
-                    value.encode()  # which refuses a surrogate, faster than a search finds one
-                return value
-            if isinstance(value, bytes):  # some writers of Parquet do not mark their strings as such
+        if isinstance(value, str) and not isinstance(value, BrokenText):
+            return value
+        if isinstance(value, bytes):  # some writers of Parquet do not mark their strings as such
+            with contextlib.suppress(UnicodeDecodeError):
                 return value.decode()
-        except UnicodeError:
-            pass
         raise InputError(f"{table.where(number)}: the field {key!r} {_why_not_text(fields, key)}")
 
     keys_of_texts = [[layout.names[column] for column in parts] for parts in layout.picked]
@@ -191,7 +188,7 @@ def _label_of(fields: dict[str, Any], key: str, where: str) -> str:
 def _why_not_text(fields: dict[str, Any], key: str) -> str:
     if key not in fields:
         return f"is missing; {COLUMNS_SETTING} picks the fields"
-    if isinstance(fields[key], str | bytes):
+    if isinstance(fields[key], BrokenText | bytes):
         return "has half of a surrogate pair or bytes that are not UTF-8, which is not text"
     shown = "null" if fields[key] is None else repr(fields[key])[:30]
     return f"is {shown}, not text; {COLUMNS_SETTING} picks the fields"

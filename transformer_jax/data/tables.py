@@ -30,6 +30,10 @@ _LONE_CR = "\0"  # at which it would end a row
 _NO_DELIMITER = "\ud800"
 
 
+class BrokenText(str):
+    """A field with surrogates in it. Whatever makes records marks it so, and it is refused only if it is read."""
+
+
 class Dialect(NamedTuple):
     """How a line divides into cells."""
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from transformer_jax.data.corpus_files import File, damaged, open_bytes
-from transformer_jax.data.tables import Records
+from transformer_jax.data.tables import BrokenText, Records
 from transformer_jax.errors import first_line
 
 TEXT_TYPES = (np.str_, np.object_)
@@ -21,7 +21,7 @@ TFRECORD_CHECKSUM_BYTES = 4
 
 
 def read_texts(file: File, file_format: str, rows: range, features: Sequence[str]) -> Records:
-    """These features of these rows. Bytes that are not UTF-8 become surrogates, which are refused only if read."""
+    """These features of these rows."""
     from google.protobuf.message import DecodeError
     from tensorflow_datasets.proto import tf_example_pb2
 
@@ -34,7 +34,10 @@ def read_texts(file: File, file_format: str, rows: range, features: Sequence[str
         texts = {}
         for feature in features:
             if values := stored[feature].bytes_list.value:
-                texts[feature] = values[0].decode(errors="surrogateescape")
+                try:
+                    texts[feature] = values[0].decode()
+                except UnicodeDecodeError:
+                    texts[feature] = BrokenText(values[0].decode(errors="surrogateescape"))
         yield number, texts
     if number < rows.stop:
         raise damaged(file, f"it ends before row {number + 1:,}, though its dataset lists {rows.stop:,} or more")
