@@ -16,6 +16,7 @@ from transformer_jax.storage.run import RunFolder
 from transformer_jax.training.opening import OpenRun, resume_run
 from transformer_jax.training.part_checks import record_parts
 from transformer_jax.training.parts import Parts
+from transformer_jax.training.stored_settings import FIXED
 
 SETTING = "train.branch_from"
 # What a branch may change and a resume may not. Another `optimizer.name` would keep another state.
@@ -35,8 +36,8 @@ def branch_run(
         opened = resume_run(on_top_of(of_parent.run, draft), parent, parts, branched)
     except DifferentRunError as error:
         raise InputError(
-            f"a branch cannot differ so from {name}: {error.difference}. To start from its weights alone, "
-            f"use train.init_from={name}."
+            f"{SETTING}={name}: a branch cannot differ from its parent in this: {error.difference}. "
+            "To start from the weights alone, use train.init_from."
         ) from None
 
     description = dataclasses.replace(opened.description, tokenizer=native.tokenizer_digests(opened.tokenizer))
@@ -54,10 +55,14 @@ def is_branch(record: RunRecord) -> bool:
 def on_top_of(record: RunRecord, draft: ConfigDraft) -> ConfigDraft:
     """A draft that names a parent says only what differs from it, so the rest is stored and need not be restated.
 
-    Another recipe is still compared with the stored settings, and an older format needs the config that it began with.
+    Another recipe is still compared with the stored settings, and an older format takes its length from the config.
     """
+    if not draft.values[SETTING]:
+        return draft
+    if record.legacy:  # it names no recipe, so a recipe that differs may still be its own
+        draft = draft.inheriting({key: value for key, value in record.settings.items() if key in FIXED})
     is_another_recipe = draft.recipe not in ("", record.recipe)
-    if draft.values[SETTING] and record.is_complete and not is_another_recipe:
+    if record.is_complete and not is_another_recipe:
         return dataclasses.replace(draft, config_given=False)
     return draft
 
