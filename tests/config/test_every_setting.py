@@ -56,7 +56,9 @@ YARN = {
 }
 CLASSIFIER = {"model.head": "classifier", "model.labels": "no,yes", "data.train": "labelled.tsv", "data.columns": "1"}
 FINE_TUNED = {"config": "finetune", "train.init_from": BASE}
-BRANCHED = {"data.train": BASE.parent / "pairs.tsv", "data.columns": "2,3", "train.steps": 1001}
+PARENT = FIXTURES / "format3" / "run"
+BRANCHED = {"data.train": PARENT.parent / "pairs.tsv", "data.columns": "2,3", "data.header": True, "train.steps": 1001}
+BRANCHED |= {"data.val": 0.05, "train.bleu_sentences": 0}
 BRANCHED |= {"model.width": 24, "model.vocab_size": 500, "train.log_every": 1001, "train.checkpoint_every": 1001}
 LORA = FINE_TUNED | {"train.lora_rank": 2}
 ON_A_GPU = {"model.width": 128, "model.dtype": "bfloat16", "model.attention": "xla", "kernels.tune": False}
@@ -152,7 +154,7 @@ CASES = {
     "train.accumulate": Case(2, {"mesh.tensor": 2}),
     "train.seed": Case(5),
     "train.init_from": Case(BASE, {"config": "finetune"}, kinds=(TRANSLATOR,)),
-    "train.branch_from": Case(f"{BASE}@1000", BRANCHED, "run", (TRANSLATOR,)),
+    "train.branch_from": Case(f"{PARENT}@1000", BRANCHED, "run", (TRANSLATOR,)),
     "train.lora_rank": Case(2, FINE_TUNED, kinds=(TRANSLATOR,)),
     "train.lora_alpha": Case(1, LORA, kinds=(TRANSLATOR,)),
     "train.lora_targets": Case("query", LORA, kinds=(TRANSLATOR,)),
