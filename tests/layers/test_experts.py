@@ -60,6 +60,7 @@ def output_and_gradients(function, layer, params, x=X):
     return jax.device_get(run(params, x))
 
 
+@pytest.mark.parametrize("has_ragged_dot", [False, slow(True)])
 @pytest.mark.parametrize(
     "fields",
     [
@@ -71,11 +72,10 @@ def output_and_gradients(function, layer, params, x=X):
     ],
     ids=str,
 )
-def test_output_and_gradients_are_those_of_a_loop_over_the_experts(fields):
+def test_output_and_gradients_are_those_of_a_loop_over_the_experts(fields, has_ragged_dot):
     layer, params = layer_and_params(**fields)
     expected = output_and_gradients(plain_loop, layer, params)
-    assert_trees_close(output_and_gradients(ours, layer, params), expected, rtol=1e-4, atol=1e-4)
-    with mock.patch.object(api, "has_ragged_dot", lambda: True):
+    with mock.patch.object(api, "has_ragged_dot", lambda: has_ragged_dot):
         assert_trees_close(output_and_gradients(ours, layer, params), expected, rtol=1e-4, atol=1e-4)
 
 
