@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from transformer_jax.decoding.beam import beam_search as beam_search
     from transformer_jax.decoding.sampling import sample as sample
     from transformer_jax.errors import InputError as InputError
+    from transformer_jax.inference.ensemble import Ensemble as Ensemble
     from transformer_jax.inference.model import Model as Model
+    from transformer_jax.inference.outputs import NBest as NBest
     from transformer_jax.inference.outputs import Output as Output
     from transformer_jax.inference.score import Score as Score
     from transformer_jax.kernels.attention import dot_product_attention as dot_product_attention
@@ -42,7 +44,8 @@ _MODULES = {
     "decoding.beam": ["beam_search"],
     "decoding.sampling": ["sample"],
     "errors": ["InputError"],
-    "inference.outputs": ["Output"],
+    "inference.ensemble": ["Ensemble"],
+    "inference.outputs": ["NBest", "Output"],
     "inference.model": ["Model"],
     "inference.score": ["Score"],
     "tools.pictures.draw": ["draw_attention"],

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -14,6 +14,7 @@ from transformer_jax.config.recipes import ConfigSource, read_draft
 from transformer_jax.config.schema import MeshConfig
 from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import checked_path
+from transformer_jax.inference.ensemble import Ensemble
 from transformer_jax.inference.model import Model
 from transformer_jax.models import ModuleFactory
 from transformer_jax.parallel import hosts
@@ -65,7 +66,7 @@ def train(
 
 
 def load(
-    name: str | os.PathLike,
+    name: str | os.PathLike | Sequence[str | os.PathLike],
     dtype: str = "auto",
     mesh: Mapping[str, int] | None = None,
     tune: bool = True,
@@ -75,7 +76,7 @@ def load(
     """Opens a run folder, RUN@STEP, an exported folder, a Hugging Face or PEFT folder, or `hf:NAME`.
 
     Args:
-        name: The model.
+        name: The model, or a list of translators with one vocabulary, which then work as an `Ensemble`.
         dtype: That of the matmuls: "float32", "bfloat16", or "auto" for bfloat16 on accelerators only.
         mesh: Sizes for training's axes, as in `{"tensor": 4}`, to use all devices. The default is one device.
             On a mesh, the first call moves the weights from their files to the devices, and no host holds them all.
@@ -84,6 +85,9 @@ def load(
             its own module needs it.
         base: Where the base of a LoRA run or a PEFT adapter is, if it has moved.
     """
+    if isinstance(name, list | tuple):
+        members = [load(member, dtype, mesh, tune, module, base) for member in name]
+        return members[0] if len(members) == 1 else Ensemble(members, names=list(map(str, name)))
     devices = None if mesh is None else _mesh_from(mesh)
     factory = checked_factory(module)
     base = None if base is None else checked_path(base, "the base")

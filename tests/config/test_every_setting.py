@@ -175,6 +175,12 @@ CASES = {
     "decode.extra_length": Case(0, seen_in="translations", kinds=(TRANSLATOR,)),
     "decode.lookahead": Case(0, {"decode.alpha": 8}, "translations", (TRANSLATOR,)),
     "decode.split_sentences": Case(True, seen_in="translations", kinds=(TRANSLATOR,)),
+    "decode.max_tokens": Case(3, seen_in="translations", kinds=(TRANSLATOR,)),
+    "decode.min_tokens": Case(20, seen_in="translations", kinds=(TRANSLATOR,)),
+    "decode.no_repeat_ngram_size": Case(1, seen_in="translations", kinds=(TRANSLATOR,)),
+    "decode.repetition_penalty": Case(1000, seen_in="translations", kinds=(TRANSLATOR,)),
+    "decode.length_penalty": Case(8, seen_in="translations", kinds=(TRANSLATOR,)),
+    "decode.early_stopping": Case("never", {"decode.length_penalty": 8}, "translations", (TRANSLATOR,)),
     "mesh.data": Case(2, {"mesh.data": 4, "mesh.fsdp": -1}),
     "mesh.fsdp": Case(2),
     "mesh.tensor": Case(2),
@@ -194,7 +200,7 @@ REFUSED = {
     "benchmark decode": [
         *("data.*", "optimizer.*", "train.*", "decode.extra_length", "decode.split_sentences", "kernels.repeatable"),
         *("model.*dropout", "model.zero_outputs", "model.remat", "model.row_kernels", "model.scan_layers"),
-        "model.balancing_loss",
+        *("model.balancing_loss", "decode.max_tokens"),
     ],
 }
 EXCEPTIONS = [

@@ -14,8 +14,9 @@ from tests.support import ROOT, assert_refused, random_like, random_model, small
 from transformer_jax.data import demo
 from transformer_jax.data.corpus import Example, open_corpus
 from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS
-from transformer_jax.inference import score, translate
+from transformer_jax.inference import score
 from transformer_jax.inference.score import line_by_line
+from transformer_jax.inference.search import Search
 from transformer_jax.kernels import label_scores
 from transformer_jax.models.interface import example_inputs, initial_params
 from transformer_jax.parallel.mesh import make_mesh
@@ -164,7 +165,7 @@ def test_scores_are_those_of_beam_search_before_its_length_penalty():
     prompts = task.prompts([prefix + source for source in SOURCES[:6]], str)
     decode = dataclasses.replace(model.decode, beams=4, alpha=0.6)
     with model._computing() as on_device:
-        updates = translate.search(on_device, model.tokenizer, decode, prompts)
+        updates = Search(decode).run(on_device, task, prompts)
     scores = model.score(SOURCES[:6], model.tokenizer.decode([update.tokens for update in updates]), prefix)
     for found, update in zip(scores, updates, strict=True):
         assert found.tokens == len(update.tokens)

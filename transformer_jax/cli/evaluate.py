@@ -7,11 +7,11 @@ from transformer_jax.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
+    options.add_model(parser, several=True)
     options.add_corpus(parser)
     parser.add_argument("--label", default="", metavar="COLUMN", help="a classifier's labels (default: as in training)")
     options.add_languages(parser)
-    options.add_beam_search(parser)
+    options.add_search(parser)
     parser.add_argument(
         "--bleu-tokenizer",
         default="auto",
@@ -26,14 +26,13 @@ def run(args: argparse.Namespace) -> None:
         args.corpus,
         args.prefix,
         args.columns,
-        args.beam,
         source_language=args.source_language,
         target_language=args.target_language,
-        split_sentences=args.split_sentences,
         bleu_tokenizer=args.bleu_tokenizer,
         label=args.label,
         header=args.header,
         encoding=args.encoding,
+        **options.search_options(args),
     )
     if args.json:
         print(json.dumps(scores))

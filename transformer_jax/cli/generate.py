@@ -33,9 +33,7 @@ def add_sampling(parser: argparse.ArgumentParser, default_tokens: int) -> None:
     group.add_argument(
         "--max-tokens", type=options.count, metavar="N", help=f"default: {default_tokens}, if the model has room"
     )
-    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: 1)")
-    group.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens (default: 0, all)")
-    group.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that sum to P (default: 1)")
+    options.add_draws(group)
     parser.add_argument("--seed", type=int, default=0, metavar="S")
     parser.add_argument(
         "--stop", type=options.text, action="append", metavar="TEXT", help="end just before this text; may be repeated"

@@ -3,7 +3,7 @@
 import argparse
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from transformer_jax.cli import compilation_cache, process
 
@@ -51,9 +51,13 @@ def mesh_sizes(value: str) -> dict[str, int]:
         raise argparse.ArgumentTypeError(f"must look like data=2,tensor=4, not {value!r}") from None
 
 
-def add_model(parser: argparse.ArgumentParser, computes: bool = True) -> None:
-    """Adds MODEL, and for a command that `computes` with it, the options of `load_model`."""
-    parser.add_argument("model", metavar="MODEL", help="a run folder, an exported or Hugging Face folder, or hf:NAME")
+def add_model(parser: argparse.ArgumentParser, computes: bool = True, several: bool = False) -> None:
+    """Adds MODEL, or a list of `several`, and for a command that `computes` with it, the options of `load_model`."""
+    forms = "a run folder, an exported or Hugging Face folder, or hf:NAME"
+    if several:
+        parser.add_argument("model", metavar="MODEL", nargs="+", help=f"{forms}. Several translators are an ensemble")
+    else:
+        parser.add_argument("model", metavar="MODEL", help=forms)
     parser.add_argument("--base", metavar="MODEL", help="the base of a LoRA run or PEFT adapter, if that has moved")
     if computes:
         choices = "auto", "float32", "bfloat16"
@@ -87,14 +91,65 @@ def add_prefix(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prefix", type=text, default="", metavar="TEXT", help="goes before every source line")
 
 
-def add_beam_search(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--beam", type=count, metavar="N", help="beams, 1 for greedy (default: the model's own)")
-    add_prefix(parser)
+def add_sentence_splitting(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--split-sentences",
         action=argparse.BooleanOptionalAction,
-        help="translate each sentence of a line by itself (default: if the model learnt from single sentences)",
+        help="take each sentence of a line by itself (default: if the model learnt from single sentences)",
     )
+
+
+def add_skipping(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--skip-bad-lines",
+        action="store_true",
+        help="count and pass over lines that are too long or broken, and keep the output aligned (default: stop)",
+    )
+
+
+def add_search(parser: argparse.ArgumentParser) -> None:
+    """Adds --prefix, and the options that `search_options` collects."""
+    add_prefix(parser)
+    parser.add_argument("--target-prefix", type=text, metavar="TEXT", help="every translation starts with it")
+    add_sentence_splitting(parser)
+    add_skipping(parser)
+
+    group = parser.add_argument_group("beam search (defaults: the model's own)")
+    group.add_argument("--beam", dest="beams", type=count, metavar="N", help="beams, 1 for greedy")
+    group.add_argument("--alpha", type=float, metavar="A", help="the paper's length penalty: higher favours length")
+    group.add_argument("--length-penalty", type=float, metavar="P", help="transformers' search, in place of --alpha")
+    group.add_argument(
+        "--early-stopping", type=_early_stopping, metavar="true|false|never", help="when transformers' search stops"
+    )
+
+    group = parser.add_argument_group("length and repetition (defaults: the model's own)")
+    group.add_argument("--max-tokens", type=count, metavar="N", help="the most in a translation, with its end token")
+    group.add_argument("--extra-length", type=int, metavar="N", help="the most tokens beyond the source's length")
+    group.add_argument("--min-tokens", type=count, metavar="N", help="the fewest before the end token")
+    group.add_argument("--no-repeat-ngram-size", type=int, metavar="N", help="no N tokens come twice; 0 allows any")
+    group.add_argument("--repetition-penalty", type=float, metavar="P", help="above 1 discourages repeated tokens")
+
+    group = parser.add_argument_group("sampling, in place of beam search")
+    add_draws(group)
+    group.add_argument("--seed", type=int, metavar="S", help="default: 0")
+
+
+def add_draws(group: "argparse._ActionsContainer") -> None:
+    """Adds the settings by which a token is drawn."""
+    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: 1)")
+    group.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens (default: 0, all)")
+    group.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that sum to P (default: 1)")
+
+
+def search_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The options of `add_search` but for --prefix, as keywords of `Model.translate` and `Model.evaluate`."""
+    from transformer_jax.inference.search import SearchOptions
+
+    return {name: getattr(args, name) for name in ("beams", *SearchOptions.__annotations__)}
+
+
+def _early_stopping(value: str) -> bool | str:
+    return {"true": True, "false": False}.get(value.lower(), value)
 
 
 def add_languages(parser: argparse.ArgumentParser) -> None:

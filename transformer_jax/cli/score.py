@@ -7,7 +7,7 @@ from transformer_jax.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
+    options.add_model(parser, several=True)
     options.add_corpus(parser)
     options.add_languages(parser)
     options.add_prefix(parser)

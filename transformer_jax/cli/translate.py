@@ -6,12 +6,12 @@ from transformer_jax.cli import options, streams
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
+    options.add_model(parser, several=True)
     parser.add_argument("--input", metavar="FILE", help="default: stdin")
     parser.add_argument("--output", metavar="FILE", help="default: stdout")
     options.add_encoding(parser)
     options.add_languages(parser)
-    options.add_beam_search(parser)
+    options.add_search(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -21,7 +21,8 @@ def run(args: argparse.Namespace) -> None:
     model = options.load_model(args)
     # A wrong language is refused before the first line is waited for.
     model.require(Translation, "translating").in_direction(args.source_language, args.target_language)
-    streams.refuse_model_file(args.output, args.model, model.tokenizer.files())
+    for name in args.model:
+        streams.refuse_model_file(args.output, name, model.tokenizer.files())
     done = 0
     shows_bar = bool(args.input and args.output)
     with (
@@ -31,12 +32,11 @@ def run(args: argparse.Namespace) -> None:
         for lines, where in streams.input_blocks(args.input, args.encoding):
             translations = model.translate(
                 lines,
-                args.beam,
-                args.prefix,
+                prefix=args.prefix,
                 source_language=args.source_language,
                 target_language=args.target_language,
-                split_sentences=args.split_sentences,
                 where=where,
+                **options.search_options(args),
             )
             write(translations)
             done += len(lines)

@@ -235,6 +235,19 @@ RULES = (
         checks_files=False,
     ),
     Rule(
+        keys=("decode.alpha", "decode.lookahead"),
+        condition=lambda config: config.decode.length_penalty is None,
+        depends_on=("decode.length_penalty",),
+        reason="decode.length_penalty takes its place, unless that is set to none",
+        checks_files=False,
+    ),
+    Rule(
+        keys=("decode.early_stopping",),
+        condition=lambda config: config.decode.length_penalty is not None,
+        depends_on=("decode.length_penalty",),
+        reason="it belongs to transformers' beam search, which decode.length_penalty turns on",
+    ),
+    Rule(
         keys=("train.bleu_tokenizer",),
         condition=lambda config: config.train.bleu_sentences > 0,
         depends_on=("train.bleu_sentences",),
@@ -268,7 +281,7 @@ COMMANDS = {
             *(key for key in section_keys("train") if key != "train.init_from"),
             *("model.dropout", "model.attention_dropout", "model.zero_outputs", "model.balancing_loss"),
             *("model.remat", "model.row_kernels", "model.scan_layers"),
-            *("decode.extra_length", "decode.split_sentences", "kernels.repeatable"),
+            *("decode.extra_length", "decode.max_tokens", "decode.split_sentences", "kernels.repeatable"),
         ),
         does="decodes a fixed number of tokens, with random weights",
     ),

@@ -67,6 +67,8 @@ Symbols = Annotated[
     Field(description="a list of symbols without spaces, such as <formal>,<informal>"),
 ]
 Alpha = Annotated[float, Field(ge=0, le=10, description="a number from 0 to 10")]  # the penalty must fit a float32
+LengthPenalty = Annotated[float, Field(ge=-10, le=10, description="a number from -10 to 10")]
+EarlyStopping = Annotated[bool | Literal["never"], Field(description="true, false or never")]
 Tokens = Annotated[int, Field(ge=0, le=10**6, description="a whole number from 0 to 1,000,000")]  # added to lengths
 Beams = Annotated[int, Field(ge=1, le=64, description="a whole number from 1 to 64")]
 Segmentations = Annotated[int, Field(ge=1, le=64, description="a whole number from 1 to 64")]
@@ -177,6 +179,12 @@ class DecodeConfig(Settings):
     extra_length: Tokens = 50  # an output may be this many tokens longer than its input
     lookahead: Tokens | None = None  # stop once no beam can win within this many more tokens; none: within any
     split_sentences: bool | None = None  # translate a line sentence by sentence; none: decided from the training data
+    max_tokens: Count | None = None  # the most that an output may have, with its end token, whatever its input's length
+    min_tokens: Count = 1  # the fewest that come before the end token
+    no_repeat_ngram_size: Natural = 0  # no run of this many tokens comes twice in an output; 0 allows any
+    repetition_penalty: Positive = 1.0  # above 1, a token that is in the output already becomes less likely
+    length_penalty: LengthPenalty | None = None  # search as transformers does, in place of `alpha` and `lookahead`
+    early_stopping: EarlyStopping = False  # transformers' setting of that name, for a search with `length_penalty`
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,10 +28,12 @@ def best_candidates(
     log_probs: Float[Array, "batch beams"],
     allowed: Bool[np.ndarray, " vocab"],
     k: int,
+    normalise: bool = True,
 ) -> Candidates:
     """The k best candidates of each row. Tokens that are not `allowed` are left out of the softmax too.
 
     The vocabulary is cut into blocks. The k best candidates lie in the k blocks with the largest maxima.
+    Unless it is to `normalise` them, the logits are taken for log-probabilities as they are.
     """
     batch, beams, vocab = logits.shape
     padding = -vocab % TOP_K_BLOCK
@@ -46,7 +48,10 @@ def best_candidates(
     # Without the barrier, the peak would take a second pass over the logits.
     block_maxima = lax.optimization_barrier(jnp.minimum(blocks, ceiling).max(-1))
     peak = block_maxima.max(-1)
-    log_total = peak + jnp.log(jnp.exp(blocks - peak[..., None, None] + mask_to_add).sum((2, 3)))
+    if normalise:
+        log_total = peak + jnp.log(jnp.exp(blocks - peak[..., None, None] + mask_to_add).sum((2, 3)))
+    else:
+        log_total = jnp.where(peak < jnp.inf, 0, jnp.nan)
     is_live = (log_probs > -jnp.inf) & (peak != -jnp.inf)
     offsets = jnp.where(is_live, log_probs - log_total, -jnp.inf)  # a logit plus this is a candidate's log-probability
 

@@ -1,4 +1,4 @@
-"""Logits processors: what a pretrained model's settings change in the choice of each token, as in transformers."""
+"""Logits processors: what a user or a model's settings change in the choice of each token, as in transformers."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,6 +13,11 @@ NO_TOKEN = -1
 def right_aligned(tokens: Int[Array, "batch length"], lengths: Int[Array, " batch"]) -> Int[Array, "batch length"]:
     """Each row's first `lengths` tokens, after as many `NO_TOKEN` as fill it."""
     return _before(tokens, lengths, tokens.shape[1])
+
+
+def forced_token(forced: Int[Array, "batch steps"], lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
+    """The token that each row must take after `lengths` others, or `NO_TOKEN` where it may choose."""
+    return jnp.where(jnp.arange(forced.shape[1]) == lengths[:, None], forced, NO_TOKEN).max(1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from transformer_jax.decoding import explicit_mesh
-from transformer_jax.decoding.constraints import Constraints
+from transformer_jax.decoding.constraints import NO_TOKEN, Constraints, forced_token
 from transformer_jax.decoding.loop import Step, advance
 from transformer_jax.errors import InputError
 
@@ -97,6 +97,7 @@ class SamplerState(NamedTuple):
     cache: PyTree
     start_tokens: Int[Array, " batch"] | None = None  # for rows that start without logits, as a translator's do
     prompt: Int[Array, "batch length"] | None = None  # right-aligned; only `Constraints` need it
+    forced: Int[Array, "batch steps"] | None = None  # the tokens that each text starts with, and then `NO_TOKEN`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +154,11 @@ class Sampler:
 
     def extend(self, step: Step, state: SamplerState) -> SamplerState:
         """Draws a token in each row, and gives it to the model."""
-        token = jnp.where(state.done, self.end_id, self._choose(state))
+        token = self._choose(state)
+        if state.forced is not None:
+            forced = forced_token(state.forced, state.lengths)
+            token = jnp.where(forced == NO_TOKEN, token, forced)
+        token = jnp.where(state.done, self.end_id, token)
         log_prob = jnp.take_along_axis(state.logits, token[:, None], axis=1) - state.log_totals[:, None]
         is_end = (token[:, None] == np.array(self.end_ids)).any(-1)
         if state.start_tokens is not None:

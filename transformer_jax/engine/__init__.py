@@ -6,6 +6,7 @@ planning.py     the shapes of the batches
 batch.py        a batch on the device, and the compiled programs that work on it
 strategies.py   how tokens are chosen: by beam search or by sampling
 runners.py      how a module is run: with our KV cache, with a cache of its own, or with none
+ensemble.py     several modules, run as one
 cache_check.py  which of those a module can be trusted with
 conversation.py the engine for a chat, which goes on from the KV cache of the turn before
 prefix_cache.py that cache, and reading new tokens into it

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from transformer_jax.decoding import loop
+from transformer_jax.decoding.constraints import NO_TOKEN
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.engine.planning import BatchShape
 from transformer_jax.engine.requests import Request
@@ -43,6 +44,8 @@ class DeviceBatch:
         program = self._program
         steps = self.shape.steps
         inputs = row_inputs(requests, limits, self.shape)
+        if program.strategy.forces_tokens:
+            inputs = inputs._replace(forced=_forced_tokens(requests, self.shape))
         if len(rows) == self.shape.rows:
             self._state = _start(program, steps, self._variables, inputs)
             return
@@ -90,6 +93,15 @@ def row_inputs(requests: Sequence[Request], limits: Sequence[int], shape: BatchS
         ),
         key_data=column([divmod(request.seed, 2**32) for request in requests], np.uint32),
     )
+
+
+def _forced_tokens(requests: Sequence[Request], shape: BatchShape) -> Any:
+    """A request with more of them than the shape has steps outgrows it, and starts again in a longer one."""
+    forced = np.full((shape.refill_rows, shape.steps), NO_TOKEN, np.int32)
+    for row, request in enumerate(requests):
+        tokens = request.forced[: shape.steps]
+        forced[row, : len(tokens)] = tokens
+    return forced
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -143,7 +155,7 @@ def _resize(program: Program, shape: BatchShape, shrinks: bool, state: State) ->
         state = program.strategy.shorten(state, shape.steps)._replace(
             # Rows that are too long already must start again: waiting for the last of them could take for ever.
             done=state.done | (state.lengths >= shape.steps),
-            cache=state.cache.shrink(shape.steps, shape.input_length),
+            cache=program.runner.shrink(state.cache, shape.steps, shape.input_length),
         )
     return _with_free_rows(state, shape.rows)
 

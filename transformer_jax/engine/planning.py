@@ -146,9 +146,12 @@ class Planner:
         lengths = np.array([len(request.tokens) for request in requests.values()])
         extra_length = max(0, *(request.max_tokens - len(request.tokens) for request in requests.values()))
         trailing_steps = self.strategy.trailing_steps(extra_length)
+        most_steps = self.runner.max_length
+        if any(request.max_tokens < len(request.tokens) for request in requests.values()):  # as a summary's is
+            most_steps = bucket(max(map(self.limit, requests.values())), most_steps)
         shapes: list[BatchShape] = []
         for input_length, next_length in itertools.pairwise([*self._input_lengths(lengths, trailing_steps), 0]):
-            steps = min(input_length + extra_length, self.runner.max_length)
+            steps = min(input_length + extra_length, most_steps)
             if shapes and not fit_every_output:  # the first shape always fits every output
                 steps = min(steps, usual_steps(input_length, trailing_steps))
             sources_so_far = int((lengths > next_length).sum())

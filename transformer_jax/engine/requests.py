@@ -16,6 +16,14 @@ class Request(NamedTuple):
     sampling: Sampling = Sampling()  # beam search draws nothing, and reads neither this nor the seed
     seed: int = 0  # of 64 bits
     stream: bool = False  # whether sampled tokens are reported as they come, or all at the end
+    forced: Sequence[int] = ()  # the first new tokens, under a strategy that `forces_tokens`
+
+
+class Hypothesis(NamedTuple):
+    """One output of a beam search."""
+
+    tokens: list[int]
+    score: float
 
 
 class Update(NamedTuple):
@@ -26,3 +34,4 @@ class Update(NamedTuple):
     log_probs: list[float] | None = None  # from sampling: of each new token, under the model
     score: float | None = None  # from beam search: the hypothesis's log-probability over its length penalty
     finish_reason: FinishReason | None = None  # set in a request's last update, and only there
+    finished: Sequence[Hypothesis] = ()  # from a search for several: all that it kept, best first

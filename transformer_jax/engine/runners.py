@@ -75,6 +75,10 @@ class Runner(abc.ABC):
     def replace_rows(self, cache: PyTree, rows: Int[Array, " n"], new: PyTree) -> PyTree:
         """The cache with all the rows of `new` in place of `rows`."""
 
+    def shrink(self, cache: PyTree, steps: int, input_length: int) -> PyTree:
+        """The cache with room for only so many steps and so long an input, if the runner `can_shrink`."""
+        return cache.shrink(steps, input_length)
+
 
 class KVCacheRunner(Runner):
     """Runs a module whose cache is our `KVCache`, which all beams of a row share."""

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 
 import jax
@@ -12,7 +13,7 @@ from jaxtyping import PyTree
 from transformer_jax import cancelling
 from transformer_jax.engine.batch import DeviceBatch, Program
 from transformer_jax.engine.planning import BatchShape, ModelSizes, Planner
-from transformer_jax.engine.requests import FinishReason, Request, Update
+from transformer_jax.engine.requests import FinishReason, Hypothesis, Request, Update
 from transformer_jax.engine.runners import Runner
 from transformer_jax.engine.strategies import RowResults, Strategy
 from transformer_jax.errors import InputError
@@ -129,7 +130,9 @@ class Engine:
                 f"a request needs at least one token and room for one more, but this has {len(tokens):,} and asks for "
                 f"{request.max_tokens:,}, in a model of {max_length:,} positions"
             )
-        if min(tokens) < 0 or max(tokens) >= self._vocab_size:
+        if request.forced and not self._program.strategy.forces_tokens:
+            raise InputError("a request has forced tokens, but the engine's strategy takes none")
+        if min(*tokens, *request.forced, 0) < 0 or max(*tokens, *request.forced, 0) >= self._vocab_size:
             raise InputError(f"a request's tokens must be from 0 to {self._vocab_size - 1:,}")
         if not 0 <= request.seed < 2**64:
             raise InputError(f"a request's seed must be from 0 to 2**64 - 1, not {request.seed}")
@@ -242,4 +245,12 @@ def _update(job: _Job, results: RowResults, row: int, finish_reason: FinishReaso
         log_probs=None if results.log_probs is None else results.log_probs[row, new].tolist(),
         score=None if results.scores is None else float(results.scores[row]),
         finish_reason=finish_reason,
+        finished=_finished_hypotheses(results, row),
     )
+
+
+def _finished_hypotheses(results: RowResults, row: int) -> tuple[Hypothesis, ...]:
+    if results.finished is None:
+        return ()
+    found = zip(*(array[row].tolist() for array in results.finished), strict=True)
+    return tuple(Hypothesis(tokens[:length], score) for tokens, length, score in found if score > -math.inf)

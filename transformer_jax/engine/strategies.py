@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
-from transformer_jax.decoding.beam import BeamSearch, BeamState
+from transformer_jax.decoding.beam import BeamSearch, BeamState, Hypotheses
 from transformer_jax.decoding.constraints import right_aligned
 from transformer_jax.decoding.sampling import Sampler, SamplerState, Sampling
 from transformer_jax.engine.runners import Runner, Started
@@ -23,6 +23,7 @@ class RowInputs(NamedTuple):
     limits: Int[Array, " rows"]
     sampling: Sampling
     key_data: UInt32[Array, "rows 2"]
+    forced: Int[Array, "rows steps"] | None = None
 
 
 class RowResults(NamedTuple):
@@ -35,6 +36,7 @@ class RowResults(NamedTuple):
     lengths: Int[Array, " rows"]
     log_probs: Float[Array, "rows steps"] | None = None
     scores: Float[Array, " rows"] | None = None
+    finished: Hypotheses | None = None
 
 
 class Strategy(Protocol):
@@ -49,6 +51,10 @@ class Strategy(Protocol):
     @property
     def can_stream(self) -> bool:
         """Whether a token is final once it is chosen."""
+
+    @property
+    def forces_tokens(self) -> bool:
+        """Whether requests may have `forced` tokens."""
 
     def trailing_steps(self, extra_length: int) -> int:
         """About how many steps a row takes after its text has ended, while other beams could still beat that text.
@@ -73,6 +79,7 @@ class BeamStrategy:
     """Beam search in each row."""
 
     search: BeamSearch
+    forces_tokens: bool = False
     can_stream = False
 
     @property
@@ -92,20 +99,21 @@ class BeamStrategy:
     def start(self, runner: Runner, variables: PyTree, inputs: RowInputs, steps: int) -> BeamState:
         started = runner.start(variables, inputs.tokens, inputs.lengths, self.beams, steps)
         if started.start_tokens is not None:
-            return self.search.start(started.start_tokens, started.cache, steps, inputs.limits)
+            state = self.search.start(started.start_tokens, started.cache, steps, inputs.limits)
+            return state._replace(forced=inputs.forced)
 
         # The prefill has taken the model's first step already.
         assert started.logits is not None
         logits = jnp.repeat(started.logits[:, None], self.beams, axis=1)
         state = self.search.start(jnp.zeros_like(inputs.lengths), started.cache, steps, inputs.limits)
-        return self.search.extend(lambda _, cache: (logits, cache), state, runner.follow)
+        return self.search.extend(lambda _, cache: (logits, cache), state._replace(forced=inputs.forced), runner.follow)
 
     def extend(self, runner: Runner, variables: PyTree, state: BeamState) -> BeamState:
         return self.search.extend(functools.partial(runner.step, variables), state, runner.follow)
 
     def shorten(self, state: BeamState, steps: int) -> BeamState:
         finished = state.finished._replace(tokens=state.finished.tokens[..., :steps])
-        return state._replace(tokens=state.tokens[..., :steps], finished=finished)
+        return state._replace(tokens=state.tokens[..., :steps], finished=finished, forced=_first(state.forced, steps))
 
     def results(self, state: BeamState) -> RowResults:
         best = self.search.best(state)
@@ -116,6 +124,7 @@ class BeamStrategy:
             tokens=best.tokens[:, 0],
             lengths=best.lengths[:, 0],
             scores=best.scores[:, 0],
+            finished=state.finished if self.search.n_best > 1 else None,
         )
 
 
@@ -124,6 +133,7 @@ class SamplingStrategy:
     """Greedy or random decoding, as each row's request asks."""
 
     sampler: Sampler
+    forces_tokens: bool = False
     beams = 1
     can_stream = True
 
@@ -151,13 +161,15 @@ class SamplingStrategy:
             state = state_from(jnp.zeros((len(inputs.tokens), self.sampler.vocab_size)))
             state = state._replace(start_tokens=started.start_tokens, lengths=state.lengths - 1)
             prompt = started.start_tokens[:, None]
-        return state._replace(prompt=prompt) if self.sampler.constraints else state
+        return state._replace(prompt=prompt if self.sampler.constraints else None, forced=inputs.forced)
 
     def extend(self, runner: Runner, variables: PyTree, state: SamplerState) -> SamplerState:
         return self.sampler.extend(functools.partial(runner.step, variables), state)
 
     def shorten(self, state: SamplerState, steps: int) -> SamplerState:
-        return state._replace(tokens=state.tokens[:, :steps], log_probs=state.log_probs[:, :steps])
+        return state._replace(
+            tokens=state.tokens[:, :steps], log_probs=state.log_probs[:, :steps], forced=_first(state.forced, steps)
+        )
 
     def results(self, state: SamplerState) -> RowResults:
         return RowResults(
@@ -168,3 +180,7 @@ class SamplingStrategy:
             lengths=jnp.maximum(state.lengths, 0),
             log_probs=state.log_probs,
         )
+
+
+def _first(forced: Int[Array, "rows steps"] | None, steps: int) -> Int[Array, "rows fewer_steps"] | None:
+    return None if forced is None else forced[:, :steps]

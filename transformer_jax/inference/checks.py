@@ -35,7 +35,7 @@ def checked_text(text: str, name: str) -> str:
         raise InputError(f"{name}: U+{ord(text[error.start]):04X} is a lone surrogate, not a character") from None
 
 
-def checked_path(path: str | os.PathLike, name: str) -> str:
+def checked_path(path: object, name: str) -> str:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"{name}: {reprlib.repr(path)} is not a string or a path")
     return os.fspath(path)

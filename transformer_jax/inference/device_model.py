@@ -64,11 +64,15 @@ class DeviceModel:
 
         `length` is the most tokens that the decoder will hold. The cache of a user's module is checked up to there.
         """
-        key = start_token, bucket(length, self._config.max_length)
         with jax.set_mesh(self.mesh):
-            if key not in self._runners:
-                self._runners[key] = self._fastest_runner(*key)
-            return Engine(self._runners[key], self.decoding_variables, strategy, self._sizes, self.mesh)
+            return Engine(self.runner(start_token, length), self.decoding_variables, strategy, self.sizes, self.mesh)
+
+    def runner(self, start_token: int | None, length: int) -> Runner:
+        """How the engine runs the module. The arguments are those of `new_engine`."""
+        key = start_token, bucket(length, self._config.max_length)
+        if key not in self._runners:
+            self._runners[key] = self._fastest_runner(*key)
+        return self._runners[key]
 
     def new_conversation_engine(self, strategy: SamplingStrategy, length: int) -> Engine:
         """An engine for prompts that goes on from the KV cache of the last such engine, if the module is ours."""
@@ -77,10 +81,10 @@ class DeviceModel:
         runner = KVCacheRunner(self.module, self._config.max_length)
         with jax.set_mesh(self.mesh):
             variables = self.decoding_variables
-        return ConversationEngine(runner, variables, strategy, self._sizes, self.mesh, self._prefix_cache)
+        return ConversationEngine(runner, variables, strategy, self.sizes, self.mesh, self._prefix_cache)
 
     @property
-    def _sizes(self) -> ModelSizes:
+    def sizes(self) -> ModelSizes:
         config = self._config
         return ModelSizes(
             layers=max(config.decoder_layers, 1),

@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.inference import translate
 from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.outputs import text_of
+from transformer_jax.inference.search import Search
 from transformer_jax.parallel import sharding
 from transformer_jax.tasks import Task, Translation
 from transformer_jax.tasks.sources import SourceReader
@@ -31,7 +31,7 @@ def translation_scores(
     task: Translation,
     corpus: Corpus,
     reader: SourceReader,
-    decode: DecodeConfig,
+    search: Search,
     bleu_tokenizer: str,
 ) -> Scores:
     """BLEU and chrF of the sources' translations, and the likelihood scores of the references."""
@@ -50,5 +50,5 @@ def translation_scores(
         scores = likelihood_scores(model, task, scorable_corpus)
     if len(scorable) < len(pairs):
         translate.warn_unknown(task, sources, reader, where)
-    outputs = translate.translate(model, task, decode, sources, reader, where, warn=True)
+    outputs = translate.translate(model, task, search, sources, reader, where, warn=True)
     return scorer.scores(scorer.statistics(list(map(text_of, outputs)), references)) | scores

@@ -1,6 +1,7 @@
 """From prompts to their continuations."""
 
 import collections
+import dataclasses
 import numbers
 import zlib
 from collections.abc import Generator, Sequence
@@ -192,15 +193,22 @@ def _default_max_tokens(prompt_length: int, settings: ModelSettings) -> int:
     return settings.get("max_new_tokens") or (room if room > 0 else DEFAULT_TOKENS)
 
 
+def token_bans(settings: ModelSettings) -> Constraints:
+    """The constraints that ban tokens in certain places, as a model's settings ask."""
+    return Constraints(
+        begin_suppress_tokens=tuple(settings.get("begin_suppress_tokens", ())),
+        bad_words=tuple(tuple(word) for word in settings.get("bad_words_ids", ()) if len(word) > 1),
+    )
+
+
 def _constraints(settings: ModelSettings) -> Constraints | None:
     """The constraints that a model's settings ask for, if any."""
-    constraints = Constraints(
+    constraints = dataclasses.replace(
+        token_bans(settings),
         repetition_penalty=settings.get("repetition_penalty", 1.0),
         no_repeat_ngram_size=settings.get("no_repeat_ngram_size", 0),
         min_length=settings.get("min_length", 0),
         min_new_tokens=settings.get("min_new_tokens"),
         forced_bos_token_id=settings.get("forced_bos_token_id"),
-        begin_suppress_tokens=tuple(settings.get("begin_suppress_tokens", ())),
-        bad_words=tuple(tuple(word) for word in settings.get("bad_words_ids", ()) if len(word) > 1),
     )
     return None if constraints == Constraints() else constraints

@@ -2,11 +2,10 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 import jax
 import numpy as np
@@ -14,7 +13,6 @@ from flax import linen as nn
 from jax.sharding import Mesh
 from jaxtyping import Float, PyTree
 
-from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data.corpus import Corpus, open_corpus
 from transformer_jax.data.mixture_text import first_that_opens
 from transformer_jax.decoding.sampling import Sampling
@@ -39,6 +37,7 @@ from transformer_jax.inference.generate import Ending
 from transformer_jax.inference.outputs import text_of
 from transformer_jax.inference.prompts import TextOrIds, checked_prompt, checked_prompts, warn_of_special_tokens
 from transformer_jax.inference.score import Score
+from transformer_jax.inference.search import Search, SearchOptions, chosen
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import ModuleFactory, build_with, param_shapes
 from transformer_jax.parallel.mesh import make_mesh
@@ -127,24 +126,24 @@ class Model:
         *,
         source_language: str = "",
         target_language: str = "",
-        split_sentences: bool | None = None,
         details: bool = False,
         where: Where = line_number,
         warn: bool = True,
+        **options: Unpack[SearchOptions],
     ) -> list[Any]:
         """One translation for each line, in order. `prefix` goes before every source, as T5 needs.
 
         A model that always had one prefix in training gets it by default, and one that had one of several needs one.
         A multilingual model takes a `source_language` and a `target_language`, which default to its own.
-        `split_sentences` makes each sentence of a line a source of its own. It and `beams` default to `self.decode`.
+        `beams` and the `options`, which `SearchOptions` lists, default to `self.decode`.
         Each translation is a string, or with `details` an `Output` that has its `text` and its `finish_reason`.
         """
         task = self._task_between(source_language, target_language, self.require(Translation, "translating"))
-        decode = self._decode_with(beams=beams, split_sentences=split_sentences)
+        search = Search.of(self.decode, beams, options)
         lines = checked_texts(lines, where)
-        reader = task.reader(self._prefixes_with(prefix), self.decode.split_sentences, split_sentences)
+        reader = task.reader(self._prefixes_with(prefix), self.decode.split_sentences, search.split_sentences)
         with self._computing() as model:
-            outputs = translate.translate(model, task, decode, lines, reader, where, warn)
+            outputs = translate.translate(model, task, search, lines, reader, where, warn)
         if warn:
             translate.warn_unknown(task, lines, reader, where)
         return outputs if details else list(map(text_of, outputs))
@@ -306,9 +305,9 @@ class Model:
         [prompt] = task.prompts([source], where)
         task.warn_unknown([text], where)
         with self._computing() as model:
-            if not task.translates:
+            if not isinstance(task, Translation):
                 return inspect.attention_maps(task, model.module, model.variables, prompt)
-            [translation] = translate.search(model, self.tokenizer, self.decode, [prompt])
+            [translation] = Search(self.decode).run(model, task, [prompt])
             if translation.finish_reason == "numerical_failure":
                 raise InputError(OVERFLOW)
             return inspect.attention_maps(task, model.module, model.variables, prompt, translation.tokens)
@@ -322,11 +321,11 @@ class Model:
         *,
         source_language: str = "",
         target_language: str = "",
-        split_sentences: bool | None = None,
         bleu_tokenizer: str = "auto",
         label: str = "",
         header: bool | None = None,
         encoding: str = "utf-8",
+        **options: Unpack[SearchOptions],
     ) -> dict[str, float | str]:
         """`perplexity` and `bits_per_byte` on a CORPUS, and for a translator `bleu`, `chrf` and their signatures.
 
@@ -334,17 +333,17 @@ class Model:
         `columns`, `label`, `header` and `encoding` are training's `data` settings. Columns default to the model's own.
         `bleu_tokenizer` is one of sacreBLEU's, and "auto" follows the references' script.
         """
-        if prefix or beams is not None or split_sentences is not None or bleu_tokenizer != "auto":
-            self.require(Translation, "a prefix, a beam, sentence splitting or a BLEU tokenizer")
+        search = Search.of(self.decode, beams, options)
+        if prefix or beams is not None or chosen(options) or bleu_tokenizer != "auto":
+            self.require(Translation, "a prefix, an option of the search or a BLEU tokenizer")
         prefixes = self._prefixes_with(prefix)
-        decode = self._decode_with(beams=beams, split_sentences=split_sentences)
         task = self._task_between(source_language, target_language, self._task)
         opened = self._open_corpus(task, corpus, prefixes, columns, header, encoding, label)
         with self._computing() as model:
             if not isinstance(task, Translation):
                 return evaluate.likelihood_scores(model, task_for(self.config, self.tokenizer, corpus=opened), opened)
-            reader = task.reader(prefixes, self.decode.split_sentences, split_sentences)
-            return evaluate.translation_scores(model, task, opened, reader, decode, bleu_tokenizer)
+            reader = task.reader(prefixes, self.decode.split_sentences, search.split_sentences)
+            return evaluate.translation_scores(model, task, opened, reader, search, bleu_tokenizer)
 
     def score(
         self,
@@ -494,11 +493,3 @@ class Model:
             shapes = weights.shapes_of(param_shapes(self.config, modules.checked_factory(self._factory)))
         weights.check_shapes(self._params, shapes)
         check_finite(weights.replaced(self._params, self._loaded_arrays), "the model")
-
-    def _decode_with(self, **settings: Any) -> DecodeConfig:
-        """`self.decode`, with the settings that are not None."""
-        chosen = {name: value for name, value in settings.items() if value is not None}
-        try:
-            return dataclasses.replace(self.decode, **chosen)
-        except ValueError as error:
-            raise InputError(str(error)) from None

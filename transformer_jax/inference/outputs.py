@@ -12,7 +12,17 @@ class Output(NamedTuple):
     """What `translate`, `generate`, `chat` and their streams give in place of each string, with `details=True`."""
 
     text: str
-    finish_reason: FinishReason | Literal["stop_string"] | None  # None only in a stream, for all parts but the last
+    finish_reason: FinishReason | Literal["stop_string", "skipped"] | None  # None in a stream, but for its last part
+
+
+SKIPPED = Output("", "skipped")
+
+
+class NBest(NamedTuple):
+    """The best translations of a line, all different, in the order in which the search ranks them."""
+
+    translations: list[str]
+    scores: list[float | None]  # the `log_prob` that `score` gives each, or None if it is too long to be scored
 
 
 def text_of(output: Output) -> str:

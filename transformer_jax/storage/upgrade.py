@@ -9,6 +9,16 @@ Record = dict[str, Any]  # the content of a model.json
 
 DECODE_LIMITS = {"alpha": 10, "extra_length": 10**6, "lookahead": 10**6}  # format 2 had no upper bounds
 
+# The `decode` settings that an older folder lacks, each with the value at which it does nothing.
+NEUTRAL_DECODE = {
+    "max_tokens": None,
+    "min_tokens": 1,
+    "no_repeat_ngram_size": 0,
+    "repetition_penalty": 1.0,
+    "length_penalty": None,
+    "early_stopping": False,
+}
+
 # A renamed setting's old full name, and its present one in the same section. An old name is never used again.
 RENAMED_SETTINGS: dict[str, str] = {}
 
@@ -61,6 +71,7 @@ def _fill_optional_keys(record: Record) -> None:
     """A folder that says nothing of LoRA or own parts has none. A run without layouts gets them when it resumes."""
     record.setdefault("module", None)
     record.setdefault("prefixes", {})
+    record["decode"] = NEUTRAL_DECODE | record["decode"]
     if record["run"]:
         record["run"].setdefault("layouts", {})
         record["run"]["settings"].setdefault("train.min_steps", 0)  # or its recipe's would lengthen it

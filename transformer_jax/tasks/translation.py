@@ -199,6 +199,16 @@ class Translation(Task):
             for source, (_, protected) in zip(sources, protected_texts, strict=True)
         ]
 
+    def output_start(self, prompt: Prompt, target_prefix: str) -> list[int]:
+        """The tokens of an output that starts with that text, and with whatever the model must write before any."""
+        if prompt.protected:
+            target_prefix = prompt.protected.protect_target(target_prefix)
+        [ids] = self.tokenizer.encode_targets([target_prefix])
+        *tokens, _ = self.direction.frame_target(self.tokenizer.as_target(ids))  # without the end token
+        if prompt.forced_token is None or tokens[:1] == [prompt.forced_token]:
+            return tokens
+        return [prompt.forced_token, *tokens]
+
     def warn_unknown(self, texts: Sequence[str], where: Where) -> None:
         super().warn_unknown([self._protect(text)[0] for text in texts], where)
 

@@ -56,7 +56,7 @@ def _random_model(config: Config) -> Model:
         config.model,
         synthetic.params(config.model),
         synthetic.NumberTokenizer(config.model.vocab_size),
-        dataclasses.replace(config.decode, extra_length=0),
+        dataclasses.replace(config.decode, extra_length=0, max_tokens=None),
     )
     return Model(saved, mesh, config.kernels.tune)
 

@@ -1,0 +1,223 @@
+"""How a translator looks for its output: the options that `translate` and `evaluate` share, and the search itself."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, TypedDict
+
+from transformer_jax.config.schema import DecodeConfig
+from transformer_jax.decoding.beam import MAX_BEAMS, BeamSearch, TransformersRules
+from transformer_jax.decoding.constraints import Constraints
+from transformer_jax.decoding.sampling import Sampler, Sampling
+from transformer_jax.engine import Request, Update
+from transformer_jax.engine.strategies import BeamStrategy, SamplingStrategy, Strategy
+from transformer_jax.errors import InputError
+from transformer_jax.field_types import Count, Seed, accepts, describe
+from transformer_jax.inference.checks import checked_text
+from transformer_jax.inference.device_model import DeviceModel
+from transformer_jax.inference.generate import request_seed, token_bans
+from transformer_jax.tasks import Prompt, Translation
+
+
+class SearchOptions(TypedDict, total=False):
+    """The keywords that `Model.translate` and `Model.evaluate` share. One that is None is left to the model."""
+
+    # Each of these replaces the `decode` setting of its name.
+    alpha: float | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
+    max_tokens: int | None
+    extra_length: int | None
+    min_tokens: int | None
+    no_repeat_ngram_size: int | None
+    repetition_penalty: float | None
+    split_sentences: bool | None
+
+    # Any of these three turns sampling on, in place of beam search.
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+
+    seed: int | None
+    target_prefix: str | None  # every translation starts with it
+    skip_bad_lines: bool  # a line that cannot be translated gets an empty translation, and stops nothing
+
+
+_DECODE_SETTINGS = {field.name for field in dataclasses.fields(DecodeConfig)}
+_ONLY_FOR_BEAMS = ("alpha", "length_penalty", "early_stopping")
+
+
+def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that ask for something."""
+    if unknown := sorted(options.keys() - SearchOptions.__annotations__.keys()):
+        raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
+    given = {name: value for name, value in options.items() if value is not None}
+    if not given.get("skip_bad_lines"):
+        given.pop("skip_bad_lines", None)
+    return given
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """A model's `decode` settings with a caller's options, checked."""
+
+    decode: DecodeConfig
+    n_best: int = 1
+    sampling: Sampling | None = None  # None for beam search
+    seed: int = 0
+    target_prefix: str = ""
+    split_sentences: bool | None = None  # if the caller said
+    skip_bad_lines: bool = False
+
+    @classmethod
+    def of(cls, decode: DecodeConfig, beams: int | None, options: SearchOptions, n_best: int = 1) -> Self:
+        """The search that a caller asks for. An option that is wrong, or would have no effect, is refused."""
+        given = chosen(options)
+        if beams is not None:
+            given["beams"] = beams
+        if not accepts(Count, n_best) or n_best > MAX_BEAMS:
+            raise InputError(f"n_best must be a whole number from 1 to {MAX_BEAMS}, not {n_best!r}")
+        seed = given.get("seed", 0)
+        if not accepts(Seed, seed):
+            raise InputError(f"seed must be {describe(Seed)}, not {seed!r}")
+        return cls(
+            decode=_decode_with(decode, given, n_best),
+            n_best=int(n_best),
+            sampling=_sampling(given, n_best),
+            seed=int(seed),
+            target_prefix=checked_text(given.get("target_prefix", ""), "the target prefix").strip(),
+            split_sentences=given.get("split_sentences"),
+            skip_bad_lines="skip_bad_lines" in given,
+        )
+
+    def run(
+        self, model: DeviceModel, task: Translation, prompts: Sequence[Prompt], continues_line: Sequence[bool] = ()
+    ) -> list[Update]:
+        """The output for each source, in order. One that `continues_line` does not get the target prefix."""
+        if not prompts:
+            return []
+        later_sentences = continues_line or [False] * len(prompts)
+        requests = [
+            self._request(task, prompt, "" if is_later else self.target_prefix)
+            for prompt, is_later in zip(prompts, later_sentences, strict=True)
+        ]
+        length = max(request.max_tokens for request in requests)
+        engine = model.new_engine(self._strategy(task, prompts[0]), prompts[0].start_token, length)
+        for request in requests:
+            engine.submit(request)
+        updates = sorted(engine.run(), key=lambda update: update.request_id)
+        if self._forces_end(task):  # such an output has an end token, but was cut off all the same
+            for index, request in enumerate(requests):
+                if len(updates[index].tokens) == request.max_tokens:
+                    updates[index] = updates[index]._replace(finish_reason="length_limit")
+        return updates
+
+    def _request(self, task: Translation, prompt: Prompt, target_prefix: str) -> Request:
+        decode = self.decode
+        forced = [] if prompt.forced_token is None or not self.sampling else [prompt.forced_token]
+        limit = len(prompt.tokens) + decode.extra_length
+        longest = min(decode.max_tokens or task.max_length, task.max_length)
+        if target_prefix:
+            forced = task.output_start(prompt, target_prefix)
+            _check_target_prefix(task, forced, longest)
+            limit += len(forced)
+        if decode.min_tokens > 1:
+            limit = max(limit, decode.min_tokens + 1)
+        if decode.max_tokens or self._forces_end(task):
+            limit = min(limit, longest)
+        if not self.sampling:
+            return Request(prompt.tokens, limit, forced=forced)
+        seed = request_seed(prompt.tokens, self.seed, collections.Counter())
+        return Request(prompt.tokens, limit, self.sampling, seed, forced=forced)
+
+    def _strategy(self, task: Translation, prompt: Prompt) -> Strategy:
+        decode = self.decode
+        tokenizer = task.tokenizer
+        vocabulary: dict[str, Any] = {
+            "end_id": tokenizer.end_id,
+            "other_end_ids": frozenset(prompt.end_ids) - {tokenizer.end_id},
+            "banned_ids": tokenizer.banned_ids,
+            "vocab_size": tokenizer.vocab_size,
+        }
+        constraints = dataclasses.replace(
+            token_bans(tokenizer.generation),
+            repetition_penalty=decode.repetition_penalty,
+            no_repeat_ngram_size=decode.no_repeat_ngram_size,
+        )
+        if constraints.begin_suppress_tokens:  # they are banned after the forced token
+            constraints = dataclasses.replace(constraints, forced_bos_token_id=prompt.forced_token)
+
+        if self.sampling:
+            sampler = Sampler(
+                **vocabulary, constraints=dataclasses.replace(constraints, min_new_tokens=decode.min_tokens)
+            )
+            return SamplingStrategy(sampler, forces_tokens=bool(self.target_prefix) or prompt.forced_token is not None)
+
+        rules = None
+        if decode.length_penalty is not None:
+            rules = TransformersRules(
+                decode.length_penalty, decode.early_stopping, self._forces_end(task), task.vocab_size
+            )
+        beam_search = BeamSearch(
+            **vocabulary,
+            beams=decode.beams,
+            alpha=decode.alpha,
+            lookahead=decode.lookahead,
+            min_length=decode.min_tokens,
+            n_best=self.n_best,
+            spare=self.n_best if self.n_best > 1 else 0,  # to replace hypotheses that spell the same text
+            forced_first_id=prompt.forced_token,
+            constraints=None if constraints == Constraints() else constraints,
+            rules=rules,
+        )
+        return BeamStrategy(beam_search, forces_tokens=bool(self.target_prefix))
+
+    def _forces_end(self, task: Translation) -> bool:
+        if self.sampling or self.decode.length_penalty is None:
+            return False
+        return task.tokenizer.generation.get("forced_eos_token_id") in (task.tokenizer.end_id, [task.tokenizer.end_id])
+
+
+def _decode_with(decode: DecodeConfig, given: Mapping[str, Any], n_best: int) -> DecodeConfig:
+    settings = {name: value for name, value in given.items() if name in _DECODE_SETTINGS}
+    settings.setdefault("beams", max(decode.beams, n_best))
+    if "alpha" in given:
+        if "length_penalty" in given:
+            raise InputError("alpha and length_penalty are two ways to favour length: give only one")
+        settings["length_penalty"] = None
+    try:
+        decode = dataclasses.replace(decode, **settings)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+    if "max_tokens" in given and "extra_length" not in given:  # the caller's limit stands in place of the model's
+        decode = dataclasses.replace(decode, extra_length=min(given["max_tokens"], 10**6))
+    if "early_stopping" in given and decode.length_penalty is None:
+        raise InputError("early_stopping belongs to transformers' beam search: give a length_penalty too")
+    if "min_tokens" in given and decode.max_tokens and decode.min_tokens >= decode.max_tokens:
+        raise InputError(
+            f"min_tokens={decode.min_tokens} leaves no room for the end token in max_tokens={decode.max_tokens}"
+        )
+    if decode.beams < n_best:
+        raise InputError(f"the {n_best} best translations need at least {n_best} beams, not {decode.beams}")
+    return decode
+
+
+def _sampling(given: Mapping[str, Any], n_best: int) -> Sampling | None:
+    settings = {name: given[name] for name in Sampling._fields if name in given}
+    if not settings:
+        if "seed" in given:
+            raise InputError("beam search draws nothing, so a seed needs a temperature, top_k or top_p")
+        return None
+    unused = [name for name in _ONLY_FOR_BEAMS if name in given]
+    unused += [name for name, count in {"beams": given.get("beams", 1), "n_best": n_best}.items() if count != 1]
+    if unused:
+        raise InputError(f"{unused[0]} is for beam search, and {next(iter(settings))} for sampling: give only one")
+    return Sampling(**settings).checked()
+
+
+def _check_target_prefix(task: Translation, tokens: Sequence[int], longest: int) -> None:
+    if task.tokenizer.unknown_id in tokens:
+        raise InputError("the target prefix has a character that is unknown to the model's tokenizer")
+    if len(tokens) >= longest:
+        raise InputError(f"the target prefix has {len(tokens):,} tokens, but a translation may have only {longest:,}")
