@@ -19,6 +19,7 @@ from transformer_jax.storage import checkpoints
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import costs, selection, skipping
 from transformer_jax.training.callbacks import Event, UserCallbacks
+from transformer_jax.training.host_memory import release_freed_memory
 from transformer_jax.training.job import Job
 from transformer_jax.training.profiling import Profiler
 from transformer_jax.training.reporting import Console, MetricsFile, TensorBoard
@@ -86,6 +87,7 @@ class TrainingLoop:
         batches = device_batches(self._job.batches, steps, self._job.mesh)
         profiled_steps = self._settings.profiled_steps
         jax.block_until_ready(state)
+        release_freed_memory()
         self._speedometer.mark(self._step, time.perf_counter())
         for step, batch in zip(steps, batches, strict=True):
             if self._is_out_of_patience():
@@ -187,6 +189,7 @@ class TrainingLoop:
     def _validate(self, step: int, params: PyTree, is_logged: bool = True) -> None:
         job = self._job
         assert job.validator
+        release_freed_memory()
         microbatch_slots = job.rows // self._settings.accumulate * job.data.row_length
         with self._speedometer.paused():
             with cancelling.when(self._stop.is_requested):
