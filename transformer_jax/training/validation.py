@@ -95,14 +95,15 @@ class Validator:
         if sum(x.nbytes for x in jax.tree.leaves(params) if not x.is_fully_replicated) <= MOST_GATHERED_BYTES:
             on_host = jax.tree.map(lambda x: multihost_utils.process_allgather(x, tiled=True), params)
             model = self._model(lora.as_plain_arrays(unpadded(on_host)))
-            translations = hosts.on_all(lambda: model.translate(self._sources[share], prefix=self._prefix, warn=False))
+            translations = hosts.on_all(lambda: model.translate(self._sources[share], warn=False))
         else:
             plain = computed(lora.as_plain_arrays, mesh, params) if self._has_lora else params
-            translations = self._model(plain, mesh).translate(self._sources, prefix=self._prefix, warn=False)[share]
+            translations = self._model(plain, mesh).translate(self._sources, warn=False)[share]
         statistics = self._scorer.statistics(translations, self._references[share])
         scores = self._scorer.scores(hosts.total(statistics))
         return {"bleu": scores["bleu"], "chrf": scores["chrf"], "sentences": len(self._sources)}
 
     def _model(self, params: PyTree, mesh: Mesh | None = None) -> Model:
+        """The sources have their prefix already. A model that knows it puts it before each of their sentences."""
         saved = SavedModel(self._model_config, params, self._task.tokenizer, self._decode, prefixes={self._prefix: []})
         return Model(saved, mesh, module=self._module)
