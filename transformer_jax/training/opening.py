@@ -58,7 +58,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
     mesh = _make_mesh(config, draft)
     config, corpora = open_like_base(config, base, restarted, draft.chosen)
     if share := small_corpora.share_to_hold_out(config, corpora, draft.chosen):
-        config = dataclasses.replace(config, data=dataclasses.replace(config.data, val=share))
+        config = small_corpora.holding_out(config, share, draft.chosen)
         config, corpora = open_like_base(config, base, restarted, draft.chosen)
     if not base or base.decode.split_sentences is not None:  # T5's is None: each call's prefix decides
         config = with_sentence_splitting(config, corpora.sample)
