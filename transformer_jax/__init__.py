@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from transformer_jax.decoding.beam import beam_search as beam_search
     from transformer_jax.decoding.sampling import sample as sample
     from transformer_jax.errors import InputError as InputError
+    from transformer_jax.evaluation.comparison import compare as compare
     from transformer_jax.inference.ensemble import Ensemble as Ensemble
     from transformer_jax.inference.model import Model as Model
     from transformer_jax.inference.outputs import NBest as NBest
@@ -46,6 +47,7 @@ _MODULES = {
     "errors": ["InputError"],
     "inference.ensemble": ["Ensemble"],
     "inference.outputs": ["NBest", "Output"],
+    "evaluation.comparison": ["compare"],
     "inference.model": ["Model"],
     "inference.score": ["Score"],
     "tools.pictures.draw": ["draw_attention"],

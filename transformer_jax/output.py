@@ -1,15 +1,19 @@
 """Writing a result to the path that a user names, without harm to what is there."""
 
 import contextlib
+import gzip
 import os
 import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from etils import epath
 
 from transformer_jax import files
 from transformer_jax.errors import InputError
+
+WriteLines = Callable[[Sequence[str]], None]
 
 
 def open_output(path: str | os.PathLike) -> contextlib.AbstractContextManager[BinaryIO]:
@@ -34,6 +38,33 @@ def open_output(path: str | os.PathLike) -> contextlib.AbstractContextManager[Bi
     if not os.access(path, os.W_OK) or not mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
         raise InputError(f"cannot write {path}: it is read-only")
     return files.replacing(epath.Path(target))
+
+
+@contextlib.contextmanager
+def open_lines(path: str | os.PathLike) -> Iterator[WriteLines]:
+    """`open_output` for lines of text, gzipped if the name ends in `.gz`. It gives the function that writes some."""
+    with contextlib.ExitStack() as stack:
+        file: IO[bytes] | gzip.GzipFile = stack.enter_context(open_output(path))
+        if Path(path).suffix.lower() == ".gz":
+            file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file, mtime=0))
+        yield lambda lines: write_lines(file, lines)
+
+
+def write_lines(file: IO[bytes] | gzip.GzipFile, lines: Sequence[str]) -> None:
+    file.write("".join(line + "\n" for line in lines).encode())
+    file.flush()
+
+
+def refuse_input_file(path: str | os.PathLike, inputs: Iterable[str]) -> None:
+    """Refuses an output path that is one of the input files, under any name."""
+    output = files.absolute(path)
+    for file in map(files.absolute, inputs):
+        if files.is_local(output) and files.is_local(file):
+            is_same = Path(output).is_file() and Path(file).is_file() and Path(output).samefile(Path(file))
+        else:
+            is_same = str(output) == str(file)
+        if is_same:
+            raise InputError(f"{path} is an input file too: write to another file")
 
 
 def _last_link(path: Path) -> Path:

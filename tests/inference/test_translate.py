@@ -10,7 +10,7 @@ from tests.support import FIXTURES, assert_refused, finish, random_model, set_de
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data import demo
 from transformer_jax.engine import planning
-from transformer_jax.tasks.bleu import translation_scores
+from transformer_jax.evaluation.bleu import translation_scores
 
 EXPORT = FIXTURES / "format1" / "export"
 SOURCES, REFERENCES = zip(*demo.pairs("val"), strict=True)

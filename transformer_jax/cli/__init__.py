@@ -12,6 +12,7 @@ from transformer_jax.cli import (
     benchmark,
     chat,
     check,
+    compare,
     evaluate,
     export,
     generate,
@@ -26,7 +27,7 @@ from transformer_jax.cli import (
 from transformer_jax.errors import DeviceLostError, InputError, memory_advice
 
 # A command is a module with `add_arguments(parser)` and `run(args)`. Its docstring is its line in `--help`.
-COMMANDS = (train, translate, generate, chat, evaluate, score, attention, export, plan, benchmark, check)
+COMMANDS = (train, translate, generate, chat, evaluate, compare, score, attention, export, plan, benchmark, check)
 MEMORY_ADVICE = "These need less: --dtype bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
 
 

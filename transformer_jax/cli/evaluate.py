@@ -3,7 +3,8 @@
 import argparse
 import json
 
-from transformer_jax.cli import options
+from transformer_jax.cli import options, streams
+from transformer_jax.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,23 +13,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label", default="", metavar="COLUMN", help="a classifier's labels (default: as in training)")
     options.add_languages(parser)
     options.add_search(parser)
+    add_scoring(parser, "a further reference, with a line for each of the corpus's")
+    parser.add_argument("--output", metavar="FILE", help="keep the translations")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def add_scoring(parser: argparse.ArgumentParser, reference_help: str) -> None:
+    """Adds the options of BLEU and chrF."""
+    parser.add_argument(
+        "--reference", action="append", default=[], metavar="FILE", help=f"{reference_help}; may be repeated"
+    )
     parser.add_argument(
         "--bleu-tokenizer",
         default="auto",
         metavar="NAME",
         help="sacreBLEU's 13a, intl, zh, char, none, ja-mecab or ko-mecab (default: by the references' script)",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
-    scores = options.load_model(args).evaluate(
+    if args.output == "-":
+        raise InputError("stdout is for the scores: give --output a file")
+    model = options.load_model(args)
+    for name in args.model:
+        streams.refuse_model_file(args.output, name, model.tokenizer.files())
+    scores = model.evaluate(
         args.corpus,
         args.prefix,
         args.columns,
         source_language=args.source_language,
         target_language=args.target_language,
         bleu_tokenizer=args.bleu_tokenizer,
+        references=args.reference,
+        output=args.output,
         label=args.label,
         header=args.header,
         encoding=args.encoding,
@@ -36,7 +53,11 @@ def run(args: argparse.Namespace) -> None:
     )
     if args.json:
         print(json.dumps(scores))
-        return
+    else:
+        print_scores(scores)
+
+
+def print_scores(scores: dict[str, float | str]) -> None:
     for name, value in scores.items():
         if isinstance(value, float):
             print(f"{name:14}{value:9.3f}  {scores.get(f'{name}_signature', '')}".rstrip())

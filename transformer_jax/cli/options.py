@@ -78,6 +78,10 @@ def load_model(args: argparse.Namespace) -> "Model":
 
 def add_corpus(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("corpus", metavar="CORPUS", help="A,B for aligned files, a table, JSON, plain text, or tfds:")
+    add_corpus_layout(parser)
+
+
+def add_corpus_layout(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--columns", default="", metavar="A,B", help="by name or number; A+B,C joins two (default: as in training)"
     )

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gzip
 import io
 import os
 import stat
@@ -43,24 +42,17 @@ def _name_line(file_name: str, first_line: int, index: int) -> str:
 @contextlib.contextmanager
 def output_lines(path: str | None, input_path: str | None) -> Iterator[Callable[[Sequence[str]], None]]:
     """Writes UTF-8 to stdout as it comes, or to a file that is replaced only once all has gone well."""
-    from transformer_jax.output import open_output
+    from transformer_jax.output import open_lines, write_lines
 
     input_file = _regular_file(input_path, sys.stdin)
     output_file = _regular_file(path, sys.stdout)
     if input_file and output_file and os.path.samestat(input_file, output_file):
         raise InputError(f"{'stdout' if path in STANDARD else path} is the input file too: write to another file")
-    with contextlib.ExitStack() as stack:
-        file: IO[bytes] | gzip.GzipFile = sys.stdout.buffer
-        if path not in STANDARD:
-            file = stack.enter_context(open_output(str(path)))
-        if path and Path(path).suffix.lower() == ".gz":
-            file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file, mtime=0))
-
-        def write(lines: Sequence[str]) -> None:
-            file.write("".join(line + "\n" for line in lines).encode())
-            file.flush()
-
-        yield write
+    if path in STANDARD:
+        yield functools.partial(write_lines, sys.stdout.buffer)
+    else:
+        with open_lines(str(path)) as write:
+            yield write
 
 
 def refuse_model_file(path: str | None, model: str, tokenizer_files: Iterable[str]) -> None:

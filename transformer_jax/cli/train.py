@@ -60,7 +60,7 @@ def _translates_the_demo(workdir: str) -> bool:
 def _show_demo(workdir: str) -> None:
     from transformer_jax.api import load
     from transformer_jax.data import demo
-    from transformer_jax.tasks.bleu import translation_scores
+    from transformer_jax.evaluation.bleu import translation_scores
 
     sources, references = zip(*demo.pairs("test"), strict=True)
     outputs = load(workdir).translate(sources, warn=False)

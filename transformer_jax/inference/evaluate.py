@@ -1,13 +1,17 @@
 """A model's scores on a corpus."""
 
+import contextlib
 import dataclasses
+from collections.abc import Sequence
 
 from transformer_jax.data.corpus import Corpus
+from transformer_jax.evaluation.references import References, Text, file_name
 from transformer_jax.inference import translate
 from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.outputs import text_of
 from transformer_jax.inference.search import Search
+from transformer_jax.output import WriteLines, open_lines, refuse_input_file
 from transformer_jax.parallel import sharding
 from transformer_jax.tasks import Task, Translation
 from transformer_jax.tasks.sources import SourceReader
@@ -33,12 +37,18 @@ def translation_scores(
     reader: SourceReader,
     search: Search,
     bleu_tokenizer: str,
+    more_references: Sequence[Text],
+    write: WriteLines,
 ) -> Scores:
-    """BLEU and chrF of the sources' translations, and the likelihood scores of the references."""
+    """BLEU and chrF of the sources' translations, and the likelihood scores of the corpus's own references.
+
+    `write` gets the translations, each on the line of its source.
+    """
+    assert corpus.options
     pairs = list(corpus.read())
     sources = [pair.texts[0] for pair in pairs]
-    references = [pair.texts[1] for pair in pairs]
-    scorer = task.output_scorer(references, bleu_tokenizer)
+    references = References.of_corpus(corpus, pairs).with_more(more_references, corpus.options.encoding)
+    scorer = task.output_scorer(references.all_texts, bleu_tokenizer)
 
     def where(index: int) -> str:
         return pairs[index].where
@@ -51,4 +61,17 @@ def translation_scores(
     if len(scorable) < len(pairs):
         translate.warn_unknown(task, sources, reader, where)
     outputs = translate.translate(model, task, search, sources, reader, where, warn=True)
-    return scorer.scores(scorer.statistics(list(map(text_of, outputs)), references)) | scores
+    translations = list(map(text_of, outputs))
+    write(references.as_lines(translations))
+    return scorer.scores(scorer.statistics(translations, *references.sets)) | scores
+
+
+def open_hypotheses(
+    path: str | None, corpus: Corpus, more_references: Sequence[Text]
+) -> contextlib.AbstractContextManager[WriteLines]:
+    """Opens the file that keeps the translations, if one is asked for. It may be none of the inputs."""
+    if path is None:
+        return contextlib.nullcontext(lambda lines: None)
+    assert corpus.location
+    refuse_input_file(path, [*map(str, corpus.location.files), *filter(None, map(file_name, more_references))])
+    return open_lines(path)

@@ -18,6 +18,7 @@ from transformer_jax.data.mixture_text import first_that_opens
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.engine import Request
 from transformer_jax.errors import InputError
+from transformer_jax.evaluation.references import Text, listed
 from transformer_jax.inference import (
     chat,
     encoder,
@@ -322,6 +323,8 @@ class Model:
         source_language: str = "",
         target_language: str = "",
         bleu_tokenizer: str = "auto",
+        references: Iterable[Text] = (),
+        output: str | os.PathLike | None = None,
         label: str = "",
         header: bool | None = None,
         encoding: str = "utf-8",
@@ -331,19 +334,24 @@ class Model:
 
         A classifier has `loss`, `accuracy` and `f1` instead.
         `columns`, `label`, `header` and `encoding` are training's `data` settings. Columns default to the model's own.
-        `bleu_tokenizer` is one of sacreBLEU's, and "auto" follows the references' script.
+        `bleu_tokenizer` is one of sacreBLEU's, and "auto" follows the references' script. `references` are
+        further ones, each a file or a list of lines. The file `output` keeps the translations.
         """
         search = Search.of(self.decode, beams, options)
         if prefix or beams is not None or chosen(options) or bleu_tokenizer != "auto":
             self.require(Translation, "a prefix, an option of the search or a BLEU tokenizer")
+        references = listed(references, "references")
+        output = None if output is None else checked_path(output, "the output")
+        if references or output is not None:
+            self.require(Translation, "a further reference or an output file")
         prefixes = self._prefixes_with(prefix)
         task = self._task_between(source_language, target_language, self._task)
         opened = self._open_corpus(task, corpus, prefixes, columns, header, encoding, label)
-        with self._computing() as model:
+        with evaluate.open_hypotheses(output, opened, references) as write, self._computing() as model:
             if not isinstance(task, Translation):
                 return evaluate.likelihood_scores(model, task_for(self.config, self.tokenizer, corpus=opened), opened)
             reader = task.reader(prefixes, self.decode.split_sentences, search.split_sentences)
-            return evaluate.translation_scores(model, task, opened, reader, search, bleu_tokenizer)
+            return evaluate.translation_scores(model, task, opened, reader, search, bleu_tokenizer, references, write)
 
     def score(
         self,

@@ -21,8 +21,8 @@ from transformer_jax.data.prepared import PreparedCorpus
 from transformer_jax.data.store import Lengths, Summary, TokenStore
 from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import InputError
+from transformer_jax.evaluation.bleu import Scorer
 from transformer_jax.kernels.dropout import Seeds
-from transformer_jax.tasks.bleu import Scorer
 from transformer_jax.tasks.likelihood import Likelihood, likelihood
 from transformer_jax.tasks.loss import BatchLoss, batch_loss
 from transformer_jax.tasks.preparing import held_out_sample, prepare_corpora

@@ -19,8 +19,8 @@ from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.example_format import TRANSLATION_PAIRS
 from transformer_jax.data.packed import PackedRows, Tokens
 from transformer_jax.data.store import Lengths
+from transformer_jax.evaluation.bleu import Scorer
 from transformer_jax.tasks import copying
-from transformer_jax.tasks.bleu import Scorer
 from transformer_jax.tasks.prefixes import Prefixes
 from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, leading_examples, text_lines, tokenizer_sample
 from transformer_jax.tasks.sentences import SINGLE_SHARE, single_sentence_share

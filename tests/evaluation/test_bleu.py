@@ -3,7 +3,7 @@ import sacrebleu
 
 from transformer_jax.data import demo
 from transformer_jax.errors import InputError
-from transformer_jax.tasks.bleu import Scorer
+from transformer_jax.evaluation.bleu import Scorer
 
 
 def scores(translations, references, tokenizer="auto"):

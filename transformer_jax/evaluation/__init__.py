@@ -1,0 +1,1 @@
+"""Scoring translations against references. Nothing here needs a model, or imports JAX."""
