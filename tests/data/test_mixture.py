@@ -128,3 +128,14 @@ def test_the_tokenizers_sample_follows_the_shares(weights, share):
     sample = mixture_text.sample(mixture_text.join("both", [pairs, book], weights), [pairs, book], weights)
     letters = collections.Counter("".join(text for example in sample.read() for text in example.texts))
     assert letters["a"] / letters.total() == pytest.approx(share, abs=0.01)
+
+
+def test_the_sample_of_a_large_mixture_reaches_the_end_of_each_corpus(monkeypatch):
+    monkeypatch.setattr(mixture_text, "SAMPLED_CHARACTERS", 1000)
+
+    def sorted_corpus(letters):
+        return Corpus(letters, lambda: (Example([letter * 10], letters, 1) for letter in letters for _ in range(1000)))
+
+    corpora = [sorted_corpus("ab"), sorted_corpus("cde")]
+    sample = mixture_text.sample(mixture_text.join("both", corpora, [2, 3]), corpora, [2, 3])
+    assert collections.Counter("".join(example.texts[0] for example in sample.read())) == dict.fromkeys("abcde", 200)

@@ -1,6 +1,5 @@
 """What a trained vocabulary holds: runs of spaces, symbols, room for its script, and the sample behind it."""
 
-import itertools
 import json
 
 import pytest
@@ -74,8 +73,7 @@ def test_only_a_recipes_size_grows_and_only_for_a_large_alphabet():
     assert VocabularyPlan(4000, may_grow=True).size_for(LINES) == 4000
 
 
-def test_the_sample_of_an_endless_corpus_is_bounded_and_even(monkeypatch):
-    monkeypatch.setattr(samples, "READ_CHARACTERS", 10_000 * (8 + samples.EXAMPLE_CHARACTERS))
+def test_a_sample_is_bounded_and_covers_the_whole_corpus(monkeypatch):
     monkeypatch.setattr(samples, "TOKENIZER_CHARACTERS", 8 * 100)
-    endless = Corpus("endless", lambda: (Example([f"{n:08}"], "endless", n) for n in itertools.count()))
-    assert samples.document_sample(endless) == [f"{n:08}" for n in range(0, 10_000, 128)]
+    corpus = Corpus("sorted", lambda: (Example([f"{n:08}"], "sorted", n) for n in range(10_000)))
+    assert samples.document_sample(corpus) == [f"{n:08}" for n in range(0, 10_000, 128)]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from transformer_jax.data.columns import split_columns
 from transformer_jax.data.corpus import Corpus
@@ -13,7 +13,7 @@ from transformer_jax.data.layout import CorpusLayout
 from transformer_jax.data.shards import ShardedExamples, key_of
 from transformer_jax.errors import InputError
 
-SAMPLED_CHARACTERS = 2**30  # at most this much of a mixture is read for its sample
+SAMPLED_CHARACTERS = 2**28  # the most that the sample of a weighted mixture has
 PASSAGE_CHARACTERS = 2000  # of a document, are sampled together
 
 
@@ -57,38 +57,29 @@ def sample(joined: Corpus, corpora: Sequence[Corpus], weights: Sequence[float] |
 
     Each corpus is thinned evenly or repeated. Nothing is read until the sample is, and nothing is held in memory.
     """
-    limit = SAMPLED_CHARACTERS // len(corpora)
+    if weights is None:  # the shares follow the sizes
+        return joined
 
     @functools.cache
     def rates() -> list[float]:
         """How often each corpus's passages are taken."""
-        sizes, whole_sizes = zip(*(_measure(corpus, limit) for corpus in corpora), strict=True)
-        wanted = weights or whole_sizes
-        return [weight / sum(wanted) * sum(sizes) / size for weight, size in zip(wanted, sizes, strict=True)]
+        sizes = [max(1, sum(map(_size, corpus.read()))) for corpus in corpora]  # an empty one is refused later
+        total = min(sum(sizes), SAMPLED_CHARACTERS)
+        return [weight / sum(weights) * total / size for weight, size in zip(weights, sizes, strict=True)]
 
     def read() -> Examples:
         for corpus, rate in zip(corpora, rates(), strict=True):
             owed = 0.5
-            for _, passage in _passages(corpus, limit):
-                copies, owed = divmod(owed + rate, 1)
-                yield from itertools.repeat(passage, int(copies))
+            for example in corpus.read():
+                for passage in _passages(example):
+                    copies, owed = divmod(owed + rate, 1)
+                    yield from itertools.repeat(passage, int(copies))
 
     return dataclasses.replace(joined, read=read)
 
 
-def _passages(corpus: Corpus, limit: int) -> Iterator[tuple[int, Example]]:
-    """The pairs, or stretches of the documents, in the first `limit` characters. Each has the index of its shard."""
-    characters = 0
-    for index, shard in enumerate(corpus.shards):
-        for example in shard.read():
-            for passage in _cut(example):
-                yield index, passage
-                characters += _size(passage)
-                if characters >= limit:
-                    return
-
-
-def _cut(example: Example) -> Examples:
+def _passages(example: Example) -> Examples:
+    """A pair as it is, or a document in stretches."""
     if len(example.texts) > 1:
         yield example
         return
@@ -99,13 +90,3 @@ def _cut(example: Example) -> Examples:
 
 def _size(example: Example) -> int:
     return sum(map(len, example.texts))
-
-
-def _measure(corpus: Corpus, limit: int) -> tuple[int, float]:
-    """The characters of `_passages`, and those of the whole corpus if its other shards are like the first."""
-    size = 1  # so that an empty corpus, which is refused later, divides nothing by 0
-    shards_read = 1
-    for index, passage in _passages(corpus, limit):
-        size += _size(passage)
-        shards_read = index + 1
-    return size, size * len(corpus.shards) / shards_read

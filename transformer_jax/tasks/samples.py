@@ -1,28 +1,20 @@
-"""Even samples of a corpus that may be far larger than memory."""
+"""Even samples of a corpus that may be far larger than memory.
+
+A sample takes one pass over the whole corpus. Its start alone would not do, as corpora are often sorted by source. Nor
+would the start of each shard, as the same rows must give the same sample in one file or in many.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from transformer_jax.data.corpus import Corpus, Example
+from transformer_jax.data.corpus import Corpus
 from transformer_jax.errors import InputError
 from transformer_jax.progress import progress_bar
 
 Item = TypeVar("Item")
 
 TOKENIZER_CHARACTERS = 2**26  # at most this much of a corpus trains its tokenizer
-READ_CHARACTERS = 2**30  # a sample is drawn from this much of a corpus's start, so that its time is bounded too
-EXAMPLE_CHARACTERS = 32  # what reading an example costs beside its text
 LINE_CHARACTERS = 2000  # the longest line that the tokenizer's trainer is given
-
-
-def leading_examples(corpus: Corpus) -> Iterator[Example]:
-    """The examples that a sample is drawn from. They depend on the rows alone, and not on how files divide them."""
-    characters = 0
-    for example in corpus.read():
-        yield example
-        characters += sum(map(len, example.texts)) + EXAMPLE_CHARACTERS
-        if characters >= READ_CHARACTERS:
-            return
 
 
 def even_sample(items: Iterable[Item], limit: int, size_of: Callable[[Item], int] = lambda _: 1) -> list[Item]:
@@ -65,7 +57,7 @@ def text_lines(groups: Iterable[list[str]], corpus_name: str) -> list[str]:
 
 def document_sample(corpus: Corpus) -> list[str]:
     """The lines that a tokenizer of documents is trained on."""
-    documents = (text for example in leading_examples(corpus) for text in example.texts)
+    documents = (text for example in corpus.read() for text in example.texts)
     return text_lines(tokenizer_sample(_document_lines(documents)), corpus.name)
 
 

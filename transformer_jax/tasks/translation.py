@@ -22,7 +22,7 @@ from transformer_jax.data.store import Lengths
 from transformer_jax.evaluation.bleu import Scorer
 from transformer_jax.tasks import copying
 from transformer_jax.tasks.prefixes import Prefixes
-from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, leading_examples, text_lines, tokenizer_sample
+from transformer_jax.tasks.samples import LINE_CHARACTERS, even_sample, text_lines, tokenizer_sample
 from transformer_jax.tasks.sentences import SINGLE_SHARE, single_sentence_share
 from transformer_jax.tasks.sources import SourceReader, split_prefix
 from transformer_jax.tasks.task import FRAME_TOKENS, Prompt, Task, random_tokens
@@ -75,7 +75,7 @@ class Translation(Task):
 
     @classmethod
     def splits_sentences(cls, corpus: Corpus) -> bool:
-        sources = even_sample((example.texts[0] for example in leading_examples(corpus)), SAMPLED_SOURCES)
+        sources = even_sample((example.texts[0] for example in corpus.read()), SAMPLED_SOURCES)
         share = single_sentence_share(sources)
         splits = share >= SINGLE_SHARE
         log.info(
@@ -265,7 +265,7 @@ class Translation(Task):
 
 
 def _short_pairs(corpus: Corpus) -> Iterator[list[str]]:
-    for example in leading_examples(corpus):
+    for example in corpus.read():
         yield [text[:LINE_CHARACTERS] for text in example.texts]
 
 
