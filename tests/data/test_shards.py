@@ -192,6 +192,9 @@ def test_a_corpus_in_a_bucket_is_read_as_on_a_disk(bucket):
             open_corpus(name, TRANSLATION_PAIRS)
 
     corpus = documents(f"{folder}/b.en")
+    bucket.put("pairs/b.en", b"Six.")
+    with pytest.raises(InputError, match=f"^{folder}/b.en has changed since"):
+        texts(corpus)
     del bucket.objects["pairs/b.en"]
     with pytest.raises(InputError, match=f"^cannot read {folder}/b.en"):
         texts(corpus)

@@ -260,6 +260,17 @@ def test_a_shard_that_has_changed_does_not_repair_the_cache(cache):
     assert not list(cache.folder.glob("*.tokens"))
 
 
+def test_a_file_that_changes_before_its_turn_is_not_cached_as_its_old_text(tmp_path, cache):
+    path = tmp_path / "a.jsonl"
+    path.write_text('{"text": "2 3 4"}\n')
+    corpus = open_corpus(str(path), DECODER.example_format)
+    path.write_text('{"text": "5 6 7"}\n')
+    with pytest.raises(InputError, match=r"a\.jsonl has changed since this command began"):
+        DECODER.training_data(corpus, 8, cache)
+    path.write_text('{"text": "2 3 4"}\n')
+    assert epoch(DECODER.training_data(corpus, 8, cache)).labels[0, :3].tolist() == [2, 3, 4]
+
+
 def test_a_large_held_out_share_is_sampled_evenly_and_cached(cache, tokenised, monkeypatch):
     monkeypatch.setattr(preparing, "HELD_OUT_TOKENS", 400)
     train, held_out = hold_out(sharded(documents(2, 502), documents(502, 1002)), 0.2)

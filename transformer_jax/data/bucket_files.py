@@ -31,6 +31,12 @@ class BucketFile:
     def absolute(self) -> "BucketFile":
         return self
 
+    def as_it_is_now(self) -> "BucketFile":
+        """The object of this name, which may have been replaced since it was listed."""
+        with _requesting(self.url):
+            _, size, checksum = files.stored_object(files.absolute(self.url))
+        return BucketFile(self.url, size, checksum)
+
     def open(self, sequential: bool) -> io.BufferedIOBase:
         return io.BufferedReader(_Download(self, sequential))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from transformer_jax.data import readers
 from transformer_jax.data.columns import (
@@ -17,6 +17,7 @@ from transformer_jax.data.columns import (
 from transformer_jax.data.conversations import as_pair
 from transformer_jax.data.corpus_files import File
 from transformer_jax.data.describe import log_layout
+from transformer_jax.data.digests import require_unchanged
 from transformer_jax.data.example import Example as Example
 from transformer_jax.data.example import Examples
 from transformer_jax.data.example_format import ExampleFormat
@@ -230,25 +231,33 @@ def _fingerprint_values(location: Location, layout: CorpusLayout, options: ReadO
 
 def _sharded_examples(location: Location, layout: CorpusLayout, options: ReadOptions) -> ShardedExamples:
     """A shard for each file, pair of aligned files, or part of a dataset."""
-    digests = location.digests
-    settings = (options.encoding, options.example_format.strips)
     shards = []
+
+    def add(name: str, read: Callable[[], Examples], held_in: Sequence[File], reading: object) -> None:
+        digests = [(file, location.digests[file]) for file in held_in]
+        key = key_of([digest for _, digest in digests], reading, options.encoding, options.example_format.strips)
+        shards.append(Shard(name, functools.partial(_unchanged_examples, read, digests), key))
+
     if location.is_aligned:
         for source, target in location.aligned_pairs:
             read = functools.partial(_aligned_examples, source, target, options)
-            shards.append(Shard(f"{source},{target}", read, key_of(digests[source], digests[target], settings)))
+            add(f"{source},{target}", read, [source, target], "aligned")
     elif location.dataset:
         if table_layout := layout.files[0].table:
             for table, held_in, identity in location.dataset.parts:
                 read = functools.partial(_table_examples, table, table_layout, options)
-                key = key_of(held_in and digests[held_in], identity, table_layout.reading, settings)
-                shards.append(Shard(table.name, read, key))
+                add(table.name, read, [held_in] if held_in else [], (identity, table_layout.reading))
     else:
         for path, file in zip(location.files, layout.files, strict=True):
-            read = functools.partial(_file_examples, path, file, options)
-            key = key_of(digests[path], file.reading, settings)
-            shards.append(Shard(str(path), read, key))
+            add(str(path), functools.partial(_file_examples, path, file, options), [path], file.reading)
     return ShardedExamples(tuple(shards))
+
+
+def _unchanged_examples(read: Callable[[], Examples], digests: Sequence[tuple[File, bytes]]) -> Examples:
+    """The examples of files that still have these digests. Otherwise other text would be cached under their key."""
+    yield from read()
+    for file, digest in digests:
+        require_unchanged(file, digest)
 
 
 def _aligned_examples(source: File, target: File, options: ReadOptions) -> Examples:

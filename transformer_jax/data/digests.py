@@ -18,6 +18,7 @@ from transformer_jax import files as writing
 from transformer_jax.data.bucket_files import BucketFile
 from transformer_jax.data.corpus_files import File, in_parallel, open_bytes
 from transformer_jax.data.shards import key_of
+from transformer_jax.errors import InputError
 from transformer_jax.places import cache_folder
 
 REMEMBERED_BYTES = 2**20  # a smaller file is hashed about as fast as it is looked up
@@ -28,6 +29,12 @@ def file_digests(files: Sequence[File]) -> dict[File, bytes]:
     """The digest of each file. Hosts take them in different orders, so those that share a cache share the work."""
     shuffled = random.Random().sample(files, len(files))
     return dict(zip(shuffled, in_parallel(_digest, shuffled), strict=True))
+
+
+def require_unchanged(file: File, digest: bytes) -> None:
+    """Refuses a file that no longer has that digest."""
+    if _digest(file.as_it_is_now() if isinstance(file, BucketFile) else file) != digest:
+        raise InputError(f"{file} has changed since this command began. Run it again once the file is complete")
 
 
 def _digest(file: File) -> bytes:
