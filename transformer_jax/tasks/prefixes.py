@@ -47,11 +47,23 @@ class Prefixes:
         return ", ".join(map(repr, self._trained))
 
     def _split_at_trained(self, line: str) -> tuple[str, str] | None:
-        whole = (self._given + line).lstrip()
+        """The trained prefix that the given one and the line's start make together, and the rest of the line.
+
+        A tag in the line takes the place of a given one, unless training had them together. A plain word may be text.
+        """
+        together = self._split_written(self._given + line)
+        if together and together[0] == self._given:
+            own = self._split_written(line)
+            if own and not own[0].rstrip()[-1].isalnum():
+                return own
+        return together
+
+    def _split_written(self, line: str) -> tuple[str, str] | None:
+        line = line.lstrip()
         for prefix in self._longest_first:
             words = prefix.strip()
-            rest = whole.removeprefix(words)
+            rest = line.removeprefix(words)
             ends_within_a_word = prefix[-1].isspace() and (words[-1] + rest[:1]).isalnum()
-            if rest != whole and rest.strip() and not ends_within_a_word:
+            if rest != line and rest.strip() and not ends_within_a_word:
                 return prefix, rest.lstrip()
         return None
