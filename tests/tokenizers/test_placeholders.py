@@ -92,6 +92,37 @@ def test_any_output_gets_each_span_exactly_once(words, output):
     assert not any(slot in restored for slot in SLOTS)
 
 
+def test_a_target_that_spells_a_slot_of_its_own_comes_back_as_it_was():
+    for source, target in ("Print x.", 'print("{0}".format(x))'), ("Print %s.", 'print("%s {0} {1}")'):
+        protected = protect(source)
+        assert protected.restore(protected.protect_target(target)) == target
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_corpus_whose_targets_leave_out_addresses_does_not_get_them_forced_in(is_kept):
+    def with_address(example):
+        source, target = example.texts
+        address = f" https://example.com/{example.line}"
+        return example._replace(texts=(source + address, target + address * is_kept))
+
+    corpus = Corpus("pairs", lambda: map(with_address, EXAMPLES[:40]))
+    trained = Translation.train_tokenizer(corpus, VocabularyPlan(400))
+    for pieces in trained, Translation.borrow_tokenizer(tokenizer(), corpus):
+        task = task_for(small_config(vocab_size=pieces.vocab_size), pieces)
+        [output] = task.output_texts(task.prompts(["See www.a.de"], str), pieces.encode_targets(["Sieh"]))
+        assert output == ("Sieh www.a.de" if is_kept else "Sieh")
+
+
+def test_a_tag_that_looks_like_an_address_does_not_switch_them_off():
+    assert not copying.drops_spans([("[news.com] A dog.", "Ein Hund.")] * 100)
+
+
+def test_a_held_out_pair_is_measured_with_its_slots():
+    address = "https://example.com/" + "x/" * 100
+    corpus = Corpus("pairs", lambda: iter([Example((f"A dog {address}", f"Ein Hund {address}"), "pairs", 1)]))
+    assert len(list(translator().usable_held_out(corpus, max_length=20).read())) == 1
+
+
 def test_the_lexicon_holds_words_that_translate_each_other():
     nouns = {"dog": "Hund", "cat": "猫", "tea": "Tee", "ball": "Ball", "table": "テーブル"} | {
         f"a{n}": f"b{n}" for n in range(15)

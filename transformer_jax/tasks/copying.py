@@ -18,13 +18,16 @@ from typing import NamedTuple
 
 import regex
 
-from transformer_jax.tokenizers.placeholders import UNSPACED
+from transformer_jax.tokenizers.placeholders import UNSPACED, protect
 
 TAUGHT_SHARE = 0.1  # of the training pairs get placeholders
 COUNTS = (1, 1, 1, 2, 2, 2, 3, 3, 4, 5)  # how many one of those gets, each as likely
 AT_AN_END = 0.2  # the share of them that stands at the start or the end, as a URL or an emoji often does
 AFTER_A_WORD = 0.25  # the share of the others that follows its word, and does not replace it
 REPEATED = 0.1  # the share that is the same as the one before
+
+FEWEST_SPANS = 20  # so many show whether a corpus's targets keep them
+LEAST_KEPT = 0.25  # translations keep far more of them, even noisy ones, and summaries far fewer
 
 LEXICON_PAIRS = 8000  # at most this many are counted
 LONGEST_TEXT = 300  # characters. In a longer one, too many words meet by chance
@@ -48,6 +51,15 @@ class Edit(NamedTuple):
     start: int
     end: int
     template: str  # such as " {}"
+
+
+def drops_spans(pairs: Sequence[Sequence[str]]) -> bool:
+    """Whether the targets clearly leave out the placeholders and addresses of their sources, as summaries do.
+
+    Equal spans count once, or a tag that looks like one would decide.
+    """
+    is_kept = {span.text: span.text in target for source, target in pairs for span in protect(source).spans}
+    return len(is_kept) >= FEWEST_SPANS and sum(is_kept.values()) < LEAST_KEPT * len(is_kept)
 
 
 def learn_lexicon(pairs: Sequence[Sequence[str]]) -> dict[str, list[str]]:

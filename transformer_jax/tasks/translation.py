@@ -61,6 +61,8 @@ class Translation(Task):
     def train_tokenizer(cls, corpus: Corpus, plan: VocabularyPlan) -> Tokenizer:
         """Both sides of a pair are taken together, so that the sample favours neither language."""
         pairs = tokenizer_sample(_short_pairs(corpus))
+        if _drops_spans(pairs):
+            return SentencePieceTokenizer.train(text_lines(pairs, corpus.name), plan, sentences=True)
         lines = text_lines((_protected_pair(*pair) for pair in pairs), corpus.name)
         with_slots = dataclasses.replace(plan, symbols=tuple(dict.fromkeys([*SLOTS, *plan.symbols])))
         return _keeping_placeholders(SentencePieceTokenizer.train(lines, with_slots, sentences=True), pairs)
@@ -71,7 +73,8 @@ class Translation(Task):
         if tokenizer.decode(tokenizer.encode_targets(SLOTS)) != list(SLOTS):  # T5's has no braces
             log.warning("This tokenizer cannot spell {0}, so placeholders and URLs are translated like other text.")
             return tokenizer
-        return _keeping_placeholders(tokenizer, tokenizer_sample(_short_pairs(corpus)))
+        pairs = tokenizer_sample(_short_pairs(corpus))
+        return tokenizer if _drops_spans(pairs) else _keeping_placeholders(tokenizer, pairs)
 
     @classmethod
     def splits_sentences(cls, corpus: Corpus) -> bool:
@@ -170,6 +173,10 @@ class Translation(Task):
         rest, target = copying.with_placeholders(rest, target, self.tokenizer.conventions.lexicon)
         return example._replace(texts=(prefix + rest, target))
 
+    def _is_usable(self, example: Example, max_length: int) -> bool:
+        """Its length counts as `encode` reads it, where a slot may take more tokens than its span or fewer."""
+        return super()._is_usable(example._replace(texts=self._protect_pair(*example.texts)), max_length)
+
     def _protect_pair(self, source: str, target: str) -> tuple[str, str]:
         source, protected = self._protect(source)
         return source, protected.protect_target(target) if protected else target
@@ -267,6 +274,13 @@ class Translation(Task):
 def _short_pairs(corpus: Corpus) -> Iterator[list[str]]:
     for example in corpus.read():
         yield [text[:LINE_CHARACTERS] for text in example.texts]
+
+
+def _drops_spans(pairs: Sequence[Sequence[str]]) -> bool:
+    drops = copying.drops_spans(even_sample(pairs, copying.LEXICON_PAIRS))
+    if drops:
+        log.info("Most placeholders and URLs of the sources are not in their targets, so they are read as other text.")
+    return drops
 
 
 def _protected_pair(source: str, target: str) -> list[str]:

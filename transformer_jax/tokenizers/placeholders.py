@@ -22,6 +22,8 @@ from transformer_jax.tokenizers.base import pattern_of
 
 SLOTS = ("{0}", "{1}", "{2}", "{3}")  # a text with more spans than these uses them again, in turn
 WORD_JOINER = "\u2060"  # invisible
+# How a target spells what looks like a slot without being one of its source's spans.
+ESCAPED_SLOTS = {slot: f"{slot[0]}{WORD_JOINER}{slot[1:]}" for slot in SLOTS}
 
 UNSPACED = r"\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}"  # in these scripts no space shows where a URL ends
 
@@ -75,7 +77,10 @@ class Protected:
         waiting: dict[str, list[Span]] = collections.defaultdict(list)
         for span in reversed(self.spans):
             waiting[span.slot].append(span)
-        return _SLOT.sub(lambda found: self._set_apart(waiting[found[0]].pop(), found), output)
+        output = _SLOT.sub(lambda found: self._set_apart(waiting[found[0]].pop(), found), output)
+        for slot, escaped in ESCAPED_SLOTS.items():
+            output = output.replace(escaped, slot)
+        return output
 
     def is_carried_by(self, output: str) -> bool:
         """Whether a model's output has just the source's slots, and so needs no mending."""
@@ -85,9 +90,7 @@ class Protected:
         """A translation as the model would write it: the inverse of `restore`."""
         if not self.spans and "{" not in target:
             return target
-        # What spells a slot without being one of the spans has to stay text.
-        swaps = {slot: f"{slot[0]}{WORD_JOINER}{slot[1:]}" for slot in SLOTS}
-        swaps |= {span.text: span.slot for span in self.spans}
+        swaps = ESCAPED_SLOTS | {span.text: span.slot for span in self.spans}
         return pattern_of(swaps).sub(lambda found: swaps[found[0]], target)
 
     def _without_surplus_slots(self, output: str) -> str:
