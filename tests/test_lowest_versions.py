@@ -41,7 +41,7 @@ def install(environment, extras=""):
     # Only a file of requirements makes the package's own dependencies direct ones.
     options = ["--extra", extras] if extras else []
     run(*pip_install, "--resolution", "lowest-direct", "--requirements", ROOT / "pyproject.toml", *options)
-    run(*pip_install, ROOT, "hypothesis", "pytest")
+    run(*pip_install, ROOT, "hypothesis", "pytest", "safetensors")
     return environment / "bin"
 
 
