@@ -22,7 +22,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage import checkpoint_weights, checkpoints
 from transformer_jax.storage.model_io import load_model
-from transformer_jax.training import validation
+from transformer_jax.training import fit, validation
 from transformer_jax.weights.padding import unpadded
 from transformer_jax.weights.partitioning import device_layout
 from transformer_jax.weights.placement import place
@@ -129,6 +129,21 @@ def test_a_large_model_translates_in_validation_without_being_gathered(command, 
     monkeypatch.setattr(validation, "MOST_GATHERED_BYTES", 0)
     monkeypatch.delattr(validation, "multihost_utils")
     assert chrf("split") == gathered and gathered[0][1] > 0
+
+
+@pytest.mark.slow
+def test_validation_loops_over_the_layers_where_training_has_to(command, corpus, tmp_path, monkeypatch):
+    scans = []
+
+    def scores(self, *_):
+        scans.append(self._model_config.scan_layers)
+        return {self.metric: 1.0}
+
+    monkeypatch.setattr(fit, "MOST_GATHERED", 0)
+    monkeypatch.setattr(validation.Validator, "scores", scores)
+    settings = {"train_steps": 1, "train_bleu_sentences": 0, "mesh_fsdp": 2}
+    assert command(*train_arguments(corpus, tmp_path / "run", True, **settings))[0] == 0
+    assert scans == [True]
 
 
 CALLS = {

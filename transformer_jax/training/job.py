@@ -95,7 +95,7 @@ def open_run(draft: ConfigDraft, run: RunFolder, parts: Parts, may_begin: bool =
 
 def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, opened: OpenRun, changed: list[str]) -> Job:
     """The job of an open run. All hosts call this at once, and share the work on its corpora."""
-    config = opened.config
+    config = fit.with_scan_where_needed(opened.config, opened.mesh, fit.device_bytes())  # validation needs it too
     assert opened.description.run
     validator = None
     with caching.token_cache(config, opened.description.run, run) as cache:
@@ -113,7 +113,6 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, opened: OpenRun, c
     assert opened.description.run
     shuffled = functools.partial(mixing.training_batches, data, rows)
     batches = branch_order.in_order_of_run(shuffled, config.train.seed, opened.description.run.reorderings)
-    config = fit.with_scan_where_needed(config, opened.mesh, fit.device_bytes())
     lora_base = None
     if config.train.lora_rank:
         if "train.accumulate" not in chosen:
