@@ -11,10 +11,11 @@ import threading
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from etils import epath
+from pydantic import Field, TypeAdapter, ValidationError
 
 from transformer_jax import files
 from transformer_jax.errors import InputError
@@ -26,14 +27,27 @@ LENGTH_BYTES = 8
 LONGEST_HEADER = 10**8  # the format's limit
 METADATA = "__metadata__"
 
+Size = Annotated[int, Field(ge=0, strict=True)]
+
 
 class _Entry(NamedTuple):
     """What the header says of one tensor."""
 
     type_name: str
-    shape: tuple[int, ...]
-    start: int  # from the end of the header
-    end: int
+    shape: tuple[Size, ...]
+    start: Size  # from the end of the header
+    end: Size
+
+
+def _parse_header(encoded: bytes) -> tuple[dict[str, str], dict[str, _Entry]]:
+    """The metadata, and each tensor's entry by its name."""
+    try:
+        header = TypeAdapter(dict[str, Any]).validate_json(encoded)
+        metadata = TypeAdapter(dict[str, str]).validate_python(header.pop(METADATA, None) or {})
+        fields = {name: (entry["dtype"], entry["shape"], *entry["data_offsets"]) for name, entry in header.items()}
+        return metadata, TypeAdapter(dict[str, _Entry]).validate_python(fields)
+    except (ValidationError, KeyError, TypeError):
+        raise ValueError("its header is not that of a safetensors file") from None
 
 
 class TensorFile:
@@ -46,13 +60,8 @@ class TensorFile:
             length = int.from_bytes(self._bytes.read(0, LENGTH_BYTES).tobytes(), "little")
             if length > min(LONGEST_HEADER, self._bytes.size):
                 raise ValueError("it has no safetensors header")
-            header = json.loads(self._bytes.read(LENGTH_BYTES, length).tobytes())
+            self.metadata, self.entries = _parse_header(self._bytes.read(LENGTH_BYTES, length).tobytes())
             self._data_start = LENGTH_BYTES + length
-            self.metadata: dict[str, str] = header.pop(METADATA, None) or {}
-            self.entries = {
-                name: _Entry(entry["dtype"], tuple(entry["shape"]), *entry["data_offsets"])
-                for name, entry in header.items()
-            }
             self._check_entries()
 
     def array(self, name: str) -> LazyArray:
@@ -79,7 +88,7 @@ class TensorFile:
         for name, entry in sorted(self.entries.items(), key=lambda item: (item[1].start, item[1].end)):
             dtype = FLOAT_TYPES.get(entry.type_name)
             has_other_length = dtype and entry.end - entry.start != math.prod(entry.shape) * np.dtype(dtype).itemsize
-            if entry.start != end or has_other_length:
+            if entry.start != end or entry.end < entry.start or has_other_length:
                 raise ValueError(f"its header misplaces {name}")
             end = entry.end
         if self._data_start + end != self._bytes.size:
