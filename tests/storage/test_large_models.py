@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from tests.support import FIXTURES, MODERN, ROOT, assert_trees_close, random_like, small_config, tokenizer
+from tests.support import FIXTURES, MODERN, ROOT, assert_trees_close, kept_steps, random_like, small_config, tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.models import param_shapes
 from transformer_jax.parallel.mesh import make_mesh
@@ -85,6 +85,24 @@ def test_our_files_and_those_of_the_safetensors_library_are_alike(path):
 def test_a_damaged_file_is_refused_as_it_is_opened(path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match="tensors is damaged"):
+        TensorFile(path)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        [],
+        {"x": {"shape": [2], "data_offsets": [0, 8]}},
+        {"x": {"dtype": "F32", "shape": [-1, -2], "data_offsets": [0, 8]}},
+        {"x": {"dtype": "F32", "shape": [2.0], "data_offsets": [0, 8]}},
+        {"x": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8, 8]}},
+        {"x": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}, "__metadata__": ["format"]},
+    ],
+)
+def test_a_malformed_header_gets_one_message(path, header):
+    encoded = json.dumps(header).encode()
+    path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + bytes(8))
+    with pytest.raises(InputError, match=r"tensors is damaged \(its header is not that of a safetensors file\)$"):
         TensorFile(path)
 
 
@@ -178,6 +196,39 @@ def test_checkpoints_are_averaged_a_layer_at_a_time_and_a_short_one_is_found(tmp
         np.asarray(checkpoint_weights.average_params(tmp_path, [0, 1])["kernel"])
 
 
+def save_kernel(directory, step, kernel):
+    with contextlib.closing(checkpoints.CheckpointWriter(directory)) as writer:
+        writer.save(step, {"kernel": jnp.asarray(kernel)}, {}, keep=[])
+
+
+def test_a_large_layer_of_small_experts_is_read_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "LARGE_LAYER", 4 * 8 * 8)
+    experts = np.arange(3 * 4 * 8 * 8, dtype=np.float32).reshape(3, 4, 8, 8)
+    save_kernel(tmp_path, 1, experts)
+    assert checkpoint_weights._StoredParams(tmp_path / "1" / "params").chunk_shape("kernel") == (1, 4, 8, 8)
+    np.testing.assert_array_equal(checkpoint_weights.average_params(tmp_path, [1])["kernel"], experts)
+
+
+def test_an_open_checkpoint_never_gives_the_values_of_its_successor(tmp_path):
+    save_kernel(tmp_path, 1, np.ones((2, 2)))
+    opened = checkpoint_weights.average_params(tmp_path, [1])["kernel"]
+    shutil.rmtree(tmp_path / "1")
+    with pytest.raises(InputError, match="1 has been deleted or replaced since it was opened"):
+        np.asarray(opened)
+    save_kernel(tmp_path, 1, np.zeros((2, 2)))
+    with pytest.raises(InputError, match="1 has been deleted or replaced since it was opened"):
+        np.asarray(opened)
+
+
+def test_a_small_model_outlives_the_checkpoint_that_it_was_opened_from(tmp_path):
+    run = shutil.copytree(FIXTURES / "format3" / "run", tmp_path / "run")
+    name = f"{run}@{max(kept_steps(run))}"
+    expected = load_model(name).params
+    opened = open_model(name)
+    shutil.rmtree(run / "checkpoints")
+    assert_trees_close(lazy.in_memory(opened.params), expected, rtol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["native", "huggingface"])
 @pytest.mark.parametrize("form", ["native", "huggingface"])
@@ -212,6 +263,7 @@ def as_float32(params):
 def test_two_hosts_stay_within_their_memory_with_lora(tmp_path):
     script = ROOT / "benchmarks" / "large_model.py"
     command = [sys.executable, script, "--parameters", "1.5e8", "--folder", tmp_path]
+    command.append("--config.model.scan_layers=true")  # by default, only a model near the size of the memory gets that
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("within") == 5

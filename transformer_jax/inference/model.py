@@ -93,7 +93,7 @@ class Model:
 
     @property
     def params(self) -> PyTree:
-        """The weights. Any that are still only in their files, or on a mesh, are first read into this host's memory."""
+        """The weights. Any that are still only in their files are first read into this host's memory."""
         if self._has_unread_params:
             self.params = lazy.in_memory(self._params)
             self._loaded_arrays = weights.weak_references(self._params)

@@ -1,5 +1,6 @@
 """The parameters in checkpoints, and their mean, read a tensor at a time by any one host."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,11 +11,13 @@ from etils import epath
 from flax import traverse_util
 from jaxtyping import PyTree
 
+from transformer_jax.errors import InputError
 from transformer_jax.storage import checkpoints
 from transformer_jax.storage.saved import reading
 from transformer_jax.weights.lazy import Index, LazyArray, matrix_stack_axes
 
 BLOCKS_KEPT = 3  # as many weights as one exported tensor joins
+MANIFEST = "manifest.ocdbt"  # the root of a store's index. It has a random id, so no two are alike
 
 Block = tuple[tuple[int, int], ...]  # where it starts and ends along each axis
 
@@ -54,24 +57,45 @@ class _StoredParams:
         self._folder = folder
         self._arrays: dict[str, tensorstore.TensorStore] = {}
         with reading(folder):
+            self._manifest = (folder / MANIFEST).read_bytes()
             self.shapes = checkpoints.stored_shapes(folder)
             self._kvstore = checkpoints.open_store(folder)
 
     def chunk_shape(self, path: str) -> tuple[Any, ...]:
         """The shape of the parts that are stored, each of which can only be read whole."""
-        with reading(self._folder):
-            return self._array(path).chunk_layout.read_chunk.shape or ()  # a scalar has none
+        return self._array(path).chunk_layout.read_chunk.shape or ()  # a scalar has none
 
     def read(self, path: str, block: Block) -> np.ndarray:
-        with reading(self._folder):
-            return self._array(path)[tuple(slice(*bounds) for bounds in block)].read().result()
+        array = self._array(path)
+        with self._reading():
+            return array[tuple(slice(*bounds) for bounds in block)].read().result()
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Refuses what was read, or failed to be, if the folder no longer holds the checkpoint that was opened."""
+        try:
+            with reading(self._folder):
+                yield
+        finally:
+            if not self._is_still_there():
+                raise InputError(
+                    f"{self._folder.parent} has been deleted or replaced since it was opened. "
+                    "To keep a checkpoint of a run that trains on, export it."
+                )
+
+    def _is_still_there(self) -> bool:
+        try:
+            return (self._folder / MANIFEST).read_bytes() == self._manifest
+        except FileNotFoundError:
+            return False
 
     def _array(self, path: str) -> tensorstore.TensorStore:
         if path not in self._arrays:
             name = path.replace("/", ".")
             # A chunk that is missing must be an error, and not zeros.
             spec = {"driver": "zarr", "fill_missing_data_reads": False}
-            self._arrays[path] = tensorstore.open(spec, kvstore=self._kvstore / f"{name}/", read=True).result()
+            with self._reading():
+                self._arrays[path] = tensorstore.open(spec, kvstore=self._kvstore / f"{name}/", read=True).result()
         return self._arrays[path]
 
 

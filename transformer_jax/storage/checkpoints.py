@@ -26,7 +26,7 @@ DELETED = ".deleted"
 COMMITTED = "commit_success.txt"  # Orbax's mark on a whole checkpoint in a bucket, where a folder cannot be renamed
 EMPTY = "empty"
 TRUE_SHAPES = "true_shapes"  # in an item's own metadata: the shape of each array that is stored with padding
-LARGE_LAYER = 2**20  # elements. A stack of such layers is stored layer by layer, so that one can be read alone
+LARGE_LAYER = 2**20  # elements. Such layers, or experts, are stored one by one, so that each can be read alone
 
 
 def saved_steps(directory: epath.Path) -> list[int]:
@@ -123,8 +123,9 @@ class CheckpointWriter:
 def _save_arguments(tree: PyTree) -> ocp.args.StandardSave:
     def chunking(array: jax.Array) -> ocp.SaveArgs:
         shape = np.shape(array)
-        is_large = math.prod(shape[-2:]) >= LARGE_LAYER
-        return ocp.SaveArgs(shard_axes=tuple(range(matrix_stack_axes(shape))) if is_large else ())
+        stacked_axes = range(matrix_stack_axes(shape))
+        of_large_parts = [axis for axis in stacked_axes if math.prod(shape[axis + 1 :]) >= LARGE_LAYER]
+        return ocp.SaveArgs(shard_axes=tuple(of_large_parts))
 
     padded = {path: list(node.shape) for path, node in by_path(tree).items() if is_padded(node)}
     arrays = unwrapped(tree)

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 HUGGINGFACE_CONFIGS = ("config.json", "adapter_config.json")
 MOVED_BASE_ADVICE = "Say where it is with --base MODEL, or with base= in Python."
+MOST_HELD_BYTES = 2**30  # of weights that are read early, because their run may delete them
 
 
 def load_model(
@@ -38,7 +39,7 @@ def open_model(
     name: str | os.PathLike, average: int | None = None, module: ModuleFactory = build, base: str | None = None
 ) -> SavedModel:
     """`read_model`, for a model that is to be run: it also checks that `module` is one for these weights."""
-    saved = read_model(name, average, base)
+    saved = read_model(name, average, base, for_later=True)
     if module is build:
         if saved.module_name:
             raise InputError(
@@ -63,12 +64,17 @@ def open_model(
 
 
 def read_model(
-    name: str | os.PathLike, average: int | None = None, base: str | None = None, needed_by: tuple[str, ...] = ()
+    name: str | os.PathLike,
+    average: int | None = None,
+    base: str | None = None,
+    needed_by: tuple[str, ...] = (),
+    for_later: bool = False,
 ) -> SavedModel:
     """A run gives its finished model, or until then its last checkpoint; RUN@STEP gives the checkpoint of that step.
 
     `average` takes the mean of that many checkpoints, up to the last or to STEP. The weights have the shapes that their
-    folder describes. They stay in their files, and a tensor that is not finite is refused when it is read.
+    folder describes. They stay in their files, and a tensor that is not finite is refused when it is read. If they are
+    `for_later`, small ones are read now where further training could take their files away.
 
     A LoRA run or a PEFT adapter is merged into its base, which `base` points at if it has moved. `needed_by` are the
     places of the adapters that wait for this model as their base.
@@ -91,7 +97,7 @@ def read_model(
         saved = _load_huggingface(name, base, needed_by)
     else:
         if is_run:
-            params = _run_params(RunFolder(folder_name), description, step, average)
+            params = _run_params(RunFolder(folder_name), description, step, average, for_later)
         else:
             params = native.open_weights(folder, description)
         tokenizer = native.read_tokenizer(folder, description)
@@ -165,14 +171,18 @@ def _load_huggingface(name: str, moved_to: str | None, needed_by: tuple[str, ...
     return dataclasses.replace(saved, place=place)
 
 
-def _run_params(run: RunFolder, description: Description, step: int | None, average: int | None) -> PyTree:
+def _run_params(
+    run: RunFolder, description: Description, step: int | None, average: int | None, for_later: bool
+) -> PyTree:
     if step is None and not average and run.weights.exists():
         if finished_at := run.superseded_step():
             log.warning(
                 f"{run.name} has not finished its further training: this is the model from when it finished "
                 f"at step {finished_at}."
             )
-        return native.open_weights(run.path, description)
+        params = native.open_weights(run.path, description)
+        is_kept_open = files.is_local(run.path)
+        return _held_if_small(params) if for_later and not is_kept_open else params
 
     steps = run.steps()
     if step is not None:
@@ -188,7 +198,12 @@ def _run_params(run: RunFolder, description: Description, step: int | None, aver
         if best in steps[:-1]:
             message += f" The best so far is {run.name}@{best}."
         log.warning(message)
-    return params
+    return _held_if_small(params) if for_later else params
+
+
+def _held_if_small(params: PyTree) -> PyTree:
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(params))
+    return lazy.in_memory(params) if size <= MOST_HELD_BYTES else params
 
 
 def _steps_to_read(run: RunFolder, description: Description, steps: list[int], count: int) -> list[int]:
