@@ -135,7 +135,6 @@ def train_on_mesh(folder, overrides):
         "data.max_length": ROW_LENGTH,
         "model.dtype": "bfloat16",
         "model.remat": "full",
-        "model.scan_layers": True,
         "mesh.fsdp": PROCESSES,
     }
     command = ["train", "--config", "finetune", "--workdir", folder / "run"]
