@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 import time
+from concurrent import futures
 
 import pytest
 
@@ -70,6 +71,16 @@ def test_a_job_that_died_on_this_node_is_not_waited_for(tmp_path, monkeypatch):
     (tmp_path / ".lease.0").write_text(f"{socket.gethostname()} 0123 77 5\n")
     with RunFolder(tmp_path).locked():
         assert not (tmp_path / ".lease.0").exists()
+
+
+def test_another_thread_can_give_the_lock_back(tmp_path):
+    """As in a job of several hosts, which a Python program may follow with another."""
+    locked = RunFolder(tmp_path).locked()
+    with futures.ThreadPoolExecutor(1) as thread:
+        thread.submit(locked.__enter__).result()
+    locked.__exit__(None, None, None)
+    with (second := RunFolder(tmp_path)).locked():
+        assert leases(second) == [".lease.0"]
 
 
 def test_a_job_that_stood_still_writes_nothing_once_it_is_taken_over(bucket, monkeypatch):

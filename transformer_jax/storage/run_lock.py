@@ -78,8 +78,10 @@ class RunLock:
         with contextlib.ExitStack() as stack:
             has_flock = files.is_local(self._folder)
             if has_flock:
+                # A job of several hosts takes the lock on one thread, and gives it back on another.
+                flock = filelock.FileLock(self._folder / FLOCK, timeout=0, thread_local=False, fallback_to_soft=False)
                 try:
-                    stack.enter_context(filelock.FileLock(self._folder / FLOCK, timeout=0, fallback_to_soft=False))
+                    stack.enter_context(flock)
                 except filelock.Timeout:
                     raise self._in_use() from None
                 except OSError:
