@@ -110,7 +110,6 @@ def prepare(draft: ConfigDraft, run: RunFolder, parts: Parts, opened: OpenRun, c
     if steps > MAX_INT:
         raise InputError(f"train.epochs={config.train.epochs:g} makes more than the limit of {MAX_INT:,} steps")
     mixing.describe_shares(opened.corpora, data, steps * rows)
-    assert opened.description.run
     shuffled = functools.partial(mixing.training_batches, data, rows)
     batches = branch_order.in_order_of_run(shuffled, config.train.seed, opened.description.run.reorderings)
     lora_base = None

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from transformer_jax.config.draft import flatten, with_values
-from transformer_jax.config.schema import Config, MeshConfig, section_keys
+from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.data.batches import batch_rows
 from transformer_jax.errors import InputError
 from transformer_jax.parallel import sharding
@@ -20,7 +20,6 @@ from transformer_jax.training.fit import check_fit
 LEAST_SAVING = 0.02  # of a device's memory. A change that saves less is within the estimate's error
 MOST_TENSOR = 8  # it talks in every layer, so it stays within one node's fast links
 REMAT = ["none", "products", "full"]
-MODEL_AXES = [axis for axis in ("expert", "tensor", "context") if f"mesh.{axis}" in section_keys("mesh")]
 
 
 def with_simplest_mesh(config: Config, cluster: Cluster) -> Config:
@@ -39,7 +38,8 @@ def fitted(config: Config, cluster: Cluster) -> Config:
     search = _Search(config, cluster)
     for remedy in search.sharded, search.accumulated, search.rematerialised, search.scanned:
         search.take_if_smaller(remedy(search.best))
-    for axis in MODEL_AXES:
+    model_axes = ("expert", "tensor", "context") if config.model.experts else ("tensor", "context")
+    for axis in model_axes:
         while search.take_if_smaller(search.split_further(axis)):
             pass
     if search.fits(search.best):
