@@ -14,7 +14,7 @@ from transformer_jax.config.schema import OptimizerConfig
 from transformer_jax.data.batches import Batch
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.training.optimizers import make_optimizer, may_overflow
-from transformer_jax.training.skipping import has_diverged
+from transformer_jax.training.skipping import has_diverged, proven_steps
 from transformer_jax.training.step import Trainer
 
 LARGEST = np.finfo(np.float32).max
@@ -95,6 +95,11 @@ def test_three_skips_within_a_hundred_steps_are_too_many():
     assert not has_diverged([1, 50, 101]) and not has_diverged([7, 8])
 
 
+def test_no_checkpoint_is_advised_whose_weights_gave_only_skipped_updates():
+    assert proven_steps([2, 4, 6], [5, 6, 7], present_step=7) == [2]
+    assert proven_steps([2, 4, 6], [2, 4, 8], present_step=8) == [2, 4, 6]
+
+
 @pytest.fixture
 def spoil(monkeypatch):
     """Makes the loss of some steps NaN, through their batches."""
@@ -121,22 +126,33 @@ def test_skips_are_counted_across_a_resume_until_the_third_stops_the_run(command
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
 
     result = command("train", "--workdir", tmp_path, "--config.train.steps=9")
-    assert_refused(result, "steps 2, 4, 6 are not finite", f"train.branch_from={tmp_path}@5")
+    assert_refused(result, "steps 2, 4, 6 are not finite", f"train.branch_from={tmp_path}@4")
     assert kept_steps(tmp_path) == [2, 4, 5]
 
 
 @pytest.mark.slow
-def test_a_run_whose_only_step_is_skipped_still_ends(command, corpus, tmp_path, spoil):
+def test_a_run_that_diverges_in_its_last_two_steps_makes_no_model(command, corpus, tmp_path):
+    arguments = train_arguments(corpus, tmp_path, train_steps=3, optimizer_learning_rate=1e30)
+    for _ in "trained", "asked again":
+        assert_refused(command(*arguments), "the last step, 3, is not finite")
+    assert kept_steps(tmp_path) == [2, 3] and not (tmp_path / "params.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_a_bad_last_batch_loses_no_work(command, corpus, tmp_path, spoil):
     spoil(1)
-    status, _, err = command(*train_arguments(corpus, tmp_path, train_steps=1))
-    assert status == 0 and "step 1 is not finite" in err and not metrics(tmp_path)
+    assert_refused(command(*train_arguments(corpus, tmp_path / "a", train_steps=1)), "train.steps=2 goes on")
+    assert command(*train_arguments(corpus, tmp_path / "a", train_steps=2))[0] == 0
+    validated = train_arguments(corpus, tmp_path / "b", validate=True, train_steps=1, train_bleu_sentences=0)
+    assert command(*validated)[0] == 0
+    assert not metrics(tmp_path / "b") and (tmp_path / "b" / "params.safetensors").exists()
 
 
 @pytest.mark.slow
 def test_a_skipped_step_holds_the_schedule_back_and_its_checkpoint_replaces_no_other(command, corpus, tmp_path, spoil):
     spoil(2, 4, 5)
     settings = {"train_checkpoint_every": 1, "train_keep_checkpoints": 1, "optimizer_warmup": 10}
-    assert_refused(command(*train_arguments(corpus, tmp_path, **settings)), f"{tmp_path}@3")
+    assert_refused(command(*train_arguments(corpus, tmp_path, **settings)), "steps 2, 4, 5")
     assert kept_steps(tmp_path) == [3, 4]
     assert_trees_close(tj.load(f"{tmp_path}@4").params, tj.load(f"{tmp_path}@3").params, rtol=0)
     assert dict(metrics(tmp_path, "learning_rate")) == pytest.approx({1: 0.001, 3: 0.002})

@@ -13,7 +13,7 @@ from transformer_jax.errors import InputError, memory_advice
 from transformer_jax.parallel import hosts
 from transformer_jax.storage import checkpoints
 from transformer_jax.storage.run import RunFolder
-from transformer_jax.training import branch_state, finishing, fit, part_checks, profiling
+from transformer_jax.training import branch_state, finishing, fit, part_checks, profiling, skipping
 from transformer_jax.training.callbacks import Callback, UserCallbacks
 from transformer_jax.training.causality import check_causal
 from transformer_jax.training.dataset_copies import send_datasets
@@ -77,6 +77,7 @@ def _complete(job: Job, run: RunFolder, callbacks: UserCallbacks) -> None:
     if finish and not status.saved:
         raise InputError(f"{run.name} holds a finished model but no checkpoint to go on from: use train.init_from")
     _take_remaining_steps(job, trainer, run, status, callbacks)
+    hosts.on_leader(lambda: skipping.check_last_step(job, run))
     hosts.on_leader(lambda: finishing.finish_run(job, run, run.steps()[-1]))
 
 
@@ -103,7 +104,7 @@ def _take_remaining_steps(
 def _agreed_status(job: Job, run: RunFolder) -> RunStatus:
     status = read_status(job, run)
     base_digest = job.description.lora.base.digest if job.description.lora else None
-    view = job.config.train, dict(job.mesh.shape), job.description.module, base_digest, status
+    view = job.config.model, job.config.train, dict(job.mesh.shape), job.description.module, base_digest, status
     hosts.require_same("settings or view of the run folder", view)
     return status
 

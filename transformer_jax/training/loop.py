@@ -123,7 +123,7 @@ class TrainingLoop:
             # A user's optimizer may hold an infinity on purpose, as a plateau schedule's best value is at first.
             optimizer_state = state.optimizer if self._job.parts.optimizer is None else None
             if not _all_finite((state.trainable, optimizer_state)):
-                raise self._diverged(f"the parameters are not finite at step {step}")
+                raise self._diverged(f"the parameters are not finite at step {step}", step)
         self._announce_checkpoints()
 
         if saves:  # first, as validation takes long
@@ -165,7 +165,7 @@ class TrainingLoop:
         self._store_skipped()
         if skipping.has_diverged(self._skipped):
             steps = ", ".join(map(str, self._skipped[-skipping.MOST_SKIPS :]))
-            raise self._diverged(f"the updates of steps {steps} are not finite")
+            raise self._diverged(f"the updates of steps {steps} are not finite", step)
         log.warning(f"The update of step {step} is not finite, and is skipped ({len(self._skipped)} so far).")
 
     def _store_skipped(self) -> None:
@@ -243,14 +243,9 @@ class TrainingLoop:
         if self._callbacks.failure:
             self._stop.fail(self._callbacks.failure)
 
-    def _diverged(self, sign: str) -> InputError:
-        advice = "A lower optimizer.learning_rate, a longer optimizer.warmup or optimizer.clip=1"
-        if self._job.parts.optimizer is not None:
-            advice = "A lower learning rate, a warm-up or optax.clip_by_global_norm"
-        advice += " may help, in a new --workdir"
-        if sound := [step for step in self._saved if step not in self._skipped]:
-            advice += f", with train.branch_from={self._run.name}@{sound[-1]} to go on from that checkpoint"
-        return InputError(f"{sign}, so training stopped. {advice}.")
+    def _diverged(self, sign: str, step: int) -> InputError:
+        proven = skipping.proven_steps(self._saved, self._skipped, step)
+        return InputError(f"{sign}, so training stopped. {skipping.advice(self._job, self._run, proven)}")
 
 
 @jax.jit
