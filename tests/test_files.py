@@ -1,6 +1,7 @@
 """files.py, on a disk and in the emulator's buckets."""
 
 import gc
+import itertools
 from concurrent import futures
 
 import pytest
@@ -8,6 +9,7 @@ from etils import epath
 
 from tests import support
 from transformer_jax import files
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import InputError
 
 
@@ -27,6 +29,16 @@ def test_a_write_that_fails_leaves_the_old_file(folder, size):
     assert [(path.name, path.read_bytes()) for path in folder.iterdir()] == [("a", b"old")]
     files.write(folder / "a", bytes(size))
     assert (folder / "a").stat().length == size
+
+
+def test_a_token_cache_takes_anothers_whole_files(folder, tmp_path_factory):
+    caches = [TokenCache(path) for path in (files.absolute(tmp_path_factory.mktemp("first")), folder / "second")]
+    caches.append(TokenCache(folder / "third"))
+    files.write(caches[0].folder / "a.tokens", b"whole")
+    files.write(caches[0].folder / ".b.tokens.7.partial", b"half")
+    for source, target in itertools.pairwise(caches):
+        target.take_from(source)
+        assert [(path.name, path.read_bytes()) for path in target.folder.iterdir()] == [("a.tokens", b"whole")]
 
 
 def test_one_of_many_creates_a_file(folder):

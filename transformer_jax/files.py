@@ -119,6 +119,13 @@ def write(path: epath.Path, data: bytes) -> None:
         file.write(data)
 
 
+def copy(source: epath.Path, target: epath.Path) -> None:
+    """Copies a file, which appears only once it is whole. Either may be in a bucket."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as original, replacing(target) as file:
+        shutil.copyfileobj(original, file)
+
+
 def create(path: epath.Path, data: bytes) -> bool:
     """Writes a file unless it exists, and says whether it did. Of several processes that try, one succeeds."""
     if is_local(path):

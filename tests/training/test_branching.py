@@ -22,6 +22,7 @@ from tests.support import (
     train_arguments,
 )
 from tests.training.test_own_parts import config_for
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.storage.native import Reordering
 from transformer_jax.training.branch_order import STRETCH, in_order_of_run
 
@@ -41,7 +42,8 @@ def branch_arguments(source, workdir, **settings):
     return "train", "--workdir", workdir, f"--config.train.branch_from={source}", *overrides
 
 
-def test_an_unchanged_branch_is_its_parent_and_needs_it_no_longer(command, parent, tmp_path):
+def test_an_unchanged_branch_is_its_parent_and_needs_it_no_longer(command, parent, tmp_path, monkeypatch):
+    monkeypatch.setattr(TokenCache, "writing", lambda _, name: pytest.fail(f"{name} is prepared again"))
     copy = shutil.copytree(parent, tmp_path / "parent")
     before = contents(copy)
     assert command(*branch_arguments(f"{copy}@2", tmp_path / "branch", train_steps=4))[0] == 0

@@ -105,6 +105,14 @@ class TokenCache:
             time.sleep(next(pauses))
         self._remove_unfinished([name])
 
+    def take_from(self, other: "TokenCache") -> None:
+        """Adds another cache's files. Within one disk they are hard links, as no file is ever changed in place."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for name in other._listed() - self._listed():
+            if not name.startswith("."):  # a lock, or an unfinished file
+                with contextlib.suppress(OSError):  # what cannot be taken is made again
+                    _link_or_copy(other.folder / name, self.folder / name)
+
     def remove_unused(self) -> None:
         """Deletes every file that this process has not asked for. Only a run's own cache may be cleared like this."""
         used_keys = set(map(_key, self._used))
@@ -169,6 +177,14 @@ class TokenCache:
         if files.is_local(self.folder):
             with contextlib.suppress(FileNotFoundError, PermissionError):  # another process's, or another user's
                 files.remove_partial(self.folder, set(names))
+
+
+def _link_or_copy(source: epath.Path, target: epath.Path) -> None:
+    if files.is_local(source) and files.is_local(target):
+        with contextlib.suppress(OSError):  # another disk, or one without links
+            Path(target).hardlink_to(source)
+            return
+    files.copy(source, target)
 
 
 def _pauses() -> Iterator[float]:

@@ -53,7 +53,7 @@ def inherit(job: Job, trainer: Trainer, run: RunFolder) -> None:
 
 def _copy_reports(parent: RunFolder, step: int, run: RunFolder) -> None:
     if parent.kernels.exists():  # other kernels would round differently
-        files.write(run.kernels, parent.kernels.read_bytes())
+        files.copy(parent.kernels, run.kernels)
     skipping.write_skipped(run, skipping.read_skipped(parent, step))
     files.write(run.metrics, json_lines(parent.read_metrics(step)))
 

@@ -8,6 +8,7 @@ import dataclasses
 
 from transformer_jax.config.draft import ConfigDraft
 from transformer_jax.config.schema import Config, section_keys
+from transformer_jax.data.token_cache import TokenCache
 from transformer_jax.errors import DifferentRunError, InputError
 from transformer_jax.storage import native
 from transformer_jax.storage.model_io import split_step
@@ -43,6 +44,8 @@ def branch_run(
     description = dataclasses.replace(opened.description, tokenizer=native.tokenizer_digests(opened.tokenizer))
     if may_begin:
         run.begin(description, opened.tokenizer)
+        if not opened.config.data.cache:
+            TokenCache(run.tokens).take_from(TokenCache(parent.tokens))
     elif not (stored and stored.run and is_branch(stored.run)):
         raise InputError(f"the first host's run is not in {run.name}: all need the same folder, text and settings")
     return dataclasses.replace(opened, description=description), of_parent.run.changed_by(draft.chosen)

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -53,8 +52,5 @@ class Profiler:
         with scratch as folder:
             jax.profiler.stop_trace()
             for path in filter(Path.is_file, Path(folder).rglob("*")):
-                target = self._run.tensorboard / path.relative_to(folder).as_posix()
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("rb") as source, files.replacing(target) as copy:
-                    shutil.copyfileobj(source, copy)
+                files.copy(files.absolute(path), self._run.tensorboard / path.relative_to(folder).as_posix())
         log.info(f"The profile is in {self._run.name}/tensorboard/plugins/profile.")
