@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -46,9 +47,9 @@ def wait_until(condition, *processes):
 def two_hosts():
     started = []
 
-    def start_both(*command, devices=2):
+    def start_both(*command, devices=2, launcher=()):
         cluster = "--coordinator", f"127.0.0.1:{free_port()}", "--num-processes", 2, "--process-id"
-        started.extend(start(*command, *cluster, i, devices=devices) for i in range(2))
+        started.extend(start(*command, *cluster, i, devices=devices, launcher=launcher) for i in range(2))
         return started[-2:]
 
     yield start_both
@@ -221,17 +222,32 @@ def test_a_real_launcher_is_recognised_and_hands_on_a_signal(corpus, tmp_path, l
     assert "on 2 x cpu" in err and f"Stopping at step {kept_steps(tmp_path)[0]}, with a checkpoint" in err
 
 
+# Takes the place of `python -m transformer_jax`. The second host gets SIGTERM once it has begun to translate.
+SIGNALLED_WHILE_TRANSLATING = """
+import os, signal, sys
+import jax
+from transformer_jax import cli
+from transformer_jax.engine.scheduler import Engine
+from transformer_jax.training import validation
+
+def step(engine, max_steps, real_step=Engine.step):
+    print(f"translating on {engine._mesh.size}", file=sys.stderr)
+    if jax.process_index() == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return real_step(engine, 1)
+
+Engine.step = step
+validation.MOST_GATHERED_BYTES = 0
+sys.exit(cli.main(sys.argv[sys.argv.index("train") :]))
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fsdp", [1, 2], ids=["each host translates alone", "the hosts translate together"])
 def test_a_signal_to_one_host_cuts_a_validation_short(corpus, tmp_path, two_hosts, fsdp):
-    long = {"data_val": "demo:train", "train_bleu_sentences": 20_000, "decode_beams": 16, "decode_extra_length": 50}
-    settings = {"train_eval_every": 1, "train_checkpoint_every": 10, "mesh_fsdp": fsdp, "train_batch_tokens": 32_768}
-    both = two_hosts(*train_arguments(corpus, tmp_path, **settings, **long), devices=1)
-    wait_until(lambda: metrics(tmp_path), *both)
-    time.sleep(20)  # past the loss, and minutes before the last translation
-    both[1].terminate()
-    for process in both:
-        finish(process, 128 + signal.SIGTERM)
+    command = train_arguments(corpus, tmp_path, validate=True, train_eval_every=1, mesh_fsdp=fsdp)
+    for process in two_hosts(*command, devices=1, launcher=[sys.executable, "-c", SIGNALLED_WHILE_TRANSLATING]):
+        assert f"translating on {fsdp}" in finish(process, 128 + signal.SIGTERM)[1]
     assert kept_steps(tmp_path) == [1] and not metrics(tmp_path, "val_loss")
 
 
