@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import pickle
+import shutil
 import subprocess
 
 import numpy as np
@@ -12,6 +13,8 @@ import pytest
 import transformer_jax as tj
 from tests.golden.own_models import logits
 from tests.support import ROOT
+from transformer_jax.config.schema import DecodeConfig
+from transformer_jax.inference.search import Search
 from transformer_jax.storage import huggingface
 from transformer_jax.storage.model_io import export_model
 from transformer_jax.tasks import task_for
@@ -28,6 +31,10 @@ ARTICLE = (
     "The town's old railway bridge reopened on Monday after two years of repairs. Engineers replaced its steel deck "
     "and strengthened both piers, which a flood had damaged. The work cost 14 million euros, a third more than "
     "planned. The mayor, who cut the ribbon, said that trains to the coast would run every hour from next week."
+)
+SHORT_ARTICLE = (
+    "A rare white stork was seen near the lake on Sunday. Bird watchers came from three counties to see it, and the "
+    "police closed a lane for an hour. The last one was recorded there in 1976."
 )
 
 
@@ -48,13 +55,86 @@ def assert_agrees(model, texts, answers, tolerance):
     assert difference < tolerance
 
 
+def generated_by_transformers(tmp_path, folders, texts):
+    files = tmp_path / "request.json", tmp_path / "answer.json"
+    files[0].write_text(json.dumps({"folders": list(map(str, folders)), "texts": texts}))
+    subprocess.run([PEER, GOLDEN / "ask_generate.py", *files], check=True)
+    return json.loads(files[1].read_text())
+
+
 def test_the_real_bart_gives_the_logits_and_plain_greedy_summary_of_transformers(tmp_path):
     name = "facebook/bart-large-cnn"
     folder = huggingface.download(name)
     [answers] = ask_transformers(tmp_path, [folder], [ARTICLE], 50, min_length=0, no_repeat_ngram_size=0)
     print(answers[0]["text"])
     assert len(answers[0]["text"].split()) > 10
-    assert_agrees(tj.load(f"hf:{name}", dtype="float32"), [ARTICLE], answers, tolerance=1e-4)
+    model = tj.load(f"hf:{name}", dtype="float32")
+    model.decode = DecodeConfig(split_sentences=False)
+    assert_agrees(model, [ARTICLE], answers, tolerance=1e-4)
+
+
+def test_the_real_bart_summarises_as_in_transformers(tmp_path):
+    name = "facebook/bart-large-cnn"
+    [answers] = generated_by_transformers(tmp_path, [huggingface.download(name)], [ARTICLE, SHORT_ARTICLE])
+    summaries = tj.load(f"hf:{name}", dtype="float32").translate([ARTICLE, SHORT_ARTICLE])
+    print(*summaries, sep="\n")
+    assert summaries == [answer["text"].strip() for answer in answers]
+
+
+SEARCHES = [
+    ("bart", {"length_penalty": 2.0, "min_length": 9, "no_repeat_ngram_size": 3, "early_stopping": True}),
+    ("bart", {"length_penalty": 0.5, "forced_eos_token_id": None, "begin_suppress_tokens": list(range(20, 60))}),
+    ("bart", {"length_penalty": -1.0, "min_length": 6, "num_beams": 2}),
+    ("bart", {"repetition_penalty": 1.6, "num_beams": 1}),
+    ("marian", {"length_penalty": 1.2, "early_stopping": "never", "repetition_penalty": 1.3}),
+    ("marian", {"no_repeat_ngram_size": 1, "min_length": 15}),
+    ("t5", {"no_repeat_ngram_size": 2, "num_beams": 6}),
+    ("t5", {"length_penalty": 0.0, "max_length": 8}),
+    ("mbart-50", {"early_stopping": True, "no_repeat_ngram_size": 2}),
+    ("m2m-100", {"length_penalty": 0.8, "repetition_penalty": 2.0}),
+]
+
+
+def with_likely_end(saved, seed):
+    """A random model hardly ever ends a text. This one does, after some tokens and not after others."""
+    params = saved.params
+    if "bias" not in params.get("head", {}):
+        return saved
+    bias = params["head"]["bias"].copy()
+    bias[saved.tokenizer.end_id] += 1 + seed % 3
+    return dataclasses.replace(saved, params=params | {"head": params["head"] | {"bias": bias}})
+
+
+def test_an_imported_models_settings_give_the_tokens_of_transformers(tmp_path):
+    texts = ["A dog sat", "The cat runs in the park", "a", "the dog and the cat", "in the park a cat sat"]
+    folders = []
+    models = []
+    for number, (name, settings) in enumerate(SEARCHES):
+        settings = {"num_beams": 4, "max_length": 20, "min_length": 3} | settings
+        folder = shutil.copytree(GOLDEN / name, tmp_path / f"{number}")
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+        saved = with_likely_end(huggingface.load(folder), number)
+        if saved.tokenizer.languages:
+            recorded = json.loads((folder / "translations.json").read_text())
+            languages = recorded["source_language"], recorded["target_language"]
+            saved = dataclasses.replace(saved, tokenizer=with_own_languages(saved.tokenizer, *languages))
+        # The export has the same settings, and also bans the special tokens that we never generate.
+        folders.append(tmp_path / f"{number}-export")
+        export_model(saved, folders[-1], "huggingface")
+        exported = json.loads((folders[-1] / "generation_config.json").read_text())
+        assert {key: exported.get(key) for key in settings} == settings
+        models.append(tj.Model(saved))
+
+    found = []
+    for model in models:
+        task = task_for(model.config, model.tokenizer)
+        with model._computing() as on_device:
+            found.append(
+                [update.tokens for update in Search(model.decode).run(on_device, task, task.prompts(texts, str))]
+            )
+    print([list(map(len, outputs)) for outputs in found])
+    answers = generated_by_transformers(tmp_path, folders, texts)
+    assert found == [[answer["tokens"] for answer in of_model] for of_model in answers]
 
 
 def test_transformers_translates_with_a_fine_tuned_export_in_its_languages(tmp_path):

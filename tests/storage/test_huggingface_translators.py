@@ -118,16 +118,35 @@ def test_a_bart_may_lack_the_row_of_its_mask_token(tmp_path):
         assert max(tokenizer.encode(["a <mask>"])[0]) < mask
 
 
-def test_a_summarisers_unapplied_settings_are_named_once_and_exported(tmp_path, caplog):
-    settings = {"length_penalty": 2.0, "min_length": 56, "no_repeat_ngram_size": 3}
+def test_a_summarisers_settings_are_applied_and_exported(tmp_path, caplog):
+    settings = {
+        "length_penalty": 2.0,
+        "min_length": 9,
+        "max_length": 20,
+        "no_repeat_ngram_size": 3,
+        "early_stopping": True,
+    }
     with caplog.at_level(logging.WARNING):
         saved = huggingface.load(edited("bart", tmp_path, **settings))
-    [message] = caplog.messages
-    assert message.endswith("length_penalty=2.0, min_length=56, no_repeat_ngram_size=3")
-    assert saved.decode == golden("bart").decode
+    assert not caplog.messages
+    ours = {"length_penalty": 2.0, "min_tokens": 8, "max_tokens": 19, "no_repeat_ngram_size": 3, "early_stopping": True}
+    assert saved.decode == dataclasses.replace(golden("bart").decode, extra_length=saved.config.max_length, **ours)
     assert saved.decode.split_sentences is False
     huggingface.save(saved, tmp_path)
     assert settings.items() <= json.loads((tmp_path / "generation_config.json").read_text()).items()
+    assert huggingface.load(tmp_path).decode == saved.decode
+
+
+def test_an_export_keeps_the_papers_search_beside_constraints(tmp_path):
+    saved = huggingface.load(edited("bart", tmp_path, length_penalty=2.0, min_length=9, max_length=20))
+    decode = dataclasses.replace(
+        saved.decode, length_penalty=None, min_tokens=1, max_tokens=None, no_repeat_ngram_size=2
+    )
+    huggingface.save(dataclasses.replace(saved, decode=decode), tmp_path)
+    settings = json.loads((tmp_path / "generation_config.json").read_text())
+    assert (settings["no_repeat_ngram_size"], settings["max_length"]) == (2, saved.config.max_length)
+    assert not settings.keys() & {"length_penalty", "min_length"}
+    assert huggingface.load(tmp_path).decode == decode
 
 
 @pytest.mark.parametrize(

@@ -93,10 +93,10 @@ def test_a_forced_token_that_can_start_no_text_is_refused(base, token, tmp_path)
         tj.load(edited(tmp_path / "model", base, generation_config={"forced_bos_token_id": token}))
 
 
-def test_a_translator_keeps_and_names_the_settings_that_its_search_lacks(exported, tmp_path, caplog):
-    settings = {"no_repeat_ngram_size": 3, "min_length": 5, "bad_words_ids": [[5, 6]]}
+def test_a_translator_keeps_its_settings_and_names_those_that_its_search_lacks(exported, tmp_path, caplog):
+    settings = {"no_repeat_ngram_size": 3, "min_length": 5, "bad_words_ids": [[5, 6]], "do_sample": True}
     tj.load(edited(tmp_path / "model", "t5", generation_config=settings))
-    assert all(f"{key}={value}" in caplog.text for key, value in settings.items())
+    assert caplog.text.endswith("not applied in decoding here: do_sample=true\n")
     assert read(exported(tmp_path / "model"), "generation_config").items() >= settings.items()
 
 
@@ -151,7 +151,7 @@ def test_a_translator_brings_its_beam_search(file, exported, tmp_path):
     again = exported(edited(tmp_path / "model", "marian", **{file: settings}))
     for folder in tmp_path / "model", again:
         decode = tj.load(folder).decode
-        assert (decode.beams, decode.alpha, decode.split_sentences) == (6, 2.0, True)
+        assert (decode.beams, decode.length_penalty, decode.max_tokens, decode.split_sentences) == (6, 2.0, 29, True)
     assert read(again, "generation_config").items() >= settings.items()
 
 

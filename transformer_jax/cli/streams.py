@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 import os
 import stat
 import sys
@@ -18,17 +19,21 @@ if TYPE_CHECKING:
 STANDARD = (None, "-")  # the paths that stand for stdin or stdout
 
 
-def input_blocks(path: str | None, encoding: str) -> Iterator[tuple[list[str], "Where"]]:
-    """Yields the lines of a file or of stdin in blocks, as they arrive, each with a function that names its lines."""
+def input_blocks(path: str | None, encoding: str, keeps_bad_bytes: bool = False) -> Iterator[tuple[list[str], "Where"]]:
+    """Yields the lines of a file or of stdin in blocks, as they arrive, each with a function that names its lines.
+
+    A byte that is not of the encoding is an error, or with `keeps_bad_bytes` a surrogate, which marks its line.
+    """
     from transformer_jax.data.lines import check_encoding, line_blocks, read_blocks
 
     encoding = check_encoding(encoding)
+    errors = "surrogateescape" if keeps_bad_bytes else "strict"
     if path in STANDARD:
         name = "stdin"
-        blocks = line_blocks(cast(io.BufferedIOBase, sys.stdin.buffer), name, encoding)
+        blocks = line_blocks(cast(io.BufferedIOBase, sys.stdin.buffer), name, encoding, errors)
     else:
         name = str(path)
-        blocks = read_blocks(Path(name), encoding)
+        blocks = read_blocks(Path(name), encoding, errors)
     first_line = 1
     for block in blocks:
         yield block, functools.partial(_name_line, name, first_line)
@@ -53,6 +58,11 @@ def output_lines(path: str | None, input_path: str | None) -> Iterator[Callable[
     else:
         with open_lines(str(path)) as write:
             yield write
+
+
+def number_or_null(value: float) -> float | None:
+    """The value for JSON, which has no NaN."""
+    return None if math.isnan(value) else value
 
 
 def refuse_model_file(path: str | None, model: str, tokenizer_files: Iterable[str]) -> None:

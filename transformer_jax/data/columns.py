@@ -32,6 +32,7 @@ class ReadOptions:
     legacy: bool = False  # by the rules of formats 1 and 2
     bound: str = ""
     label: str = ""  # the name or the number of the column of labels
+    keeps_broken_rows: bool = False  # as examples that have a `problem`, in place of an error
 
     @property
     def bound_names(self) -> str:

@@ -27,7 +27,7 @@ from transformer_jax.data.layout import CorpusLayout, FileLayout, Form, Json, Ta
 from transformer_jax.data.lines import check_encoding
 from transformer_jax.data.locations import DATASET_PREFIXES, Location, locate
 from transformer_jax.data.shards import Shard, ShardedExamples, Transform, key_of
-from transformer_jax.data.tables import LABEL_SETTING, Rows, Table
+from transformer_jax.data.tables import LABEL_SETTING, BrokenRow, Rows, Table
 from transformer_jax.errors import InputError
 
 
@@ -131,6 +131,7 @@ def open_corpus(
     legacy: bool = False,
     stored: Json | None = None,
     label: str = "",
+    keeps_broken_rows: bool = False,
 ) -> Corpus:
     """Opens a corpus. A missing file or an unclear layout is refused here, and the log says what was assumed.
 
@@ -144,9 +145,12 @@ def open_corpus(
         legacy: Whether to give the examples and the fingerprint that a run stored in format 1 or 2 had.
         stored: An earlier `Corpus.stored_layout()`. Nothing is guessed if the text and the settings are the same.
         label: `data.label`.
+        keeps_broken_rows: Whether a table's broken row gives an example with a `problem`, and no error.
     """
     bound = label_of_binding(trained_on) if columns else trained_on
-    options = ReadOptions(example_format, columns, header, check_encoding(encoding), legacy, bound, label)
+    options = ReadOptions(
+        example_format, columns, header, check_encoding(encoding), legacy, bound, label, keeps_broken_rows
+    )
     _check_settings(name, options)
     return _open(name, options, stored)
 
@@ -265,7 +269,7 @@ def _aligned_examples(source: File, target: File, options: ReadOptions) -> Examp
 
 
 def _file_examples(path: File, file: FileLayout, options: ReadOptions) -> Examples:
-    table = readers.open_table(path, file.form, options.encoding)
+    table = readers.open_table(path, file.form, options.encoding, options.keeps_broken_rows)
     if table is None:
         yield from _texts(str(path), readers.read_running_text(path, options.encoding), options)
     elif file.table:
@@ -275,6 +279,9 @@ def _file_examples(path: File, file: FileLayout, options: ReadOptions) -> Exampl
 def _texts(origin: str, rows: Rows, options: ReadOptions, unit: str = "line") -> Iterator[Example]:
     strips = options.example_format.strips
     for line, texts in rows:
+        if isinstance(texts, BrokenRow):
+            yield Example(texts, origin, line, unit=unit, problem=texts.problem)
+            continue
         if strips:
             texts = [text.strip() for text in texts]
         yield Example(texts, origin, line, unit=unit)
@@ -291,4 +298,4 @@ def _table_examples(table: Table, layout: TableLayout, options: ReadOptions) -> 
                 raise InputError(f"{origin}, {table.unit} {line}: this row has no label")
             yield Example(texts, origin, line, label=spelt_plainly(label), unit=table.unit)
     else:
-        yield from _texts(origin, readers.read_table(table, layout), options, table.unit)
+        yield from _texts(origin, readers.read_table(table, layout, options.keeps_broken_rows), options, table.unit)

@@ -15,6 +15,7 @@ class Example(NamedTuple):
     label: str = ""  # a classifier's
     messages: Sequence[Message] = ()  # a conversation's, whose `texts` are these `as_pair`
     unit: str = "line"  # what `line` counts: a file without lines has rows
+    problem: str = ""  # why its row is broken, in a corpus that keeps such rows. Its texts are then blank
 
     @property
     def where(self) -> str:

@@ -10,21 +10,23 @@ import pydantic_core
 from transformer_jax.data.conversations import is_conversation
 from transformer_jax.data.corpus_files import File
 from transformer_jax.data.lines import MAX_LINE_CHARACTERS, read_lines, read_text
-from transformer_jax.data.tables import SURROGATE, BrokenText, Records
+from transformer_jax.data.tables import SURROGATE, BrokenRecord, BrokenText, Records
 from transformer_jax.errors import InputError
 
 BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
-def read_json_lines(path: File, encoding: str) -> Records:
+def read_json_lines(path: File, encoding: str, keeps_broken: bool = False) -> Records:
     """The value on each line that is not blank."""
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line and not line.isspace():
             try:
                 yield number, _parse_line(line)
             except (ValueError, RecursionError) as error:
-                raise _invalid(path, number, error) from None
+                if not keeps_broken:
+                    raise _invalid(path, number, error) from None
+                yield number, BrokenRecord(str(_invalid(path, number, error)))
 
 
 def _parse_line(line: str) -> dict[str, Any]:

@@ -27,25 +27,27 @@ def read_lines(path: File, encoding: str = "utf-8") -> Iterator[str]:
     return itertools.chain.from_iterable(read_blocks(path, encoding))
 
 
-def read_blocks(path: File, encoding: str = "utf-8") -> Iterator[list[str]]:
-    """The lines of a file, in lists of about a megabyte."""
-    return _split_lines(read_text(path, encoding), str(path))
+def read_blocks(path: File, encoding: str = "utf-8", errors: str = "strict") -> Iterator[list[str]]:
+    """The lines of a file, in lists of about a megabyte. `errors` is as in `bytes.decode`."""
+    return _split_lines(read_text(path, encoding, errors), str(path))
 
 
-def line_blocks(file: io.BufferedIOBase, name: str, encoding: str = "utf-8") -> Iterator[list[str]]:
+def line_blocks(
+    file: io.BufferedIOBase, name: str, encoding: str = "utf-8", errors: str = "strict"
+) -> Iterator[list[str]]:
     """The lines of a stream, in lists, as they arrive. Only LF ends a line; a CR before it and a BOM are dropped."""
-    return _split_lines(_decode(file, name, encoding), name)
+    return _split_lines(_decode(file, name, encoding, errors), name)
 
 
-def read_text(path: File, encoding: str = "utf-8") -> Iterator[str]:
+def read_text(path: File, encoding: str = "utf-8", errors: str = "strict") -> Iterator[str]:
     """The text of a file, which may be compressed, in chunks that end anywhere."""
     with open_decompressed(path) as file:
-        yield from _decode(file, str(path), encoding)
+        yield from _decode(file, str(path), encoding, errors)
 
 
-def _decode(file: io.BufferedIOBase, name: str, encoding: str) -> Iterator[str]:
+def _decode(file: io.BufferedIOBase, name: str, encoding: str, errors: str) -> Iterator[str]:
     """The text of a stream, in chunks. It counts lines, so that an error can name one."""
-    decoder = codecs.getincrementaldecoder(check_encoding(encoding))()
+    decoder = codecs.getincrementaldecoder(check_encoding(encoding))(errors)
     line = 1
     while True:
         block = file.read1(BLOCK_BYTES)

@@ -19,7 +19,17 @@ from transformer_jax.data.corpus_files import File
 from transformer_jax.data.json_records import read_json_lines, read_json_values
 from transformer_jax.data.layout import Form, TableLayout
 from transformer_jax.data.lines import read_lines
-from transformer_jax.data.tables import COLUMNS_SETTING, BrokenText, DelimitedTable, Records, RecordTable, Rows, Table
+from transformer_jax.data.tables import (
+    COLUMNS_SETTING,
+    BrokenRecord,
+    BrokenRow,
+    BrokenText,
+    DelimitedTable,
+    Records,
+    RecordTable,
+    Rows,
+    Table,
+)
 from transformer_jax.errors import InputError
 
 DOCUMENT_CHARACTERS = 2**21  # a longer file is read as several documents, which bounds memory
@@ -64,12 +74,12 @@ def read_aligned(source: File, target: File, encoding: str) -> Rows:
         )
 
 
-def open_table(path: File, form: Form, encoding: str) -> Table | None:
+def open_table(path: File, form: Form, encoding: str, keeps_broken: bool = False) -> Table | None:
     """The table in a file of that form, or None for running text."""
     if form in (Form.CSV, Form.TSV):
         return DelimitedTable(path, encoding, is_csv=form == Form.CSV)
     if form == Form.JSON_LINES:
-        return RecordTable(str(path), functools.partial(read_json_lines, path, encoding))
+        return RecordTable(str(path), functools.partial(read_json_lines, path, encoding, keeps_broken))
     if form == Form.JSON_VALUES:
         return RecordTable(str(path), functools.partial(read_json_values, path, encoding))
     if form in (Form.PARQUET, Form.ARROW):
@@ -79,11 +89,14 @@ def open_table(path: File, form: Form, encoding: str) -> Table | None:
     return None
 
 
-def read_table(table: Table, layout: TableLayout) -> Rows:
-    """The texts of each row, and then its label if the layout has one."""
+def read_table(table: Table, layout: TableLayout, keeps_broken: bool = False) -> Rows:
+    """The texts of each row, and then its label if the layout has one.
+
+    A row that lacks a text is an error, or with `keeps_broken` a `BrokenRow`.
+    """
     if isinstance(table, RecordTable):
-        return _read_records(table, layout)
-    return _read_delimited(table, layout)
+        return _read_records(table, layout, keeps_broken)
+    return _read_delimited(table, layout, keeps_broken)
 
 
 def read_conversations(table: Table, layout: TableLayout) -> Iterator[tuple[int, list[Message]]]:
@@ -112,7 +125,7 @@ def _conversation_cells(table: DelimitedTable, layout: TableLayout, names: Seque
         yield number, dict(zip(columns, cells, strict=True))
 
 
-def _read_delimited(table: DelimitedTable, layout: TableLayout) -> Rows:
+def _read_delimited(table: DelimitedTable, layout: TableLayout, keeps_broken: bool = False) -> Rows:
     assert layout.dialect
     column_count = len(layout.names)
     picked = layout.picked_and_label
@@ -134,9 +147,11 @@ def _read_delimited(table: DelimitedTable, layout: TableLayout) -> Rows:
             lacks_a_picked_cell = len(cells) <= last_column
             has_extra_text = "".join(cells[column_count:]).strip()
             if lacks_a_picked_cell or has_extra_text:
-                raise InputError(
-                    f"{table.name}, line {number}: {len(cells)} column(s), where the first row has {column_count}"
-                )
+                problem = f"{table.name}, line {number}: {len(cells)} column(s), where the first row has {column_count}"
+                if not keeps_broken:
+                    raise InputError(problem)
+                yield number, BrokenRow(problem, len(picked))
+                continue
         if cells[last_column] in stray_cells:
             if tuple(cells) == layout.names or not any(pick(cells)):
                 continue
@@ -148,7 +163,7 @@ def _read_delimited(table: DelimitedTable, layout: TableLayout) -> Rows:
             yield number, pick(cells)
 
 
-def _read_records(table: RecordTable, layout: TableLayout) -> Rows:
+def _read_records(table: RecordTable, layout: TableLayout, keeps_broken: bool) -> Rows:
     def text_of(fields: dict[str, Any], key: str, number: int) -> str:
         value = fields.get(key)
         if isinstance(value, str) and not isinstance(value, BrokenText):
@@ -156,18 +171,25 @@ def _read_records(table: RecordTable, layout: TableLayout) -> Rows:
         if isinstance(value, bytes):  # some writers of Parquet do not mark their strings as such
             with contextlib.suppress(UnicodeDecodeError):
                 return value.decode()
+        if isinstance(fields, BrokenRecord):
+            raise InputError(fields.problem)
         raise InputError(f"{table.where(number)}: the field {key!r} {_why_not_text(fields, key)}")
 
     keys_of_texts = [[layout.names[column] for column in parts] for parts in layout.picked]
     all_keys = [layout.names[column] for parts in layout.picked_and_label for column in parts]
     for number, fields in table.records_with(all_keys):
-        texts = []
-        for keys in keys_of_texts:
-            if len(keys) == 1:
-                texts.append(text_of(fields, keys[0], number))
-            else:  # a row may leave out some parts of its prompt, but not all
-                present = [key for key in keys if fields.get(key) is not None]
-                texts.append(_join([text_of(fields, key, number) for key in present or keys]))
+        texts: list[str] = []
+        try:
+            for keys in keys_of_texts:
+                if len(keys) == 1:
+                    texts.append(text_of(fields, keys[0], number))
+                else:  # a row may leave out some parts of its prompt, but not all
+                    present = [key for key in keys if fields.get(key) is not None]
+                    texts.append(_join([text_of(fields, key, number) for key in present or keys]))
+        except InputError as error:
+            if not keeps_broken:
+                raise
+            texts = BrokenRow(str(error), len(keys_of_texts))
         if layout.label is not None:
             texts.append(_label_of(fields, layout.names[layout.label], table.where(number)))
         yield number, texts

@@ -34,6 +34,22 @@ class BrokenText(str):
     """A field with surrogates in it. Whatever makes records marks it so, and it is refused only if it is read."""
 
 
+class BrokenRow(list[str]):
+    """Blank cells in the place of a row that cannot be read, for a reader that goes on past it."""
+
+    def __init__(self, problem: str, cells: int) -> None:
+        super().__init__([""] * cells)
+        self.problem = problem
+
+
+class BrokenRecord(dict[str, Any]):
+    """No fields, in the place of a record that cannot be parsed."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__()
+        self.problem = problem
+
+
 class Dialect(NamedTuple):
     """How a line divides into cells."""
 

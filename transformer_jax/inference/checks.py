@@ -32,7 +32,9 @@ def checked_text(text: str, name: str) -> str:
     try:
         return text.encode().decode()  # a plain str, which NumPy's are not
     except UnicodeEncodeError as error:
-        raise InputError(f"{name}: U+{ord(text[error.start]):04X} is a lone surrogate, not a character") from None
+        code = ord(text[error.start])
+        byte = f", and stands for the undecodable byte 0x{code - 0xDC00:02X}" if 0xDC80 <= code <= 0xDCFF else ""
+        raise InputError(f"{name}: U+{code:04X} is a lone surrogate, not a character{byte}") from None
 
 
 def checked_path(path: object, name: str) -> str:

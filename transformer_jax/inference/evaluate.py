@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.evaluation.references import References, Text, file_name
-from transformer_jax.inference import translate
+from transformer_jax.inference import bad_lines, translate
 from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.outputs import text_of
@@ -46,6 +46,11 @@ def translation_scores(
     """
     assert corpus.options
     pairs = list(corpus.read())
+    scores: Scores = {}
+    if search.skip_bad_lines:
+        pairs, scorable, scores["skipped"] = bad_lines.screen(task, reader, pairs)
+    else:
+        scorable = task.scorable_pairs(reader, pairs)
     sources = [pair.texts[0] for pair in pairs]
     references = References.of_corpus(corpus, pairs).with_more(more_references, corpus.options.encoding)
     scorer = task.output_scorer(references.all_texts, bleu_tokenizer)
@@ -53,11 +58,9 @@ def translation_scores(
     def where(index: int) -> str:
         return pairs[index].where
 
-    scorable = task.scorable_pairs(reader, pairs)
-    scores: Scores = {}
     if scorable or not pairs:  # this refuses an empty corpus, and names unknown characters
         scorable_corpus = dataclasses.replace(corpus, read=lambda: reader.whole_sources(iter(scorable)))
-        scores = likelihood_scores(model, task, scorable_corpus)
+        scores |= likelihood_scores(model, task, scorable_corpus)
     if len(scorable) < len(pairs):
         translate.warn_unknown(task, sources, reader, where)
     outputs = translate.translate(model, task, search, sources, reader, where, warn=True)

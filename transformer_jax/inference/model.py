@@ -32,9 +32,10 @@ from transformer_jax.inference import (
     weights,
     whole_texts,
 )
-from transformer_jax.inference.checks import OVERFLOW, checked_path, checked_text, checked_texts
+from transformer_jax.inference.checks import OVERFLOW, check_is_list, checked_path, checked_text, checked_texts
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.generate import Ending
+from transformer_jax.inference.n_best import n_best_lists
 from transformer_jax.inference.outputs import text_of
 from transformer_jax.inference.prompts import TextOrIds, checked_prompt, checked_prompts, warn_of_special_tokens
 from transformer_jax.inference.score import Score
@@ -127,6 +128,7 @@ class Model:
         *,
         source_language: str = "",
         target_language: str = "",
+        n_best: int | None = None,
         details: bool = False,
         where: Where = line_number,
         warn: bool = True,
@@ -138,15 +140,24 @@ class Model:
         A multilingual model takes a `source_language` and a `target_language`, which default to its own.
         `beams` and the `options`, which `SearchOptions` lists, default to `self.decode`.
         Each translation is a string, or with `details` an `Output` that has its `text` and its `finish_reason`.
+        With `n_best`, a line gets an `NBest`, which has up to that many `translations` and their `scores`.
         """
         task = self._task_between(source_language, target_language, self.require(Translation, "translating"))
-        search = Search.of(self.decode, beams, options)
-        lines = checked_texts(lines, where)
+        search = Search.of(self.decode, beams, options, 1 if n_best is None else n_best)
+        if n_best and details:
+            raise InputError("details are those of a single translation, so they do not go with n_best")
+        check_is_list(lines)
+        lines = list(lines)
         reader = task.reader(self._prefixes_with(prefix), self.decode.split_sentences, search.split_sentences)
         with self._computing() as model:
-            outputs = translate.translate(model, task, search, lines, reader, where, warn)
-        if warn:
-            translate.warn_unknown(task, lines, reader, where)
+            decoder = functools.partial(search.run, model, task)
+            searched = translate.search_lines(decoder, task, lines, reader, where, warn, search.skip_bad_lines)
+            if warn:
+                translated = [line if sentences else "" for line, sentences in zip(lines, searched, strict=True)]
+                translate.warn_unknown(task, translated, reader, where)
+            if n_best:
+                return n_best_lists(model, task, reader, lines, searched, n_best)
+        outputs = translate.outputs_of(task, searched)
         return outputs if details else list(map(text_of, outputs))
 
     def generate(
@@ -346,7 +357,7 @@ class Model:
             self.require(Translation, "a further reference or an output file")
         prefixes = self._prefixes_with(prefix)
         task = self._task_between(source_language, target_language, self._task)
-        opened = self._open_corpus(task, corpus, prefixes, columns, header, encoding, label)
+        opened = self._open_corpus(task, corpus, prefixes, columns, header, encoding, label, search.skip_bad_lines)
         with evaluate.open_hypotheses(output, opened, references) as write, self._computing() as model:
             if not isinstance(task, Translation):
                 return evaluate.likelihood_scores(model, task_for(self.config, self.tokenizer, corpus=opened), opened)
@@ -361,16 +372,20 @@ class Model:
         *,
         source_language: str = "",
         target_language: str = "",
+        split_sentences: bool | None = None,
+        skip_bad_lines: bool = False,
     ) -> list[Score]:
         """How likely each continuation is after its context: its `log_prob`, its `tokens`, and whether it `is_greedy`.
 
         A language model scores as lm-evaluation-harness's `loglikelihood` does, and adds no end token. A translator
-        takes sources and their translations, each whole and with its end token. The options are those of `translate`.
+        takes sources and their translations, with their end tokens. The options are those of `translate`, and a line
+        that it splits is scored sentence by sentence, if its translation has as many. A skipped line scores NaN.
         """
-        task = self._scoring_task(prefix, source_language, target_language)
+        task = self._scoring_task(prefix, source_language, target_language, split_sentences, skip_bad_lines)
         contexts = checked_texts(contexts, lambda index: f"the contexts, {line_number(index)}")
         continuations = checked_texts(continuations, lambda index: f"the continuations, {line_number(index)}")
-        return list(self._scores(task, score.corpus_of_pairs(task, contexts, continuations), prefix))
+        pairs = score.corpus_of_pairs(task, contexts, continuations)
+        return list(self._scores(task, pairs, prefix, split_sentences, skip_bad_lines))
 
     def score_corpus(
         self,
@@ -382,35 +397,41 @@ class Model:
         target_language: str = "",
         header: bool | None = None,
         encoding: str = "utf-8",
+        split_sentences: bool | None = None,
+        skip_bad_lines: bool = False,
     ) -> Iterator[Score]:
         """`score` for each example of a CORPUS, in order and as they come. The options are those of `evaluate`.
 
         A single text, such as a line of plain text, continues an empty context. A conversation is scored on the
         assistant's turns.
         """
-        task = self._scoring_task(prefix, source_language, target_language)
-        opened = self._open_corpus(task, corpus, self._prefixes_with(prefix), columns, header, encoding)
+        task = self._scoring_task(prefix, source_language, target_language, split_sentences, skip_bad_lines)
+        prefixes = self._prefixes_with(prefix)
+        opened = self._open_corpus(task, corpus, prefixes, columns, header, encoding, keeps_broken_rows=skip_bad_lines)
         if not task.translates:
             task = task_for(self.config, self.tokenizer, corpus=opened)
-        return self._scores(task, score.line_by_line(opened), prefix)
+        return self._scores(task, score.line_by_line(opened), prefix, split_sentences, skip_bad_lines)
 
-    def _scoring_task(self, prefix: str, source_language: str, target_language: str) -> Task:
+    def _scoring_task(
+        self, prefix: str, source_language: str, target_language: str, split: bool | None, skips: bool
+    ) -> Task:
         if not isinstance(self._task, LanguageModel | Translation):
             raise InputError("scoring needs a model with a decoder: an encoder gives a text no probability")
         if checked_text(prefix, "the prefix"):
             self.require(Translation, "a prefix")
+        if split is not None or skips:
+            self.require(Translation, "splitting sentences or skipping bad lines")
         return self._task_between(source_language, target_language, self._task)
 
-    def _scores(self, task: Task, corpus: Corpus, prefix: str) -> Iterator[Score]:
+    def _scores(self, task: Task, corpus: Corpus, prefix: str, split: bool | None, skips: bool) -> Iterator[Score]:
         """Works a block at a time, so that memory does not grow with the corpus."""
-        all_examples = corpus.read()
-        if isinstance(task, Translation):
-            reader = task.reader(self._prefixes_with(prefix), model_splits=False, split=False)
-            all_examples = reader.whole_sources(all_examples)
-        for examples in example_blocks(all_examples):
-            encoded = task.scorable(examples, corpus.name)
+        for examples in example_blocks(corpus.read()):
             with self._computing() as model:
-                scores = score.score(model, task, encoded)
+                if isinstance(task, Translation):
+                    reader = task.reader(self._prefixes_with(prefix), self.decode.split_sentences, split)
+                    scores = score.score_translations(model, task, reader, examples, skips, name=corpus.name)
+                else:
+                    scores = score.score(model, task, task.scorable(examples, corpus.name))
             yield from scores
 
     def _prefixes_with(self, prefix: str) -> Prefixes:
@@ -425,6 +446,7 @@ class Model:
         header: bool | None,
         encoding: str,
         label: str = "",
+        keeps_broken_rows: bool = False,
     ) -> Corpus:
         corpus = checked_path(corpus, 'the corpus, such as "a.tsv" or "a.en,a.de"')
         columns = checked_text(columns, 'columns, such as "en,de"')
@@ -433,7 +455,16 @@ class Model:
         if header not in (None, True, False):
             raise InputError(f"header must be True, False or None, not {header!r}")
         trained_on = self.prefixes.get(prefixes.usual, [] if prefixes.must_be_chosen else [self.columns])
-        opener = functools.partial(open_corpus, corpus, task.example_format, columns, header, encoding, label=label)
+        opener = functools.partial(
+            open_corpus,
+            corpus,
+            task.example_format,
+            columns,
+            header,
+            encoding,
+            label=label,
+            keeps_broken_rows=keeps_broken_rows,
+        )
         return first_that_opens([functools.partial(opener, trained_on=bound) for bound in trained_on or [""]])
 
     def _require_encoder(self, action: str) -> None:

@@ -22,7 +22,7 @@ class NBest(NamedTuple):
     """The best translations of a line, all different, in the order in which the search ranks them."""
 
     translations: list[str]
-    scores: list[float | None]  # the `log_prob` that `score` gives each, or None if it is too long to be scored
+    scores: list[float]  # the `log_prob` that `score` gives each, or NaN if it is too long to be scored
 
 
 def text_of(output: Output) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from transformer_jax.data.packing import Packing, pack_whole, pack_windows
 from transformer_jax.data.store import TokenStore
 from transformer_jax.engine.planning import bucket
 from transformer_jax.errors import InputError
+from transformer_jax.inference import bad_lines
 from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.evaluate import SCORING_TOKENS
@@ -27,7 +29,8 @@ from transformer_jax.kernels.label_scores import LabelScores, label_scores, plai
 from transformer_jax.models.interface import OutputLayer, forward
 from transformer_jax.parallel import sharding
 from transformer_jax.progress import progress_bar
-from transformer_jax.tasks import Task
+from transformer_jax.tasks import Task, Translation
+from transformer_jax.tasks.sources import SourceReader
 from transformer_jax.tasks.tokenizing import Encoded, as_arrays
 from transformer_jax.weights.padding import unpadded
 
@@ -41,6 +44,9 @@ class Score(NamedTuple):
     log_prob: float  # the natural logarithm of its probability: the sum over its tokens
     tokens: int  # how many were scored
     is_greedy: bool  # whether each of them was the likeliest
+
+
+NOT_SCORED = Score(math.nan, 0, False)  # of a bad line that was skipped
 
 
 def corpus_of_pairs(task: Task, contexts: Sequence[str], continuations: Sequence[str]) -> Corpus:
@@ -91,6 +97,32 @@ def score(model: DeviceModel, task: Task, encoded: Sequence[Encoded]) -> list[Sc
     for index, found in zip(indices, _score_packed(model, data), strict=True):
         scores[index] = found
     return scores
+
+
+def score_translations(
+    model: DeviceModel,
+    task: Translation,
+    reader: SourceReader,
+    pairs: Sequence[Example],
+    skips: bool,
+    warn: bool = True,
+    name: str = PAIRS_NAME,
+) -> list[Score]:
+    """The score of each pair, which is the sum over its `sentence_pairs`. A bad one that it `skips` is `NOT_SCORED`."""
+    problems = [bad_lines.pair_problem(task, reader, pair) if skips else "" for pair in pairs]
+    if warn:
+        bad_lines.warn_of_skipped(problems)
+    parts = [[] if problem else reader.sentence_pairs(pair) for pair, problem in zip(pairs, problems, strict=True)]
+    examples = list(itertools.chain.from_iterable(parts))
+    if not examples:
+        return [NOT_SCORED] * len(pairs)
+    scores = iter(score(model, task, task.scorable(examples, name) if warn else task.encode(examples)))
+    return [_total(list(itertools.islice(scores, len(own)))) if own else NOT_SCORED for own in parts]
+
+
+def _total(parts: Sequence[Score]) -> Score:
+    log_probs, tokens, are_greedy = zip(*parts, strict=True)
+    return Score(sum(log_probs), sum(tokens), all(are_greedy))
 
 
 def _token_store(encoded: Sequence[Encoded]) -> TokenStore:

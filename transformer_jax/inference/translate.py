@@ -1,12 +1,14 @@
 """From lines of text to their translations."""
 
+import functools
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from transformer_jax.engine import Update
-from transformer_jax.errors import InputError
+from transformer_jax.inference import bad_lines
+from transformer_jax.inference.checks import checked_texts
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.outputs import SKIPPED, Output, worst_reason
 from transformer_jax.inference.search import Search
@@ -16,6 +18,9 @@ from transformer_jax.tasks.sources import SourceReader
 from transformer_jax.tasks.texts import Where
 
 log = logging.getLogger(__name__)
+
+# What finds each source's output, as `Search.run` does. It is also told which sources are not the first of their line.
+Decoder = Callable[[Sequence[Prompt], Sequence[bool]], list[Update]]
 
 
 class Sentence(NamedTuple):
@@ -35,7 +40,12 @@ def translate(
     warn: bool,
 ) -> list[Output]:
     """One line out for each line in. A blank one stays blank."""
-    searched = search_lines(model, task, search, lines, reader, where, warn)
+    decoder = functools.partial(search.run, model, task)
+    return outputs_of(task, search_lines(decoder, task, lines, reader, where, warn, search.skip_bad_lines))
+
+
+def outputs_of(task: Task, searched: Sequence[Sequence[Sentence] | None]) -> list[Output]:
+    """The best translation of each line, from what `search_lines` found."""
     sentences = [sentence for line in searched for sentence in line or ()]
     texts = iter(one_line_texts(task, [prompt for prompt, _ in sentences], [found.tokens for _, found in sentences]))
 
@@ -47,30 +57,37 @@ def translate(
 
 
 def search_lines(
-    model: DeviceModel,
+    decoder: Decoder,
     task: Translation,
-    search: Search,
     lines: Sequence[str],
     reader: SourceReader,
     where: Where,
     warn: bool,
+    skips: bool = False,
 ) -> list[list[Sentence] | None]:
-    """The sentences of each line, or None for a line that is skipped."""
-    prompts_by_line, errors = _read(task, reader, lines, where, search.skip_bad_lines)
-    places = [(line, number) for line, prompts in enumerate(prompts_by_line) for number in range(len(prompts))]
-    prompts = list(itertools.chain.from_iterable(prompts_by_line))
-    updates = search.run(model, task, prompts, continues_line=[number > 0 for _, number in places])
+    """The sentences of each line, or None for a bad line that it `skips`."""
+    problems = [""] * len(lines)
+    if skips:
+        problems = [bad_lines.line_problem(task, reader, line, where(index)) for index, line in enumerate(lines)]
+    lines = checked_texts(["" if problem else line for line, problem in zip(lines, problems, strict=True)], where)
+    for index, line in enumerate(lines):
+        reader.check(line, where(index))
+    sources_by_line = [reader.read(line) for line in lines]
+    places = [(line, number) for line, sources in enumerate(sources_by_line) for number in range(len(sources))]
+
+    def where_source(index: int) -> str:
+        line, number = places[index]
+        return f"{where(line)}, sentence {number + 1}" if len(sources_by_line[line]) > 1 else where(line)
+
+    prompts = task.prompts(list(itertools.chain.from_iterable(sources_by_line)), where_source)
+    updates = decoder(prompts, [number > 0 for _, number in places])
     if warn:
-        warn_of_skipped(list(errors.values()))
-        cut = [place for place, update in zip(places, updates, strict=True) if update.finish_reason == "length_limit"]
-        if cut:
-            line, number = cut[0]
-            first = _name_sentence(where(line), number, len(prompts_by_line[line]))
-            log.warning(f"{first}{_and_more(cut)}: the translation had not ended at its length limit, and stops there")
+        bad_lines.warn_of_skipped(problems)
+        _warn_of_length_limits(updates, where_source)
     sentences = map(Sentence, prompts, updates)
     return [
-        None if line in errors else list(itertools.islice(sentences, len(prompts)))
-        for line, prompts in enumerate(prompts_by_line)
+        None if problem else list(itertools.islice(sentences, len(sources)))
+        for sources, problem in zip(sources_by_line, problems, strict=True)
     ]
 
 
@@ -84,52 +101,8 @@ def warn_unknown(task: Task, lines: Sequence[str], reader: SourceReader, where: 
     task.warn_unknown(list(map(reader.prefixes.before, lines)), where)
 
 
-def warn_of_skipped(errors: Sequence[InputError]) -> None:
-    if errors:
-        log.warning(f"Skipped {len(errors):,} line(s). The first is {errors[0]}")
-
-
-def _read(
-    task: Translation, reader: SourceReader, lines: Sequence[str], where: Where, skips: bool
-) -> tuple[list[list[Prompt]], dict[int, InputError]]:
-    """The prompts of each line, and by index the errors of the lines that it `skips`, which have none."""
-    errors = {}
-
-    def read(indices: range) -> list[list[Prompt]]:
-        try:
-            return _prompts(task, reader, lines, where, indices)
-        except InputError as error:
-            if not skips:
-                raise
-            if len(indices) == 1:
-                errors[indices[0]] = error
-                return [[]]
-        # Lines are tokenised fastest together, so the bad ones are found by halving.
-        half = len(indices) // 2
-        return read(indices[:half]) + read(indices[half:])
-
-    return read(range(len(lines))), errors
-
-
-def _prompts(
-    task: Translation, reader: SourceReader, lines: Sequence[str], where: Where, indices: range
-) -> list[list[Prompt]]:
-    for index in indices:
-        reader.check(lines[index], where(index))
-    sources = {index: reader.read(lines[index]) for index in indices}
-    places = [(index, number) for index in indices for number in range(len(sources[index]))]
-
-    def where_source(place: int) -> str:
-        index, number = places[place]
-        return _name_sentence(where(index), number, len(sources[index]))
-
-    prompts = iter(task.prompts([sources[index][number] for index, number in places], where_source))
-    return [list(itertools.islice(prompts, len(sources[index]))) for index in indices]
-
-
-def _name_sentence(line: str, number: int, sentences: int) -> str:
-    return f"{line}, sentence {number + 1}" if sentences > 1 else line
-
-
-def _and_more(found: Sequence[object]) -> str:
-    return f" (and {len(found) - 1} more)" if len(found) > 1 else ""
+def _warn_of_length_limits(updates: Sequence[Update], where: Where) -> None:
+    cut = [index for index, update in enumerate(updates) if update.finish_reason == "length_limit"]
+    if cut:
+        more = f" (and {len(cut) - 1} more)" if len(cut) > 1 else ""
+        log.warning(f"{where(cut[0])}{more}: the translation had not ended at its length limit, and stops there")

@@ -5,7 +5,7 @@ import functools
 
 import regex
 
-from transformer_jax.data.example import Examples
+from transformer_jax.data.example import Example, Examples
 from transformer_jax.tasks.prefixes import Prefixes
 from transformer_jax.tasks.sentences import split_sentences
 from transformer_jax.tokenizers.base import Tokenizer, pattern_of
@@ -82,6 +82,14 @@ class SourceReader:
             source, target = pair.texts
             self.check(source, pair.where)
             yield pair._replace(texts=(self.prefixes.before(source), target))
+
+    def sentence_pairs(self, pair: Example) -> list[Example]:
+        """A pair for each source that is `read` in the line, if the target has as many sentences. Or else the whole."""
+        whole = list(self.whole_sources(iter([pair])))
+        sources = self.read(pair.texts[0])
+        if len(sources) < 2 or len(targets := split_sentences(pair.texts[1])) != len(sources):
+            return whole
+        return [pair._replace(texts=texts) for texts in zip(sources, targets, strict=True)]
 
     def _splits_under(self, prefix: str) -> bool:
         if self.split is not None:

@@ -187,11 +187,15 @@ class Task(abc.ABC):
         encoded = self._encode_to_score(examples, tallies)
         for example, tokens in zip(examples, encoded, strict=True):
             if tokens.is_too_long:
-                raise InputError(f"{example.where}: longer than the {self.max_length:,} tokens that the model takes")
+                raise InputError(self.too_long(example))
         is_paired = len(examples[0].texts) > 1
         if report := report_unknown(name, tallies, ["first texts", "second texts"] if is_paired else ["text"]):
             log.warning(report)
         return encoded
+
+    def too_long(self, example: Example) -> str:
+        """The message for an example that is too long to be scored."""
+        return f"{example.where}: longer than the {self.max_length:,} tokens that the model takes"
 
     def _encode_to_score(self, examples: Sequence[Example], tallies: Sequence[unknown.Tally]) -> list[Encoded]:
         """Most tasks score an example as they learn it."""

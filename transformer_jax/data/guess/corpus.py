@@ -75,7 +75,10 @@ def _layout_of_files(location: Location, options: ReadOptions) -> CorpusLayout:
     file_forms = in_parallel(lambda path: _form(path, options, location.as_text), location.files)
     if not options.legacy:
         _refuse_mixed_forms(location, file_forms)
-    tables = [open_table(path, form, options.encoding) for path, form in zip(location.files, file_forms, strict=True)]
+    tables = [
+        open_table(path, form, options.encoding, options.keeps_broken_rows)
+        for path, form in zip(location.files, file_forms, strict=True)
+    ]
     return _layout_of_tables(file_forms, tables, options)
 
 

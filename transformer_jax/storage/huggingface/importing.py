@@ -52,6 +52,7 @@ def open_folder(folder: epath.PathLike) -> SavedModel:
 
     generation = generation_settings.read(family, folder, config_json)
     chat_templates = _read_chat_templates(folder)
+    is_our_export = DECODE_KEY in config_json
     try:
         conventions = dataclasses.replace(
             IMPORTED,
@@ -61,7 +62,7 @@ def open_folder(folder: epath.PathLike) -> SavedModel:
             sentence_files=of_sentences,
             **config_json.get(TEXT_KEY, {}),
         )
-        config, decode = family.apply_generation(generation, config, _decode_config(family, config_json))
+        config, decode = family.apply_generation(generation, config, _decode_config(family, config_json), is_our_export)
     except (TypeError, ValueError) as error:
         raise InputError(f"{folder}: its decoding settings cannot be used: {error}") from None
 
@@ -75,7 +76,7 @@ def open_folder(folder: epath.PathLike) -> SavedModel:
         columns=str(config_json.get(COLUMNS_KEY) or ""),
         prefixes=config_json.get(PREFIXES_KEY, {}),
     )
-    return family.finish_import(saved, folder, is_our_export=DECODE_KEY in config_json)
+    return family.finish_import(saved, folder, is_our_export)
 
 
 def read_tokenizer(

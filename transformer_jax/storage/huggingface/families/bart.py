@@ -6,7 +6,7 @@ from typing import ClassVar
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.models import ModelConfig
 from transformer_jax.storage.huggingface import source_cleaning
-from transformer_jax.storage.huggingface.families.family import Json, Key
+from transformer_jax.storage.huggingface.families.family import Key
 from transformer_jax.storage.huggingface.families.marian import MarianLayout
 from transformer_jax.storage.huggingface.folder_layout import json_bytes
 from transformer_jax.tokenizers import pipelines
@@ -62,13 +62,6 @@ class Bart(BartLayout):
 
     kept_keys = (*BartLayout.kept_keys, "vocab_size")  # tells the tokenizer whether its <mask> has a row
     default_decode = DecodeConfig(split_sentences=False)  # its models read whole documents
-
-    def unapplied_generation(self, generation: Json) -> Json:
-        return super().unapplied_generation(generation) | {"length_penalty": 1}
-
-    def alpha(self, generation: Json, decode: DecodeConfig) -> float:
-        """A summariser's `length_penalty` is tuned together with its minimum length, so it does not stand for ours."""
-        return decode.alpha
 
     def tokenizer_files(self, tokenizer: Tokenizer, config: ModelConfig) -> dict[str, bytes]:
         """BART's own tokenizer class would drop the cleaning of sources, so that needs the one that keeps the file."""

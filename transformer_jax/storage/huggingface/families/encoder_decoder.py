@@ -6,7 +6,7 @@ import json
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.models import ModelConfig
 from transformer_jax.models.model_config import ZERO_VECTOR
-from transformer_jax.storage.huggingface import source_cleaning
+from transformer_jax.storage.huggingface import search_settings, source_cleaning
 from transformer_jax.storage.huggingface.families.family import Family, Json
 from transformer_jax.storage.huggingface.folder_layout import json_bytes
 from transformer_jax.tokenizers.base import Tokenizer
@@ -30,29 +30,16 @@ class EncoderDecoderFamily(Family):
         return {"start_token": 0} if config.start_token == ZERO_VECTOR else {}
 
     def unapplied_generation(self, generation: Json) -> Json:
-        bad_words = generation.get("bad_words_ids", ())
-        return {
-            "do_sample": False,
-            "max_new_tokens": None,
-            "repetition_penalty": 1,
-            "no_repeat_ngram_size": 0,
-            "min_length": 0,
-            "min_new_tokens": 0,
-            "begin_suppress_tokens": [],
-            "bad_words_ids": [word for word in bad_words if len(word) == 1],  # beam search bans single tokens only
-        }
+        if search_settings.is_tuned_for_transformers(generation):
+            return {"do_sample": False, "renormalize_logits": False}
+        return {"do_sample": False}
 
     def apply_generation(
-        self, generation: Json, config: ModelConfig, decode: DecodeConfig
+        self, generation: Json, config: ModelConfig, decode: DecodeConfig, is_our_export: bool
     ) -> tuple[ModelConfig, DecodeConfig]:
-        beams = generation.get("num_beams", decode.beams)
-        decode = dataclasses.replace(decode, beams=beams, alpha=self.alpha(generation, decode))
+        decode = search_settings.imported(generation, decode, config.max_length, is_our_export)
         start_token = generation.get("decoder_start_token_id", config.start_token)
         return dataclasses.replace(config, start_token=start_token), decode
-
-    def alpha(self, generation: Json, decode: DecodeConfig) -> float:
-        """The exponent of our length penalty: their `length_penalty` if they name one, but never below zero."""
-        return max(generation.get("length_penalty", decode.alpha), 0)
 
     def check_forced_token(self, token: int, tokenizer: Tokenizer) -> None:
         super().check_forced_token(token, tokenizer)
@@ -67,11 +54,7 @@ class EncoderDecoderFamily(Family):
     def exported_generation(
         self, generation: Json, config: ModelConfig, tokenizer: Tokenizer, decode: DecodeConfig
     ) -> Json:
-        exported = generation | {"num_beams": decode.beams}
-        if self.alpha(generation, decode) != decode.alpha:
-            exported["length_penalty"] = decode.alpha
-        if "max_new_tokens" not in generation:
-            exported.setdefault("max_length", config.max_length)
+        exported = search_settings.exported(generation, decode, config.max_length)
         if (language := trained_direction(tokenizer).first_output) is not None:
             exported["forced_bos_token_id"] = language
         banned = self.banned_tokens(tokenizer) - {generation.get("forced_bos_token_id")}

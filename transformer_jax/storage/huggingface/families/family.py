@@ -141,7 +141,7 @@ class Family(abc.ABC):
         return {}
 
     def apply_generation(
-        self, generation: Json, config: ModelConfig, decode: DecodeConfig
+        self, generation: Json, config: ModelConfig, decode: DecodeConfig, is_our_export: bool
     ) -> tuple[ModelConfig, DecodeConfig]:
         """Import: `config` and `decode`, changed as the settings say. ValueError refuses them."""
         return config, decode
