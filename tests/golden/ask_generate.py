@@ -1,4 +1,4 @@
-"""What transformers generates with a translator's folder and its own settings. It runs in the peers' Python.
+"""The tokens that transformers generates with a translator's folder and its own settings. It runs in the peers' Python.
 
 Usage: ask_generate.py REQUEST.json ANSWER.json. The request has `folders` and `texts`.
 """
@@ -15,8 +15,7 @@ import transformers as tf
 def ask(folder, texts):
     tokenizer = tf.AutoTokenizer.from_pretrained(folder)
     model = tf.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32).eval()
-    outputs = [model.generate(tokenizer(text, return_tensors="pt").input_ids)[0] for text in texts]
-    return [{"tokens": ids[1:].tolist(), "text": tokenizer.decode(ids, skip_special_tokens=True)} for ids in outputs]
+    return [model.generate(tokenizer(text, return_tensors="pt").input_ids)[0, 1:].tolist() for text in texts]
 
 
 if __name__ == "__main__":

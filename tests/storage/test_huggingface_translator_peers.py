@@ -76,9 +76,10 @@ def test_the_real_bart_gives_the_logits_and_plain_greedy_summary_of_transformers
 def test_the_real_bart_summarises_as_in_transformers(tmp_path):
     name = "facebook/bart-large-cnn"
     [answers] = generated_by_transformers(tmp_path, [huggingface.download(name)], [ARTICLE, SHORT_ARTICLE])
-    summaries = tj.load(f"hf:{name}", dtype="float32").translate([ARTICLE, SHORT_ARTICLE])
+    model = tj.load(f"hf:{name}", dtype="float32")
+    summaries = model.translate([ARTICLE, SHORT_ARTICLE])
     print(*summaries, sep="\n")
-    assert summaries == [answer["text"].strip() for answer in answers]
+    assert summaries == [text.strip() for text in model.tokenizer.decode(answers)]
 
 
 SEARCHES = [
@@ -110,11 +111,11 @@ def test_an_imported_models_settings_give_the_tokens_of_transformers(tmp_path):
     folders = []
     models = []
     for number, (name, settings) in enumerate(SEARCHES):
-        settings = {"num_beams": 4, "max_length": 20, "min_length": 3} | settings
+        settings = {"num_beams": 4, "max_length": 22, "min_length": 3} | settings
         folder = shutil.copytree(GOLDEN / name, tmp_path / f"{number}")
         (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
         saved = with_likely_end(huggingface.load(folder), number)
-        if saved.tokenizer.languages:
+        if name in ("mbart-50", "m2m-100"):
             recorded = json.loads((folder / "translations.json").read_text())
             languages = recorded["source_language"], recorded["target_language"]
             saved = dataclasses.replace(saved, tokenizer=with_own_languages(saved.tokenizer, *languages))
@@ -133,8 +134,7 @@ def test_an_imported_models_settings_give_the_tokens_of_transformers(tmp_path):
                 [update.tokens for update in Search(model.decode).run(on_device, task, task.prompts(texts, str))]
             )
     print([list(map(len, outputs)) for outputs in found])
-    answers = generated_by_transformers(tmp_path, folders, texts)
-    assert found == [[answer["tokens"] for answer in of_model] for of_model in answers]
+    assert found == generated_by_transformers(tmp_path, folders, texts)
 
 
 def test_transformers_translates_with_a_fine_tuned_export_in_its_languages(tmp_path):

@@ -122,14 +122,14 @@ def test_a_summarisers_settings_are_applied_and_exported(tmp_path, caplog):
     settings = {
         "length_penalty": 2.0,
         "min_length": 9,
-        "max_length": 20,
+        "max_length": 22,
         "no_repeat_ngram_size": 3,
         "early_stopping": True,
     }
     with caplog.at_level(logging.WARNING):
         saved = huggingface.load(edited("bart", tmp_path, **settings))
     assert not caplog.messages
-    ours = {"length_penalty": 2.0, "min_tokens": 8, "max_tokens": 19, "no_repeat_ngram_size": 3, "early_stopping": True}
+    ours = {"length_penalty": 2.0, "min_tokens": 8, "max_tokens": 21, "no_repeat_ngram_size": 3, "early_stopping": True}
     assert saved.decode == dataclasses.replace(golden("bart").decode, extra_length=saved.config.max_length, **ours)
     assert saved.decode.split_sentences is False
     huggingface.save(saved, tmp_path)
@@ -138,7 +138,7 @@ def test_a_summarisers_settings_are_applied_and_exported(tmp_path, caplog):
 
 
 def test_an_export_keeps_the_papers_search_beside_constraints(tmp_path):
-    saved = huggingface.load(edited("bart", tmp_path, length_penalty=2.0, min_length=9, max_length=20))
+    saved = huggingface.load(edited("bart", tmp_path, length_penalty=2.0, min_length=9, max_length=22))
     decode = dataclasses.replace(
         saved.decode, length_penalty=None, min_tokens=1, max_tokens=None, no_repeat_ngram_size=2
     )

@@ -61,3 +61,5 @@ def print_scores(scores: dict[str, float | str]) -> None:
     for name, value in scores.items():
         if isinstance(value, float):
             print(f"{name:14}{value:9.3f}  {scores.get(f'{name}_signature', '')}".rstrip())
+        elif isinstance(value, int):
+            print(f"{name:14}{value:5}")
