@@ -61,8 +61,9 @@ def test_the_commands_agree_on_the_scores_of_several_sentences(model, command, t
     assert best["scores"][0] == pytest.approx(
         sum(s.log_prob for s in model.score(SOURCES[:2], REFERENCES[:2])), abs=1e-3
     )
-    (tmp_path / "pairs.tsv").write_text("".join(f"{line}\t{text}\n" for text in best["translations"]))
-    scored = objects(command("score", EXPORT, tmp_path / "pairs.tsv", "--no-header", "--split-sentences")[1])
+    (tmp_path / "a.en").write_text(f"{line}\n" * 6)
+    (tmp_path / "a.de").write_text("\n".join(best["translations"]))
+    scored = objects(command("score", EXPORT, f"{tmp_path}/a.en,{tmp_path}/a.de", "--split-sentences")[1])
     assert [score["log_prob"] for score in scored] == pytest.approx(best["scores"], abs=1e-3)
 
 
