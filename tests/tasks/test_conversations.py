@@ -5,6 +5,8 @@ import io
 import json
 import logging
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -316,3 +318,15 @@ def test_a_mesh_and_accumulation_change_no_loss(command, chat_model, tmp_path):
     first_val_loss = plain[-2]
     log_probs, tokens, _ = np.transpose(list(tj.load(chat_model).score_corpus(corpus)))
     assert first_val_loss == pytest.approx(-log_probs.sum() / tokens.sum(), 1e-4)
+
+
+def test_the_threads_that_tokenise_share_one_chat_format(chat_model):
+    tokenizer = load_model(chat_model).tokenizer
+    together = threading.Barrier(8)
+
+    def format_of(_):
+        together.wait()
+        return chat_format(tokenizer)
+
+    with ThreadPoolExecutor(together.parties) as pool:
+        assert len(set(pool.map(format_of, range(together.parties)))) == 1

@@ -14,6 +14,7 @@ import datetime
 import itertools
 import json
 import re
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -208,18 +209,20 @@ class ChatFormat:
 
 
 _formats: weakref.WeakKeyDictionary[Tokenizer, ChatFormat] = weakref.WeakKeyDictionary()
+_formats_lock = threading.Lock()  # each thread that tokenises a corpus would otherwise compile a copy of the vocabulary
 
 
 def chat_format(tokenizer: Tokenizer) -> ChatFormat:
     """The chat format of a tokenizer, made once. It is an error if it has no chat template."""
-    if tokenizer not in _formats:
-        if not isinstance(tokenizer, PipelineTokenizer) or not tokenizer.chat_template:
-            raise InputError(
-                "this model has no chat template, so it does not know what a conversation looks like. Use a model "
-                "that was tuned for chat (often named -Instruct or -it), or continue plain text with `generate`"
-            )
-        _formats[tokenizer] = ChatFormat(tokenizer, tokenizer.chat_template)
-    return _formats[tokenizer]
+    if not isinstance(tokenizer, PipelineTokenizer) or not tokenizer.chat_template:
+        raise InputError(
+            "this model has no chat template, so it does not know what a conversation looks like. Use a model "
+            "that was tuned for chat (often named -Instruct or -it), or continue plain text with `generate`"
+        )
+    with _formats_lock:
+        if tokenizer not in _formats:
+            _formats[tokenizer] = ChatFormat(tokenizer, tokenizer.chat_template)
+        return _formats[tokenizer]
 
 
 def _cannot_train(reason: str) -> InputError:
