@@ -38,10 +38,7 @@ def read_tokenizer(name: str) -> Tokenizer:
         return _of_huggingface(path, is_download=False)
     if not path.exists():
         raise InputError("there is no such file or folder. Give a MODEL, such as hf:NAME, or a SentencePiece file")
-    if path.name in (
-        pretrained.PIPELINE,
-        pretrained.WORD_PIECES,
-    ):  # files beside it name its special tokens
+    if path.name in (pretrained.PIPELINE, pretrained.WORD_PIECES):  # files beside it name its special tokens
         return _of_huggingface(path.parent, is_download=False)
     return read_sentencepiece(path, Conventions())
 
