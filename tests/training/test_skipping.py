@@ -139,6 +139,13 @@ def test_a_run_that_diverges_in_its_last_two_steps_makes_no_model(command, corpu
 
 
 @pytest.mark.slow
+def test_a_skipped_step_whose_validation_is_not_finite_either_stops_the_run(command, corpus, tmp_path):
+    settings = {"train_steps": 2, "optimizer_learning_rate": 1e30, "train_bleu_sentences": 0}
+    assert_refused(command(*train_arguments(corpus, tmp_path, validate=True, **settings)), "nor its validation loss")
+    assert not metrics(tmp_path, "val_loss")
+
+
+@pytest.mark.slow
 def test_a_bad_last_batch_loses_no_work(command, corpus, tmp_path, spoil):
     spoil(1)
     assert_refused(command(*train_arguments(corpus, tmp_path / "a", train_steps=1)), "train.steps=2 goes on")

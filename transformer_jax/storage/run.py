@@ -143,6 +143,9 @@ class RunFolder:
         with reading(self.metrics):
             return [record for record in map(json.loads, filter(None, lines)) if record["step"] <= up_to]
 
+    def has_logged_validation(self, step: int) -> bool:
+        return any(record["step"] == step and "val_loss" in record for record in self.read_metrics())
+
     def read_validations(self, up_to: int) -> Validations:
         if not self.validations.exists():
             return Validations()

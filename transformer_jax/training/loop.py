@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import time
 
 import jax
@@ -194,6 +195,8 @@ class TrainingLoop:
         with self._speedometer.paused():
             with cancelling.when(self._stop.is_requested):
                 scores = job.validator.scores(params, job.mesh, microbatch_slots)
+            if step in self._skipped and not math.isfinite(scores["val_loss"]):  # so its batch was not the cause
+                raise self._diverged(f"neither the update of step {step} nor its validation loss is finite", step)
             self._validations.scores[step] = scores[self._validations.metric]
             if is_logged:
                 self._notify(lambda callback: callback.on_validation(step, dict(scores)))

@@ -1,7 +1,6 @@
 """The count of updates that were skipped because they were not finite, and when there have been too many."""
 
 import json
-import math
 from collections.abc import Sequence
 
 from transformer_jax.errors import InputError
@@ -36,14 +35,11 @@ def advice(job: Job, run: RunFolder, proven: Sequence[int]) -> str:
 
 
 def check_last_step(job: Job, run: RunFolder) -> None:
-    """Refuses to finish a run on a skipped step, unless a validation shows that its weights give a finite loss."""
+    """Refuses to finish a run on a skipped step, unless its weights have passed a validation."""
     saved = run.steps()
     step = saved[-1]
     skipped = read_skipped(run, step)
-    if step not in skipped:
-        return
-    records = [record for record in run.read_metrics() if record["step"] == step]
-    if not any(math.isfinite(record.get("val_loss", math.nan)) for record in records):
+    if step in skipped and not run.has_logged_validation(step):
         raise InputError(
             f"the update of the last step, {step}, is not finite, so the run may have diverged, and is not finished. "
             f"If its batch was the cause, train.steps={step + 1} goes on. "

@@ -60,7 +60,7 @@ def read_status(job: Job, run: RunFolder) -> RunStatus:
     saved = run.steps()
     step = max(saved, default=0)
     finish = run.last_finish()
-    is_logged = step > 0 and any(record["step"] == step and "val_loss" in record for record in run.read_metrics())
+    is_logged = step > 0 and run.has_logged_validation(step)
     status = RunStatus(saved=saved, finish=finish, is_validation_logged=is_logged, skipped=read_skipped(run, step))
     if not job.validator:
         return status
