@@ -21,6 +21,7 @@ from transformer_jax.tasks import task_class
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.direction import trained_direction, with_own_languages
 from transformer_jax.training import caching, resolve, small_corpora, stored_settings, vocabulary
+from transformer_jax.training.changed_files import refuse_changed_files
 from transformer_jax.training.classifier import starting_params, with_labels
 from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
 from transformer_jax.training.lora import LoraSetup
@@ -192,6 +193,7 @@ def _same_corpora(config: Config, draft: ConfigDraft, run: RunFolder, record: Ru
     if corpora.train.fingerprint == record.fingerprint:
         return corpora
     if is_named:
+        refuse_changed_files(corpora, record, run)
         is_list = not isinstance(config.data.train, str) or not isinstance(record.settings.get("data.train", ""), str)
         others = "text, columns, weights, prefixes or directions" if is_list else "text or columns"
         raise stored_settings.different_run(run, f"data.train has other {others}")
