@@ -61,7 +61,10 @@ class Corpus:
 
     @property
     def is_running_text(self) -> bool:
-        return any(file.form == Form.TEXT for file in self.layout.files)
+        forms = {file.form for file in self.layout.files}
+        if self.options and self.options.legacy:
+            return Form.TEXT in forms
+        return forms == {Form.TEXT}  # text among tables is an empty file, such as Spark's `_SUCCESS`
 
     @property
     def holds_conversations(self) -> bool:

@@ -26,7 +26,8 @@ def log_layout(location: Location, layout: CorpusLayout, options: ReadOptions) -
         log.info(f"{name}: {description}")
     if len(first_names) > LISTED_LAYOUTS:
         log.info(f"{location.name}: the other files have {len(first_names) - LISTED_LAYOUTS:,} more layout(s).")
-    if documents := sum(file.form == Form.TEXT for file in layout.files):
+    documents = sum(file.form == Form.TEXT for file in layout.files)
+    if documents and (options.legacy or not first_names):  # text among tables is an empty file
         log.info(f"{location.name}: {documents:,} file(s) of running text, each read as a document.")
 
 

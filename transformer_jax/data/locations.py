@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import glob
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from transformer_jax.errors import InputError
 
 DATASET_PREFIXES = ("tfds:", "demo:")
 URL = re.compile(r"\w+://")
+BRACES = re.compile(r"\{.*(,|\.\.).*\}")  # a shell's, as in `{000..127}`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +91,8 @@ def _find_sides(name: str) -> list[_Matches]:
             if _varying_parts(sources.files) != _varying_parts(targets.files):
                 raise InputError(
                     f"{name}: the {len(sources.files)} file(s) of {source} and the {len(targets.files)} of {target} "
-                    "do not pair up by name, so they cannot be aligned"
+                    "do not pair up by name, so they cannot be aligned. To train on both, give data.train a list: "
+                    f"'{json.dumps([source, target], ensure_ascii=False)}'"
                 )
             return [sources, targets]
     raise InputError(_why_not_found(name))
@@ -132,6 +135,8 @@ def _why_not_found(name: str) -> str:
     if len(parts) > 2 and all(map(_matches, parts)):
         return f"{name}: a comma joins two aligned plain-text files; for several files use a * pattern"
     missing = _missing_side(name)
+    if BRACES.search(missing):
+        return f"{missing}: no such file. A pattern may have *, **, ? and [0-9], but no braces"
     if URL.match(missing):
         if missing.count("://") == 1 and list_bucket(f"{missing.rstrip('/')}/*"):
             return f"{missing}: this is a folder; name its files with a pattern, such as '{missing.rstrip('/')}/*'"
