@@ -29,3 +29,11 @@ def test_the_trace_holds_those_steps_and_no_others(command, corpus, tmp_path):
     assert_refused(command(*train_arguments(corpus, tmp_path, train_profile="6-8", train_steps=8)), "steps 7 to 8")
     assert command(*train_arguments(corpus, tmp_path, train_profile="8", train_steps=8))[0] == 0
     assert traced_steps(tmp_path) == [3, 4, 8]
+
+
+@pytest.mark.slow
+def test_a_branch_does_not_trace_its_parents_steps_again(command, corpus, tmp_path):
+    parent = tmp_path / "parent"
+    assert command(*train_arguments(corpus, parent, train_profile="4", train_steps=4, train_checkpoint_every=2))[0] == 0
+    assert command("train", "--workdir", tmp_path / "branch", f"--config.train.branch_from={parent}@2")[0] == 0
+    assert (traced_steps(parent), traced_steps(tmp_path / "branch")) == ([4], [])

@@ -103,7 +103,7 @@ def _branched_record(
         own_parts = dataclasses.replace(own_parts, optimizer=optimizer)
     return dataclasses.replace(
         record,
-        settings=record.settings | changes,
+        settings=record.settings | {"train.profile": ""} | changes,  # the parent has its trace
         chosen=sorted({*record.chosen, *draft.chosen}),
         absolute_names=record.absolute_names | {SETTING: f"{parent.path}@{step}"},
         finish=None,
