@@ -23,11 +23,8 @@ MEMORY_ADVICE = (
 )
 
 
-def check_fit(config: Config, mesh: Mesh, rows: int, row_lengths: tuple[int, int], resuming: bool = False) -> None:
-    """Refuses a mesh that does not divide the work, and names a setting that would.
-
-    `row_lengths` are those of a batch's targets and of its sources, 0 if it has none.
-    """
+def check_model_divides(config: Config, mesh: Mesh) -> None:
+    """The part of `check_fit` that needs no data, and so need not wait until a corpus is tokenised."""
     model = config.model
     tensor = mesh.shape["tensor"]
     if model.heads % tensor or model.ff_width % tensor:
@@ -43,6 +40,13 @@ def check_fit(config: Config, mesh: Mesh, rows: int, row_lengths: tuple[int, int
             f"Try mesh.expert={math.gcd(model.experts, expert)}."
         )
 
+
+def check_fit(config: Config, mesh: Mesh, rows: int, row_lengths: tuple[int, int], resuming: bool = False) -> None:
+    """Refuses a mesh that does not divide the work, and names a setting that would.
+
+    `row_lengths` are those of a batch's targets and of its sources, 0 if it has none.
+    """
+    check_model_divides(config, mesh)
     context = mesh.shape["context"]
     if any(length % context for length in row_lengths):
         lengths = " and ".join(str(length) for length in row_lengths if length)
@@ -54,9 +58,9 @@ def check_fit(config: Config, mesh: Mesh, rows: int, row_lengths: tuple[int, int
     shards = sharding.row_shards(mesh)
     accumulate = config.train.accumulate
     if rows % (shards * accumulate):
-        axes = "data, fsdp and expert" if expert > 1 else "data and fsdp"
+        axes = "data, fsdp and expert" if mesh.shape["expert"] > 1 else "data and fsdp"
         if resuming:  # the batch is part of the run
-            fix = f"train.accumulate=1 with {math.gcd(rows, shards)} such shard(s), and other devices on mesh.tensor"
+            fix = _settings_for_rows(config, mesh, rows, row_lengths)
         else:
             multiple = math.lcm(shards * accumulate, ROW_MULTIPLE)
             nearest_rows = max(1, round(rows / multiple)) * multiple
@@ -65,6 +69,35 @@ def check_fit(config: Config, mesh: Mesh, rows: int, row_lengths: tuple[int, int
             f"train.batch_tokens={config.train.batch_tokens} makes {rows} rows of {row_lengths[0]}, which do not "
             f"divide over {shards} {axes} shard(s) x train.accumulate={accumulate}. Try {fix}."
         )
+
+
+def _settings_for_rows(config: Config, mesh: Mesh, rows: int, row_lengths: tuple[int, int]) -> str:
+    """The settings that divide this batch over the most devices. Those beyond its rows share a row."""
+    tensor_limit = math.gcd(config.model.heads, config.model.ff_width)
+    context_limit = math.gcd(*row_lengths)
+
+    def split(devices: int) -> tuple[int, int, int]:
+        """The sizes of the rows' axes together, of `tensor` and of `context`. Their product may fall short."""
+        if devices == mesh.size and rows % sharding.row_shards(mesh) == 0:
+            return sharding.row_shards(mesh), mesh.shape["tensor"], mesh.shape["context"]
+        shards = math.gcd(rows, devices)
+        tensor = math.gcd(tensor_limit, devices // shards)
+        return shards, tensor, math.gcd(context_limit, devices // shards // tensor)
+
+    devices = next(count for count in range(mesh.size, 0, -1) if math.prod(split(count)) == count)
+    shards, tensor, context = split(devices)
+    expert = math.gcd(mesh.shape["expert"], shards)
+    fsdp = math.gcd(mesh.shape["fsdp"], shards // expert)
+    if fsdp < mesh.shape["fsdp"]:  # the state may need all the devices that it can get
+        fsdp = shards // expert
+    sizes = {"data": shards // expert // fsdp, "fsdp": fsdp, "expert": expert, "context": context, "tensor": tensor}
+    settings = [f"mesh.{axis}={size}" for axis, size in sizes.items() if size != mesh.shape[axis]]
+
+    own_rows = rows // shards
+    if own_rows % config.train.accumulate:  # more microbatches need no more memory
+        counts = range(config.train.accumulate, own_rows)
+        settings.append(f"train.accumulate={next((count for count in counts if own_rows % count == 0), own_rows)}")
+    return " ".join(settings) + (f" on {devices} of the {mesh.size} devices" if devices < mesh.size else "")
 
 
 def with_scan_where_needed(config: Config, mesh: Mesh, available: int) -> Config:

@@ -20,7 +20,7 @@ from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import task_class
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.direction import trained_direction, with_own_languages
-from transformer_jax.training import caching, resolve, small_corpora, stored_settings, vocabulary
+from transformer_jax.training import caching, fit, resolve, small_corpora, stored_settings, vocabulary
 from transformer_jax.training.changed_files import refuse_changed_files
 from transformer_jax.training.classifier import starting_params, with_labels
 from transformer_jax.training.corpora import Corpora, open_corpora, with_sentence_splitting
@@ -56,7 +56,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
         check_same_parts(parts, Config(model=stored.model), stored, run.name)
         draft = stored_settings.for_restart(draft, stored, run)
     config, base = resolve.for_new_run(draft, restarted=restarted, module=parts.module)
-    mesh = _make_mesh(config, draft)
+    config, mesh = _with_mesh(config, draft)
     config, corpora = open_like_base(config, base, restarted, draft.chosen)
     if share := small_corpora.share_to_hold_out(config, corpora, draft.chosen):
         config = small_corpora.holding_out(config, share, draft.chosen)
@@ -109,7 +109,7 @@ def resume_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descrip
         draft = draft.without(["train.init_from"]).inheriting({"train.init_from": first_name})
     config = stored_settings.for_resume(draft, stored, run)
     check_same_parts(parts, config, stored, run.name)
-    mesh = _make_mesh(config, draft)
+    config, mesh = _with_mesh(config, draft)
     corpora = _same_corpora(config, draft, run, record)
     if stored.decode.split_sentences is not None:
         config = with_sentence_splitting(config, corpora.sample)
@@ -200,11 +200,17 @@ def _same_corpora(config: Config, draft: ConfigDraft, run: RunFolder, record: Ru
     raise stored_settings.not_stored(run)
 
 
-def _make_mesh(config: Config, draft: ConfigDraft) -> Mesh:
-    """The config's mesh. A stored one gives way to the default where this machine has other devices."""
+def _with_mesh(config: Config, draft: ConfigDraft) -> tuple[Config, Mesh]:
+    """The config and its mesh. Stored axes give way to the defaults where they do not fit this machine's devices."""
     try:
-        return make_mesh(**dataclasses.asdict(config.mesh))
+        mesh = make_mesh(**dataclasses.asdict(config.mesh))
     except InputError:
-        if draft.config_given or any(key.startswith("mesh.") for key in draft.chosen):
+        if draft.config_given:
             raise
-        return make_mesh(**dataclasses.asdict(MeshConfig()))
+        chosen_axes = {key.removeprefix("mesh."): size for key, size in draft.chosen.items() if key.startswith("mesh.")}
+        axes = MeshConfig(**({"data": 1} if -1 in chosen_axes.values() else {}) | chosen_axes)
+        mesh = make_mesh(**dataclasses.asdict(axes))
+        if chosen_axes:  # the run stores what the user sets
+            config = dataclasses.replace(config, mesh=axes)
+    fit.check_model_divides(config, mesh)
+    return config, mesh
