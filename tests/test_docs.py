@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from tests.support import FIXTURES, ROOT, metrics
-from transformer_jax.cli import parse_arguments
+from transformer_jax.cli import main, parse_arguments
 from transformer_jax.config import load_config
 from transformer_jax.config.draft import flatten
 from transformer_jax.config.recipes import RECIPES
@@ -58,6 +58,8 @@ def test_a_pages_snippets_run_and_its_links_lead_somewhere(page, tmp_path, monke
     text, namespace = page.read_text(encoding="utf-8"), {}
     shutil.copytree(FIXTURES / "format1" / "export", tmp_path / "runs" / "demo")
     monkeypatch.chdir(tmp_path)
+    if page.stem == "ctranslate2":
+        assert main(["export", "runs/demo", "exported", "--format", "ctranslate2"]) == 0
     for snippet in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         exec(snippet, namespace)
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
@@ -70,7 +72,7 @@ def test_a_pages_command_lines_parse_and_its_links_name_real_headings(page):
     text = page.read_text(encoding="utf-8")
     shell = "".join(re.findall(r"^```sh.*?\n(.*?)^```", text, re.DOTALL | re.MULTILINE)).replace("\\\n", " ")
     for line in re.findall(r"(?:^| )transformer-jax ([a-z].*)", shell, re.MULTILINE):
-        args = parse_arguments(shlex.split(line, comments=True))
+        args = parse_arguments(shlex.split(line.partition(" > ")[0], comments=True))
         if getattr(args, "config", None) and (RECIPES / f"{args.config}.py").exists():
             load_config(args.config, args.overrides)
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", text):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from transformer_jax.decoding.sampling import sample as sample
     from transformer_jax.errors import InputError as InputError
     from transformer_jax.evaluation.comparison import compare as compare
+    from transformer_jax.inference.ctranslate2_model import CTranslate2Model as CTranslate2Model
     from transformer_jax.inference.ensemble import Ensemble as Ensemble
     from transformer_jax.inference.model import Model as Model
     from transformer_jax.inference.outputs import NBest as NBest
@@ -45,6 +46,7 @@ _MODULES = {
     "decoding.beam": ["beam_search"],
     "decoding.sampling": ["sample"],
     "errors": ["InputError"],
+    "inference.ctranslate2_model": ["CTranslate2Model"],
     "inference.ensemble": ["Ensemble"],
     "inference.outputs": ["NBest", "Output"],
     "evaluation.comparison": ["compare"],

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="new or empty")
     parser.add_argument(
         "--format",
-        choices=("native", "huggingface", "peft"),
+        choices=("native", "huggingface", "peft", "ctranslate2"),
         default="native",
         help="peft writes a LoRA run's adapter alone, and the others merge it into its base",
     )

@@ -112,6 +112,10 @@ class Search:
                     updates[index] = updates[index]._replace(finish_reason="length_limit")
         return updates
 
+    def length_limit(self, task: Translation, prompt: Prompt) -> int:
+        """The most tokens that a source's output may have, if it gets no target prefix."""
+        return min(self._request(task, prompt, "").max_tokens, task.max_length)
+
     def _request(self, task: Translation, prompt: Prompt, target_prefix: str) -> Request:
         decode = self.decode
         forced = [] if prompt.forced_token is None or not self.sampling else [prompt.forced_token]

@@ -15,6 +15,7 @@ from transformer_jax import files
 from transformer_jax.errors import InputError
 from transformer_jax.models import ModuleFactory, build, param_shapes
 from transformer_jax.storage import adapters, modules, native
+from transformer_jax.storage.ctranslate2 import exporting as ctranslate2_export
 from transformer_jax.storage.native import Description
 from transformer_jax.storage.run import RunFolder, averaged_steps
 from transformer_jax.storage.saved import Adapter, BaseRecord, SavedModel, reading
@@ -90,6 +91,11 @@ def read_model(
             f"{folder_name} {problem}: give a run folder, RUN@STEP, an exported or Hugging Face folder, or hf:NAME"
         )
     is_run = description is not None and description.run is not None
+    if description and not is_run and ctranslate2_export.is_export(folder):
+        raise InputError(
+            f"{folder_name} is an export for CTranslate2: open it with that library or with tj.CTranslate2Model, "
+            "and give this the model that it was made from"
+        )
     if (average or step is not None) and not is_run:
         raise InputError(f"{folder_name} is not a run folder, so it has no checkpoints to choose from or average")
 
@@ -251,13 +257,13 @@ def _finite(weights: np.ndarray, path: str, name: str) -> np.ndarray:
 
 
 def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = "native") -> None:
-    """Writes a model to a new or empty folder, as "native", "huggingface" or "peft". A failure leaves nothing."""
+    """Writes a model to a new or empty folder, in one of `export`'s formats. A failure leaves nothing."""
     if form == "peft" and not saved.adapter:
         raise InputError("--format peft writes an adapter, so it needs a run that was trained with train.lora_rank")
     folder = files.absolute(destination)
     if form != "native" and saved.module_name:
         raise InputError(
-            f"this model has its own module, {saved.module_name}, which no Hugging Face class computes: "
+            f"this model has its own module, {saved.module_name}, which no other library computes: "
             "export it with --format native"
         )
     existed = folder.exists()
@@ -267,6 +273,8 @@ def export_model(saved: SavedModel, destination: str | os.PathLike, form: str = 
     try:
         if form == "native":
             native.save(saved, folder)
+        elif form == "ctranslate2":
+            ctranslate2_export.save(saved, folder)
         else:
             from transformer_jax.storage import huggingface
 

@@ -220,10 +220,15 @@ def model_shapes(description: Description) -> Shapes:
 
 def save(saved: SavedModel, folder: epath.Path) -> None:
     """Writes an export."""
+    write_weights(folder, saved.params)
+    save_without_weights(saved, folder)
+
+
+def save_without_weights(saved: SavedModel, folder: epath.Path) -> None:
+    """Writes an export's tokenizer, and then its description."""
     module = ModuleRecord(saved.module_name, shapes_of(saved.params)) if saved.module_name else None
     description = Description(
         saved.config, saved.decode, saved.columns, tokenizer_digests(saved.tokenizer), module, prefixes=saved.prefixes
     )
     write_tokenizer(folder, saved.tokenizer)
-    write_weights(folder, saved.params)
     write_description(folder, description)

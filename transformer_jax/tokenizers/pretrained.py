@@ -101,6 +101,11 @@ class PretrainedTokenizer(Tokenizer):
         """The content of tokenizer_config.json."""
         return dict(self._settings)
 
+    @property
+    def spellings(self) -> dict[int, str]:
+        """The name in the vocabulary file of each token."""
+        return dict(self._pieces)
+
     def spelling(self, token: int) -> str:
         """A token's name in the vocabulary file."""
         return self._pieces[token]

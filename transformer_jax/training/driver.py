@@ -12,6 +12,7 @@ from transformer_jax.config.draft import ConfigDraft
 from transformer_jax.errors import InputError, memory_advice
 from transformer_jax.parallel import hosts
 from transformer_jax.storage import checkpoints
+from transformer_jax.storage.export_formats import export_formats
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.training import branch_state, finishing, fit, part_checks, profiling, skipping
 from transformer_jax.training.callbacks import Callback, UserCallbacks
@@ -116,6 +117,7 @@ def _compile(job: Job, trainer: Trainer, run: RunFolder, status: RunStatus) -> T
     if job.parts.optimizer is None:
         part_checks.check_muon(job.config, job.chosen, trainer.state_shapes.trainable)
     _describe_model(job, trainer.state_shapes)
+    _describe_exports(job)
     fit.check_state_fits(trainer.abstract_state)
     return compile_tuned(trainer, job, run)
 
@@ -177,6 +179,12 @@ def _describe_model(job: Job, state: TrainState) -> None:
         log.info(f"Model: {module.name}, {parameters}, on {devices}.")
     else:
         log.info(f"Model: {model.kind}, {parameters}, {model.compute_dtype} products, on {devices}.")
+
+
+def _describe_exports(job: Job) -> None:
+    *others, last = export_formats(job.description, job.task.tokenizer)
+    formats = f"{', '.join(others)} or {last}" if others else f"{last} only"
+    log.info(f"It will export with --format {formats}.")
 
 
 def _describe_plan(job: Job, step: int) -> None:

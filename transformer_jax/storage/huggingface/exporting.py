@@ -5,6 +5,7 @@ import dataclasses
 from etils import epath
 
 from transformer_jax import files
+from transformer_jax.models import ModelConfig
 from transformer_jax.storage.huggingface import generation_settings, sentence_files
 from transformer_jax.storage.huggingface.config_json import from_model_config
 from transformer_jax.storage.huggingface.families.family import Family, Json
@@ -22,10 +23,20 @@ from transformer_jax.storage.huggingface.folder_layout import (
 from transformer_jax.storage.huggingface.safetensors_files import write_weight_files
 from transformer_jax.storage.huggingface.tensor_views import export_tensors
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.conventions import Conventions
+from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 from transformer_jax.weights.lazy import LazyArray
 
 _TEXT_CONVENTIONS = ("clean_sources", "start_every_window", "source_language", "target_language", "keeps_placeholders")
+
+
+def check_exportable(config: ModelConfig, tokenizer: Tokenizer) -> None:
+    """Refuses a model that `save` would, without its weights."""
+    family = choose_family(config, tokenizer)
+    generation_settings.special_token_ids(family, family.exported_config(config), tokenizer, kept={})
+    if not isinstance(tokenizer, SentencePieceTokenizer):  # ours takes a while to convert, and is never refused
+        family.tokenizer_files(tokenizer, config)
 
 
 def save(saved: SavedModel, folder: epath.PathLike) -> None:

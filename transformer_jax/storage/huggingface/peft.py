@@ -49,7 +49,7 @@ def save_adapter(saved: SavedModel, folder: epath.Path) -> None:
     """Fills an empty folder with the model's adapter."""
     adapter = saved.adapter
     assert adapter
-    family = _family(saved.config, saved.tokenizer, adapter.base)
+    family = adapter_family(saved.config, saved.tokenizer, adapter.base)
     layout = AdapterLayout(family, saved.config)
     arrays = traverse_util.flatten_dict(adapter.params, sep="/")
     factors = {family.module_name(_module_of(name)): pair for name, pair in layout.export_factors(arrays).items()}
@@ -91,7 +91,7 @@ def _is_huggingface(place: str) -> bool:
     return place.startswith("hf:") or (files.absolute(place) / CONFIG).exists()
 
 
-def _family(config: ModelConfig, tokenizer: Tokenizer, base: BaseRecord) -> Family:
+def adapter_family(config: ModelConfig, tokenizer: Tokenizer, base: BaseRecord) -> Family:
     """The family whose names PEFT sees: that of an export, unless the base is in one that we only import."""
     imported_as = tokenizer.conventions.config.get("model_type") if tokenizer.conventions else None
     for family in FAMILIES:
@@ -152,7 +152,7 @@ class PeftFolder:
         """The adapted model. What we cannot apply exactly raises InputError."""
         try:
             config = self._model_config(base)
-            family = _family(config, base.tokenizer, record)
+            family = adapter_family(config, base.tokenizer, record)
             layout = AdapterLayout(family, config)
             factors, whole = self._sorted_tensors(family, layout, config)
             whole = _stored_pooler(base, family, config) | whole

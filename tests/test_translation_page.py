@@ -1,0 +1,55 @@
+"""The commands of docs/translation.md, as they stand, on a generated corpus."""
+
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+
+import pytest
+
+import transformer_jax as tj
+from tests.support import ROOT
+from transformer_jax.data import demo
+
+PAIRS = 6000
+MISALIGNED = 300
+
+
+def write(folder, name, pairs):
+    for language, lines in zip(("en", "de"), zip(*pairs, strict=True), strict=True):
+        (folder / f"{name}.{language}").write_text("".join(line + "\n" for line in lines), encoding="utf-8")
+
+
+def in_house_style(pairs):
+    return [(source, target.replace(", weil ", ", da ").replace("kauft", "erwirbt")) for source, target in pairs]
+
+
+@pytest.mark.slow
+def test_the_page_goes_from_two_files_to_deployment(tmp_path):
+    pairs = demo.pairs("train")
+    rng = random.Random(0)
+    misaligned = [(source, rng.choice(pairs)[1]) for source, _ in pairs[:MISALIGNED]]
+    write(tmp_path, "raw", rng.sample([*misaligned, *pairs[MISALIGNED:PAIRS]], PAIRS))
+    write(tmp_path, "domain", in_house_style(pairs[PAIRS : PAIRS + 500]))
+    write(tmp_path, "test", in_house_style(demo.pairs("test")[:200]))
+
+    page = (ROOT / "docs" / "translation.md").read_text(encoding="utf-8")
+    script = f'python() {{ "{sys.executable}" "$@"; }}\ntransformer-jax() {{ python -m transformer_jax "$@"; }}\n'
+    script += "".join(re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    variables = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=variables, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr
+    print(done.stdout, done.stderr)
+
+    def lines(name):
+        return (tmp_path / name).read_text(encoding="utf-8").splitlines()
+
+    kept = set(zip(lines("clean.en"), lines("clean.de"), strict=True))
+    assert len(kept) > 0.8 * PAIRS and len(kept.intersection(misaligned)) < 0.1 * MISALIGNED
+    assert all(json.loads(line)["tokens"] for line in lines("scores.jsonl"))
+    general, adapted = tj.compare([tmp_path / "general.de", tmp_path / "adapted.de"], [tmp_path / "test.de"])
+    assert adapted["chrf"] > general["chrf"] and adapted["chrf_p_value"] < 0.05
+    assert "It will export with --format native or ctranslate2." in done.stderr
+    assert done.stdout.splitlines()[-1].startswith("Das Mädchen ")

@@ -1,0 +1,110 @@
+"""`CTranslate2Model`: a CTranslate2 export at work on text."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from transformer_jax import files
+from transformer_jax.engine import Update
+from transformer_jax.errors import InputError, first_line
+from transformer_jax.inference import translate
+from transformer_jax.inference.checks import checked_text, checked_texts
+from transformer_jax.inference.search import Search
+from transformer_jax.storage import native
+from transformer_jax.storage.ctranslate2 import exporting
+from transformer_jax.tasks import Prompt, Translation, task_for
+from transformer_jax.tasks.prefixes import Prefixes
+from transformer_jax.tasks.texts import line_number
+
+BATCH_TOKENS = 2048  # of the sources that are translated together
+
+
+class CTranslate2Model:
+    """A CTranslate2 export that treats text as `Model.translate` does: prefixes, languages, sentences, placeholders.
+
+    Args:
+        folder: One that `export --format ctranslate2` wrote.
+        **options: Those of `ctranslate2.Translator`, such as `compute_type="int8"` or `device="cuda"`.
+    """
+
+    def __init__(self, folder: str | os.PathLike, **options: Any) -> None:
+        path = files.absolute(folder)
+        if not (files.is_local(path) and exporting.is_export(path)):
+            raise InputError(f"{folder} is not a local folder that `export --format ctranslate2` wrote")
+        exporting.require_library()
+        import ctranslate2
+
+        description = native.read_description(path)
+        self.tokenizer = native.read_tokenizer(path, description)
+        self.decode = description.decode
+        self.prefixes = description.prefixes
+        try:
+            self.translator = ctranslate2.Translator(str(path), **options)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"CTranslate2 cannot open {folder}: {first_line(error)}") from None
+        self._config = description.model
+        self._names = exporting.token_names(self.tokenizer, description.model.vocab_size)
+        self._ids = {name: token for token, name in enumerate(self._names)}
+
+    def translate(
+        self,
+        lines: Iterable[str],
+        beams: int | None = None,
+        prefix: str = "",
+        *,
+        source_language: str = "",
+        target_language: str = "",
+        split_sentences: bool | None = None,
+        **options: Any,
+    ) -> list[str]:
+        """One translation for each line, in order. Further `options` go to CTranslate2's `translate_batch`."""
+        task = task_for(self._config, self.tokenizer)
+        assert isinstance(task, Translation)
+        task = task.in_direction(source_language, target_language)
+        search = Search.of(self.decode, beams, {})
+        prefixes = Prefixes(checked_text(prefix, "the prefix"), self.prefixes)
+        reader = task.reader(prefixes, self.decode.split_sentences, split_sentences)
+        lines = checked_texts(lines, line_number)
+
+        def decoder(prompts: Sequence[Prompt], _: Sequence[bool]) -> list[Update]:
+            return self._search(task, search, prompts, options) if prompts else []
+
+        searched = translate.search_lines(decoder, task, lines, reader, line_number, warn=True)
+        translate.warn_unknown(task, lines, reader, line_number)
+        return [output.text for output in translate.outputs_of(task, searched)]
+
+    def _search(
+        self, task: Translation, search: Search, prompts: Sequence[Prompt], options: dict[str, Any]
+    ) -> list[Update]:
+        """Each source's best hypothesis."""
+        added = exporting.added_tokens(self.tokenizer)
+        sources = [prompt.tokens[added.source_start : len(prompt.tokens) - added.source_end] for prompt in prompts]
+        target_start = [None if added.decoder_start else prompts[0].start_token, prompts[0].forced_token]
+        target_prefix = [self._names[token] for token in target_start if token is not None]
+        limits = [options.get("max_decoding_length") or search.length_limit(task, prompt) for prompt in prompts]
+
+        decode = search.decode
+        defaults = {
+            "target_prefix": [target_prefix] * len(prompts),
+            "beam_size": decode.beams,
+            "end_token": list(prompts[0].end_ids),
+            "return_end_token": True,
+            "max_input_length": 0,  # a source that is too long has been refused
+            "max_decoding_length": max(limits),
+            "min_decoding_length": decode.min_tokens,
+            "no_repeat_ngram_size": decode.no_repeat_ngram_size,
+            "repetition_penalty": decode.repetition_penalty,
+            "max_batch_size": BATCH_TOKENS,
+            "batch_type": "tokens",
+        }
+        if decode.length_penalty is not None:
+            defaults["length_penalty"] = decode.length_penalty
+        named_sources = [[self._names[token] for token in source] for source in sources]
+        results = self.translator.translate_batch(named_sources, **defaults | options)
+
+        updates = []
+        for number, (result, limit) in enumerate(zip(results, limits, strict=True)):
+            tokens = [self._ids[name] for name in result.hypotheses[0][:limit]]  # it has one limit for all
+            has_ended = not tokens or tokens[-1] in prompts[0].end_ids
+            updates.append(Update(number, tokens, finish_reason="end_token" if has_ended else "length_limit"))
+        return updates
