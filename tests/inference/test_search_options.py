@@ -1,6 +1,7 @@
 """n-best lists, target prefixes, limits, sampling, ensembles and skipped lines."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -181,11 +182,17 @@ def ensemble():
     return tj.Ensemble(members)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def logits_of(module, params, source, target):
+    return module.apply({"params": params}, source, target)
+
+
 def mean_probabilities(ensemble, source, target):
     """Of the token after each of `target`, and of the first."""
-    inputs = np.array([source]), np.array([[ensemble.config.start_token, *target]])
-    logits = [member.module.apply({"params": member.params}, *inputs)[0] for member in ensemble.members]
-    return np.mean([jax.nn.softmax(x) for x in logits], axis=0)
+    shifted = np.zeros((1, 16), int)
+    shifted[0, : len(target) + 1] = ensemble.config.start_token, *target
+    logits = [logits_of(member.module, member.params, np.array([source]), shifted) for member in ensemble.members]
+    return np.mean([jax.nn.softmax(x[0]) for x in logits], axis=0)[: len(target) + 1]
 
 
 @slow

@@ -37,9 +37,9 @@ def run(args: argparse.Namespace) -> None:
         "n_best": args.n_best,
         "details": not args.n_best,
     }
-    model.translate([], **settings)  # a wrong option is refused before the first line is waited for
     for name in args.model:
         streams.refuse_model_file(args.output, name, model.tokenizer.files())
+    model.translate([], **settings)  # a wrong option is refused before the first line is waited for
     done = 0
     skipped = 0
     shows_bar = bool(args.input and args.output)

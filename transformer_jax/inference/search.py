@@ -119,14 +119,12 @@ class Search:
     def _request(self, task: Translation, prompt: Prompt, target_prefix: str) -> Request:
         decode = self.decode
         forced = [] if prompt.forced_token is None or not self.sampling else [prompt.forced_token]
-        limit = len(prompt.tokens) + decode.extra_length
+        limit = max(len(prompt.tokens), decode.min_tokens) + decode.extra_length
         longest = min(decode.max_tokens or task.max_length, task.max_length)
         if target_prefix:
             forced = task.output_start(prompt, target_prefix)
             _check_target_prefix(task, forced, longest)
             limit += len(forced)
-        if decode.min_tokens > 1:
-            limit = max(limit, decode.min_tokens + 1)
         if decode.max_tokens or self._forces_end(task):
             limit = min(limit, longest)
         if not self.sampling:
