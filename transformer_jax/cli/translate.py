@@ -3,7 +3,7 @@
 import argparse
 import json
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from transformer_jax.cli import options, streams
 
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     from transformer_jax.progress import progress_bar
 
     model = options.load_model(args)
-    settings = options.search_options(args) | {
+    settings: dict[str, Any] = options.search_options(args) | {
         "prefix": args.prefix,
         "source_language": args.source_language,
         "target_language": args.target_language,
