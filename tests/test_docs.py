@@ -72,7 +72,7 @@ def test_a_pages_command_lines_parse_and_its_links_name_real_headings(page):
     text = page.read_text(encoding="utf-8")
     shell = "".join(re.findall(r"^```sh.*?\n(.*?)^```", text, re.DOTALL | re.MULTILINE)).replace("\\\n", " ")
     for line in re.findall(r"(?:^| )transformer-jax ([a-z].*)", shell, re.MULTILINE):
-        args = parse_arguments(shlex.split(line.partition(" > ")[0], comments=True))
+        args = parse_arguments(shlex.split(line.partition(" > ")[0].removesuffix(" &"), comments=True))
         if getattr(args, "config", None) and (RECIPES / f"{args.config}.py").exists():
             load_config(args.config, args.overrides)
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", text):
