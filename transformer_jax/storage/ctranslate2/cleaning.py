@@ -44,7 +44,7 @@ def _uncomposed_spellings() -> Iterator[str]:
     for character in map(chr, range(sys.maxunicode + 1)):
         if unicodedata.is_normalized("NFD", character):
             continue
-        base, *marks = unicodedata.normalize("NFD", character)
+        base, *marks = list(unicodedata.normalize("NFD", character))
         spellings = {character}
         for order in itertools.permutations(marks):
             parts = base + "".join(order)
