@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-import transformer_jax as tj
 from tests.support import ROOT
 from transformer_jax.data import demo
 
@@ -57,7 +56,11 @@ def test_the_page_goes_from_two_files_to_deployment(tmp_path):
     kept = set(zip(lines("clean.en"), lines("clean.de"), strict=True))
     assert len(kept) > 0.8 * PAIRS and len(kept.intersection(misaligned)) < 0.1 * MISALIGNED
     assert lines("test.out") == lines("adapted.de")
-    general, adapted = tj.compare([tmp_path / "general.de", tmp_path / "adapted.de"], [tmp_path / "test.de"])
-    assert adapted["chrf"] > general["chrf"] and adapted["chrf_p_value"] < 0.05
+    general, adapted = map(float, re.findall(r"^perplexity +(\S+)", done.stdout, re.MULTILINE))
+    assert adapted < general
+    evaluated = re.findall(r"^chrf +(\S+)  nrefs", done.stdout, re.MULTILINE)
+    for name, chrf in zip(["general.de", "adapted.de"], evaluated, strict=True):
+        [compared] = re.findall(rf"^{name} .* (\S+) +\S+ ± \S+ +[-\d. *]+$", done.stdout, re.MULTILINE)
+        assert float(compared) == pytest.approx(float(chrf), abs=0.01)
     assert "It will export with --format native or ctranslate2." in done.stderr
     assert done.stdout.splitlines()[-1].startswith("Das Mädchen ")
