@@ -1,5 +1,6 @@
 """`--output` loses nothing: not the input, not a log that is appended to, and not a protected file."""
 
+import dataclasses
 import gzip
 import os
 import shutil
@@ -11,6 +12,9 @@ import pytest
 import transformer_jax as tj
 from tests.support import FIXTURES, ROOT, assert_refused, finish, start
 from transformer_jax.inference.inspect import AttentionMap
+from transformer_jax.storage.model_files import refuse_model_file
+from transformer_jax.storage.model_io import load_model
+from transformer_jax.storage.saved import Adapter, BaseRecord
 
 EXPORT = FIXTURES / "format1" / "export"
 MAPS = {"encoder": AttentionMap(np.ones((1, 1, 1, 1)), ["a"], ["a"])}
@@ -76,6 +80,31 @@ def test_no_command_writes_over_a_file_of_the_run(command, blank, tmp_path):
         assert_refused(command("translate", run, "--input", blank, "--output", file), "of the model")
         assert_refused(command("attention", run, "a", "--output", link), "of the model")
         assert file.read_bytes() == content
+
+
+def test_evaluate_in_python_spares_the_files_of_every_member(tmp_path):
+    folder = shutil.copytree(EXPORT, tmp_path / "model")
+    for model in tj.load(folder), tj.load([EXPORT, folder]):
+        for file in folder.iterdir():
+            with pytest.raises(tj.InputError, match="a file of the model"):
+                model.evaluate("demo:val", output=file)
+
+
+def test_an_adapter_spares_the_files_of_its_base(tmp_path):
+    base = shutil.copytree(EXPORT, tmp_path / "base")
+    adapter = Adapter({}, 1.0, BaseRecord("base", str(base), digest=""))
+    model = tj.Model(dataclasses.replace(load_model(EXPORT), adapter=adapter))
+    with pytest.raises(tj.InputError, match="a file of the model"):
+        model.refuse_own_file(base / "params.safetensors")
+
+
+def test_the_files_of_a_run_in_a_bucket_are_refused_too(bucket):
+    run = f"{bucket.url}/run"
+    for name in "params.safetensors", "model.json", "pieces.model", "skipped.json", "checkpoints/10/a":
+        with pytest.raises(tj.InputError, match="a file of the model"):
+            refuse_model_file(f"{run}/{name}", f"{run}@10", ["pieces.model"])
+    for output in f"{run}/test.de", f"{run}2/model.json", "model.json":
+        refuse_model_file(output, run, ["pieces.model"])
 
 
 def test_an_output_named_gz_is_gzipped(command, blank, tmp_path):

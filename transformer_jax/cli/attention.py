@@ -2,7 +2,7 @@
 
 import argparse
 
-from transformer_jax.cli import options, streams
+from transformer_jax.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> None:
 
     draw.file_format(args.output)  # refuses a wrong name before the model is loaded
     model = options.load_model(args)
-    streams.refuse_model_file(args.output, args.model, model.tokenizer.files())
+    model.refuse_own_file(args.output)
     draw.check_length(len(model.tokenizer.encode([args.text])[0]))
     maps = model.attention(args.text, source_language=args.source_language, target_language=args.target_language)
     draw.draw_attention(maps, args.output)

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from transformer_jax.cli import options, streams
+from transformer_jax.cli import options
 from transformer_jax.errors import InputError
 
 
@@ -34,10 +34,7 @@ def add_scoring(parser: argparse.ArgumentParser, reference_help: str) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.output == "-":
         raise InputError("stdout is for the scores: give --output a file")
-    model = options.load_model(args)
-    for name in args.model:
-        streams.refuse_model_file(args.output, name, model.tokenizer.files())
-    scores = model.evaluate(
+    scores = options.load_model(args).evaluate(
         args.corpus,
         args.prefix,
         args.columns,

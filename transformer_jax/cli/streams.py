@@ -7,7 +7,7 @@ import math
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
@@ -63,25 +63,6 @@ def output_lines(path: str | None, input_path: str | None) -> Iterator[Callable[
 def number_or_null(value: float) -> float | None:
     """The value for JSON, which has no NaN."""
     return None if math.isnan(value) else value
-
-
-def refuse_model_file(path: str | None, model: str, tokenizer_files: Iterable[str]) -> None:
-    """Refuses an output path that is a file of the command's MODEL, or one that training keeps beside it."""
-    from transformer_jax import files
-    from transformer_jax.storage.model_io import split_step
-    from transformer_jax.storage.run import RunFolder
-
-    if path in STANDARD or not files.is_local(model):
-        return
-    run = RunFolder(split_step(model)[0])
-    names = *tokenizer_files, "model.json", "config.json", "generation_config.json"
-    protected = [*(run.path / name for name in names), *run.path.glob("*.safetensors*")]
-    protected += [run.metrics, run.validations, run.curves, run.kernels, run.checkpoints, run.tokens, run.tensorboard]
-    output = Path(os.path.realpath(str(path)))
-    output_and_parents = [place for place in (output, *output.parents) if place.exists()]
-    existing = [Path(file) for file in protected if file.exists()]
-    if any(place.samefile(file) for file in existing for place in output_and_parents):
-        raise InputError(f"{path} is a file of the model: write to another file")
 
 
 def _regular_file(path: str | None, standard: IO) -> os.stat_result | None:

@@ -37,8 +37,8 @@ def run(args: argparse.Namespace) -> None:
         "n_best": args.n_best,
         "details": not args.n_best,
     }
-    for name in args.model:
-        streams.refuse_model_file(args.output, name, model.tokenizer.files())
+    if args.output not in streams.STANDARD:
+        model.refuse_own_file(args.output)
     model.translate([], **settings)  # a wrong option is refused before the first line is waited for
     done = 0
     skipped = 0

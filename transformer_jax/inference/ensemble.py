@@ -42,6 +42,7 @@ class Ensemble(Model):
         )
         saved = SavedModel(config, {}, first.tokenizer, first.decode, first.columns, prefixes=first.prefixes)
         super().__init__(saved, first.mesh)
+        self._places = [place for member in self.members for place in member._places]
 
     @property
     def params(self) -> PyTree:

@@ -44,6 +44,7 @@ from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import ModuleFactory, build_with, param_shapes
 from transformer_jax.parallel.mesh import make_mesh
 from transformer_jax.storage import modules
+from transformer_jax.storage.model_files import refuse_model_file
 from transformer_jax.storage.model_io import check_finite
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import LanguageModel, MaskedLanguageModel, Task, Translation, task_for
@@ -82,6 +83,7 @@ class Model:
         self.columns = saved.columns
         self.prefixes = saved.prefixes
         self.mesh = mesh or make_mesh(devices=jax.local_devices()[:1])
+        self._places = [saved.place, saved.adapter.base.place] if saved.adapter else [saved.place]
         self._factory = module
         self._module: nn.Module | None = None
         self._module_config = saved.config
@@ -119,6 +121,11 @@ class Model:
         if not isinstance(task, task_type):
             raise InputError(f"{action} needs a model of the kind {task_type.kind}, and this one's is {task.kind}")
         return task
+
+    def refuse_own_file(self, path: str | os.PathLike) -> None:
+        """Raises InputError for an output path that is a file of this model, of its run or of its base."""
+        for place in self._places:
+            refuse_model_file(path, place, self.tokenizer.files())
 
     def translate(
         self,
@@ -355,6 +362,8 @@ class Model:
         output = None if output is None else checked_path(output, "the output")
         if references or output is not None:
             self.require(Translation, "a further reference or an output file")
+        if output is not None:
+            self.refuse_own_file(output)
         prefixes = self._prefixes_with(prefix)
         task = self._task_between(source_language, target_language, self._task)
         opened = self._open_corpus(task, corpus, prefixes, columns, header, encoding, label, search.skip_bad_lines)
