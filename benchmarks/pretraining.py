@@ -15,8 +15,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from transformer_jax.compressed import zstd
 from transformer_jax.config.recipes import read_draft
-from transformer_jax.data.corpus_files import zstd
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.tokenizer_source import read_tokenizer
 from transformer_jax.training.costs import peak_memory

@@ -1,7 +1,7 @@
 """Writing a result to the path that a user names, without harm to what is there."""
 
 import contextlib
-import gzip
+import io
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +11,7 @@ from typing import IO, BinaryIO
 from etils import epath
 
 from transformer_jax import files
+from transformer_jax.compressed import COMPRESSIONS
 from transformer_jax.errors import InputError
 
 WriteLines = Callable[[Sequence[str]], None]
@@ -42,15 +43,15 @@ def open_output(path: str | os.PathLike) -> contextlib.AbstractContextManager[Bi
 
 @contextlib.contextmanager
 def open_lines(path: str | os.PathLike) -> Iterator[WriteLines]:
-    """`open_output` for lines of text, gzipped if the name ends in `.gz`. It gives the function that writes some."""
+    """`open_output` for lines of text, compressed as its extension says. It gives the function that writes some."""
     with contextlib.ExitStack() as stack:
-        file: IO[bytes] | gzip.GzipFile = stack.enter_context(open_output(path))
-        if Path(path).suffix.lower() == ".gz":
-            file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file, mtime=0))
+        file: IO[bytes] | io.BufferedIOBase = stack.enter_context(open_output(path))
+        if compression := COMPRESSIONS.get(Path(path).suffix.lower()):
+            file = stack.enter_context(compression.writer(file))
         yield lambda lines: write_lines(file, lines)
 
 
-def write_lines(file: IO[bytes] | gzip.GzipFile, lines: Sequence[str]) -> None:
+def write_lines(file: IO[bytes] | io.BufferedIOBase, lines: Sequence[str]) -> None:
     file.write("".join(line + "\n" for line in lines).encode())
     file.flush()
 

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from transformer_jax.compressed import zstd
 from transformer_jax.data import digests
 from transformer_jax.data.corpus import Corpus, Example, open_corpus
-from transformer_jax.data.corpus_files import zstd
 from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS, TRANSLATION_PAIRS
 from transformer_jax.data.guess import corpus as guessing
 from transformer_jax.errors import InputError

@@ -11,7 +11,9 @@ import pytest
 
 import transformer_jax as tj
 from tests.support import FIXTURES, ROOT, assert_refused, finish, start
+from transformer_jax.data.lines import read_lines
 from transformer_jax.inference.inspect import AttentionMap
+from transformer_jax.output import open_lines
 from transformer_jax.storage.model_files import refuse_model_file
 from transformer_jax.storage.model_io import load_model
 from transformer_jax.storage.saved import Adapter, BaseRecord
@@ -110,6 +112,14 @@ def test_the_files_of_a_run_in_a_bucket_are_refused_too(bucket):
 def test_an_output_named_gz_is_gzipped(command, blank, tmp_path):
     assert command("translate", EXPORT, "--input", blank, "--output", tmp_path / "out.gz")[0] == 0
     assert gzip.decompress((tmp_path / "out.gz").read_bytes()) == b"\n\n"
+
+
+@pytest.mark.parametrize("name", ["out.gzip", "out.bz2", "out.XZ", "out.zst"])
+def test_an_output_of_any_compression_can_be_read_again(tmp_path, name):
+    with open_lines(tmp_path / name) as write:
+        write(["eins", ""])
+        write(["zwölf"])
+    assert list(read_lines(tmp_path / name)) == ["eins", "", "zwölf"]
 
 
 def test_a_read_only_output_is_refused(command, blank, tmp_path):

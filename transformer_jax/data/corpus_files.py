@@ -1,52 +1,28 @@
 """A corpus's files as bytes, whether they are on a disk or in a bucket, and compressed or not."""
 
-import bz2
 import contextlib
-import gzip
 import io
-import lzma
-import sys
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from transformer_jax.compressed import COMPRESSIONS, DAMAGE_ERRORS
 from transformer_jax.data.bucket_files import BucketFile
 from transformer_jax.errors import InputError, first_line
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 T = TypeVar("T")
 R = TypeVar("R")
 File = Path | BucketFile
 
 FILES_AT_ONCE = 16
-ZSTD_WINDOW_BITS = 31  # what `zstd --long=31` writes, and the decoder refuses by default
-
-
-def _open_zstd(file: io.BufferedIOBase) -> io.BufferedIOBase:
-    return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: ZSTD_WINDOW_BITS})
-
-
-DECOMPRESSORS: dict[str, Callable[[Any], io.BufferedIOBase]] = {
-    ".gz": gzip.open,
-    ".gzip": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _open_zstd,
-    ".zstd": _open_zstd,
-}
 
 
 def without_compression(name: str) -> str:
     """A file's name in lower case, less an extension such as `.gz`."""
     name = name.lower()
     extension = PurePosixPath(name).suffix
-    return name.removesuffix(extension) if extension in DECOMPRESSORS else name
+    return name.removesuffix(extension) if extension in COMPRESSIONS else name
 
 
 def size_of(file: File) -> int:
@@ -66,18 +42,18 @@ def open_bytes(file: File, sequential: bool = True) -> Iterator[io.BufferedIOBas
 @contextlib.contextmanager
 def open_decompressed(file: File) -> Iterator[io.BufferedIOBase]:
     """The bytes of a file, decompressed as its extension says."""
-    decompress = DECOMPRESSORS.get(PurePosixPath(file.name).suffix.lower())
+    compression = COMPRESSIONS.get(PurePosixPath(file.name).suffix.lower())
     with open_bytes(file) as stored:
-        if decompress is None:
+        if compression is None:
             yield stored
             return
         try:
-            with decompress(stored) as decompressed:
+            with compression.reader(stored) as decompressed:
                 yield decompressed
                 # The readers of bzip2 and xz take a damaged stream after a whole one for the end of the file.
                 if not decompressed.read(1) and stored.read(1):
                     raise damaged(file, "it goes on after its compressed data")
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        except DAMAGE_ERRORS as error:
             raise damaged(file, first_line(error)) from None
 
 
