@@ -13,7 +13,7 @@ SIGNIFICANT = 0.05  # a p-value below this gets a star
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("systems", nargs="+", metavar="FILE", help="a system's translations; the first is the baseline")
-    evaluate.add_scoring(parser, "a reference, with a line for each translation")
+    options.add_scoring(parser, "a reference, with a line for each translation")
     parser.add_argument("--corpus", metavar="CORPUS", help="its targets are the first references")
     options.add_corpus_layout(parser)
     parser.add_argument("--json", action="store_true", help="print a JSON object for each system")

@@ -13,22 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label", default="", metavar="COLUMN", help="a classifier's labels (default: as in training)")
     options.add_languages(parser)
     options.add_search(parser)
-    add_scoring(parser, "a further reference, with a line for each of the corpus's")
+    options.add_scoring(parser, "a further reference, with a line for each of the corpus's")
     parser.add_argument("--output", metavar="FILE", help="keep the translations")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-
-
-def add_scoring(parser: argparse.ArgumentParser, reference_help: str) -> None:
-    """Adds the options of BLEU and chrF."""
-    parser.add_argument(
-        "--reference", action="append", default=[], metavar="FILE", help=f"{reference_help}; may be repeated"
-    )
-    parser.add_argument(
-        "--bleu-tokenizer",
-        default="auto",
-        metavar="NAME",
-        help="sacreBLEU's 13a, intl, zh, char, none, ja-mecab or ko-mecab (default: by the references' script)",
-    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -147,7 +147,7 @@ def add_draws(group: "argparse._ActionsContainer") -> None:
 
 def search_options(args: argparse.Namespace) -> dict[str, Any]:
     """The options of `add_search` but for --prefix, as keywords of `Model.translate` and `Model.evaluate`."""
-    from transformer_jax.inference.search import SearchOptions
+    from transformer_jax.inference.search_options import SearchOptions
 
     return {name: getattr(args, name) for name in ("beams", *SearchOptions.__annotations__)}
 
@@ -165,6 +165,19 @@ def add_languages(parser: argparse.ArgumentParser) -> None:
             metavar="L",
             help=f"a multilingual model's code for the {side} language (default: the model's own)",
         )
+
+
+def add_scoring(parser: argparse.ArgumentParser, reference_help: str) -> None:
+    """Adds the options of BLEU and chrF."""
+    parser.add_argument(
+        "--reference", action="append", default=[], metavar="FILE", help=f"{reference_help}; may be repeated"
+    )
+    parser.add_argument(
+        "--bleu-tokenizer",
+        default="auto",
+        metavar="NAME",
+        help="sacreBLEU's 13a, intl, zh, char, none, ja-mecab or ko-mecab (default: by the references' script)",
+    )
 
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:

@@ -39,7 +39,8 @@ from transformer_jax.inference.n_best import n_best_lists
 from transformer_jax.inference.outputs import text_of
 from transformer_jax.inference.prompts import TextOrIds, checked_prompt, checked_prompts, warn_of_special_tokens
 from transformer_jax.inference.score import Score
-from transformer_jax.inference.search import Search, SearchOptions, chosen
+from transformer_jax.inference.search import Search
+from transformer_jax.inference.search_options import SearchOptions, chosen
 from transformer_jax.kernels.tuning import Tuner
 from transformer_jax.models import ModuleFactory, build_with, param_shapes
 from transformer_jax.parallel.mesh import make_mesh

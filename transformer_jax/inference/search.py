@@ -1,9 +1,9 @@
-"""How a translator looks for its output: the options that `translate` and `evaluate` share, and the search itself."""
+"""How a translator looks for its output: from its settings to an engine's requests and strategy."""
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict
+from collections.abc import Sequence
+from typing import Any, Self
 
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.decoding.beam import MAX_BEAMS, BeamSearch, TransformersRules
@@ -16,45 +16,8 @@ from transformer_jax.field_types import Count, Seed, accepts, describe
 from transformer_jax.inference.checks import checked_text
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.generate import request_seed, token_bans
+from transformer_jax.inference.search_options import SearchOptions, chosen, decode_with, sampling_of
 from transformer_jax.tasks import Prompt, Translation
-
-
-class SearchOptions(TypedDict, total=False):
-    """The keywords that `Model.translate` and `Model.evaluate` share. One that is None is left to the model."""
-
-    # Each of these replaces the `decode` setting of its name.
-    alpha: float | None
-    length_penalty: float | None
-    early_stopping: bool | Literal["never"] | None
-    max_tokens: int | None
-    extra_length: int | None
-    min_tokens: int | None
-    no_repeat_ngram_size: int | None
-    repetition_penalty: float | None
-    split_sentences: bool | None
-
-    # Any of these three turns sampling on, in place of beam search.
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-
-    seed: int | None
-    target_prefix: str | None  # every translation starts with it
-    skip_bad_lines: bool  # a line that cannot be translated gets an empty translation, and stops nothing
-
-
-_DECODE_SETTINGS = {field.name for field in dataclasses.fields(DecodeConfig)}
-_ONLY_FOR_BEAMS = ("alpha", "length_penalty", "early_stopping")
-
-
-def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that ask for something."""
-    if unknown := sorted(options.keys() - SearchOptions.__annotations__.keys()):
-        raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
-    given = {name: value for name, value in options.items() if value is not None}
-    if not given.get("skip_bad_lines"):
-        given.pop("skip_bad_lines", None)
-    return given
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,9 +44,9 @@ class Search:
         if not accepts(Seed, seed):
             raise InputError(f"seed must be {describe(Seed)}, not {seed!r}")
         return cls(
-            decode=_decode_with(decode, given, n_best),
+            decode=decode_with(decode, given, n_best),
             n_best=int(n_best),
-            sampling=_sampling(given, n_best),
+            sampling=sampling_of(given, n_best),
             seed=int(seed),
             target_prefix=checked_text(given.get("target_prefix", ""), "the target prefix").strip(),
             split_sentences=given.get("split_sentences"),
@@ -178,44 +141,6 @@ class Search:
         if self.sampling or self.decode.length_penalty is None:
             return False
         return task.tokenizer.generation.get("forced_eos_token_id") in (task.tokenizer.end_id, [task.tokenizer.end_id])
-
-
-def _decode_with(decode: DecodeConfig, given: Mapping[str, Any], n_best: int) -> DecodeConfig:
-    settings = {name: value for name, value in given.items() if name in _DECODE_SETTINGS}
-    settings.setdefault("beams", max(decode.beams, n_best))
-    if "alpha" in given:
-        if "length_penalty" in given:
-            raise InputError("alpha and length_penalty are two ways to favour length: give only one")
-        settings["length_penalty"] = None
-    try:
-        decode = dataclasses.replace(decode, **settings)
-    except ValueError as error:
-        raise InputError(str(error)) from None
-
-    if "max_tokens" in given and "extra_length" not in given:  # the caller's limit stands in place of the model's
-        decode = dataclasses.replace(decode, extra_length=min(given["max_tokens"], 10**6))
-    if "early_stopping" in given and decode.length_penalty is None:
-        raise InputError("early_stopping belongs to transformers' beam search: give a length_penalty too")
-    if "min_tokens" in given and decode.max_tokens and decode.min_tokens >= decode.max_tokens:
-        raise InputError(
-            f"min_tokens={decode.min_tokens} leaves no room for the end token in max_tokens={decode.max_tokens}"
-        )
-    if decode.beams < n_best:
-        raise InputError(f"the {n_best} best translations need at least {n_best} beams, not {decode.beams}")
-    return decode
-
-
-def _sampling(given: Mapping[str, Any], n_best: int) -> Sampling | None:
-    settings = {name: given[name] for name in Sampling._fields if name in given}
-    if not settings:
-        if "seed" in given:
-            raise InputError("beam search draws nothing, so a seed needs a temperature, top_k or top_p")
-        return None
-    unused = [name for name in _ONLY_FOR_BEAMS if name in given]
-    unused += [name for name, count in {"beams": given.get("beams", 1), "n_best": n_best}.items() if count != 1]
-    if unused:
-        raise InputError(f"{unused[0]} is for beam search, and {next(iter(settings))} for sampling: give only one")
-    return Sampling(**settings).checked()
 
 
 def _check_target_prefix(task: Translation, tokens: Sequence[int], longest: int) -> None:
