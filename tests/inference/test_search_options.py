@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import math
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,7 +15,9 @@ import transformer_jax as tj
 from tests.support import FIXTURES, ROOT, assert_refused, random_model, set_decoding_budget
 from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.data import demo
-from transformer_jax.engine import planning
+from transformer_jax.engine import Update, planning
+from transformer_jax.inference.search import Search
+from transformer_jax.tasks import task_for
 
 EXPORT = FIXTURES / "format1" / "export"
 NLLB = ROOT / "tests" / "golden" / "nllb"
@@ -161,6 +164,8 @@ def test_sampling_follows_its_seed_and_keeps_the_language():
         ({"alpha": 11}, "alpha must be"),
         ({"alpha": 1, "length_penalty": 1}, "only one"),
         ({"early_stopping": True}, "give a length_penalty"),
+        ({"alpha": 1, "beams": 1}, "alpha does nothing in greedy"),
+        ({"early_stopping": True, "length_penalty": 1, "beams": 1}, "early_stopping does nothing in greedy"),
         ({"min_tokens": 5, "max_tokens": 5}, "no room"),
         ({"target_prefix": "Die Frau kauft", "max_tokens": 2}, "the target prefix has"),
     ],
@@ -168,6 +173,20 @@ def test_sampling_follows_its_seed_and_keeps_the_language():
 def test_an_option_that_cannot_work_is_refused(model, options, message):
     with pytest.raises(tj.InputError, match=message):
         model.translate(SOURCES[:1], **options)
+
+
+def test_a_forced_end_is_a_length_limit_and_hides_no_failure(model):
+    tokenizer = model.tokenizer.with_conventions(generation={"forced_eos_token_id": model.tokenizer.end_id})
+    task = task_for(model.config, tokenizer)
+    device_model = mock.Mock()
+    device_model.new_engine().run.return_value = [
+        Update(0, [5, 0], finish_reason="end_token"),
+        Update(1, [5, 5, 0], finish_reason="end_token"),
+        Update(2, [5, 5, 5], finish_reason="numerical_failure"),
+    ]
+    search = Search(DecodeConfig(length_penalty=1, max_tokens=3))
+    updates = search.run(device_model, task, task.prompts(SOURCES[:3], str))
+    assert [update.finish_reason for update in updates] == ["end_token", "length_limit", "numerical_failure"]
 
 
 def test_a_misspelt_option_is_a_type_error(model):

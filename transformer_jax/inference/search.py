@@ -71,7 +71,7 @@ class Search:
         updates = sorted(engine.run(), key=lambda update: update.request_id)
         if self._forces_end(task):  # such an output has an end token, but was cut off all the same
             for index, request in enumerate(requests):
-                if len(updates[index].tokens) == request.max_tokens:
+                if updates[index].finish_reason == "end_token" and len(updates[index].tokens) == request.max_tokens:
                     updates[index] = updates[index]._replace(finish_reason="length_limit")
         return updates
 

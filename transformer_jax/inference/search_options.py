@@ -62,6 +62,9 @@ def decode_with(decode: DecodeConfig, given: Mapping[str, Any], n_best: int) -> 
 
     if "max_tokens" in given and "extra_length" not in given:  # the caller's limit stands in place of the model's
         decode = dataclasses.replace(decode, extra_length=min(given["max_tokens"], 10**6))
+    idle = [name for name in ("alpha", "early_stopping") if name in given]
+    if idle and decode.beams == 1:
+        raise InputError(f"{idle[0]} does nothing in greedy decoding: give more than one beam, or leave it out")
     if "early_stopping" in given and decode.length_penalty is None:
         raise InputError("early_stopping belongs to transformers' beam search: give a length_penalty too")
     if "min_tokens" in given and decode.max_tokens and decode.min_tokens >= decode.max_tokens:
