@@ -185,6 +185,29 @@ def test_a_banned_token_is_never_chosen(tmp_path):
     assert result.hypotheses[0] and "<unk>" not in result.hypotheses[0]
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target_prefix": [["▁Die"]]}, "target_prefix cannot be set"),
+        ({"alpha": 1.0}, "does not take these options: {'alpha': 1.0}"),
+        ({"min_decoding_length": 9, "max_decoding_length": 3}, "cannot translate"),
+    ],
+)
+def test_a_wrong_option_gets_one_message(exported, options, message):
+    with pytest.raises(tj.InputError, match=message):
+        tj.CTranslate2Model(exported).translate(["A lamp."], **options)
+
+
+def test_bad_words_of_several_tokens_are_banned_as_here(exported):
+    model = tj.CTranslate2Model(exported)
+    line = "The girl buys the lamp."
+    assert "die Lampe" in model.translate([line])[0]
+    model.tokenizer = model.tokenizer.with_conventions(
+        generation={"bad_words_ids": model.tokenizer.encode(["die Lampe"])}
+    )
+    assert "die Lampe" not in model.translate([line])[0]
+
+
 def test_the_wrong_folder_or_a_missing_library_gets_one_message(exported, tmp_path, command, monkeypatch):
     assert_refused(command("translate", exported), "an export for CTranslate2")
     with pytest.raises(tj.InputError, match="export --format ctranslate2"):

@@ -9,6 +9,7 @@ from transformer_jax.engine import Update
 from transformer_jax.errors import InputError, first_line
 from transformer_jax.inference import translate
 from transformer_jax.inference.checks import checked_text, checked_texts
+from transformer_jax.inference.generate import token_bans
 from transformer_jax.inference.search import Search
 from transformer_jax.storage import native
 from transformer_jax.storage.ctranslate2 import exporting
@@ -17,6 +18,8 @@ from transformer_jax.tasks.prefixes import Prefixes
 from transformer_jax.tasks.texts import line_number
 
 BATCH_TOKENS = 2048  # of the sources that are translated together
+# Options of `translate_batch` that would put the results out of line with the sentences, or hide how they ended.
+FIXED_OPTIONS = ("target_prefix", "end_token", "return_end_token", "asynchronous")
 
 
 class CTranslate2Model:
@@ -58,6 +61,8 @@ class CTranslate2Model:
         **options: Any,
     ) -> list[str]:
         """One translation for each line, in order. Further `options` go to CTranslate2's `translate_batch`."""
+        if fixed := [name for name in FIXED_OPTIONS if name in options]:
+            raise InputError(f"{fixed[0]} cannot be set here: to set it, call this model's `translator` yourself")
         task = task_for(self._config, self.tokenizer)
         assert isinstance(task, Translation)
         task = task.in_direction(source_language, target_language)
@@ -84,6 +89,7 @@ class CTranslate2Model:
         limits = [options.get("max_decoding_length") or search.length_limit(task, prompt) for prompt in prompts]
 
         decode = search.decode
+        bad_words = token_bans(self.tokenizer.generation).bad_words  # single tokens are banned in the weights
         defaults = {
             "target_prefix": [target_prefix] * len(prompts),
             "beam_size": decode.beams,
@@ -94,13 +100,19 @@ class CTranslate2Model:
             "min_decoding_length": decode.min_tokens,
             "no_repeat_ngram_size": decode.no_repeat_ngram_size,
             "repetition_penalty": decode.repetition_penalty,
+            "suppress_sequences": [[self._names[token] for token in word] for word in bad_words],
             "max_batch_size": BATCH_TOKENS,
             "batch_type": "tokens",
         }
         if decode.length_penalty is not None:
             defaults["length_penalty"] = decode.length_penalty
         named_sources = [[self._names[token] for token in source] for source in sources]
-        results = self.translator.translate_batch(named_sources, **defaults | options)
+        try:
+            results = self.translator.translate_batch(named_sources, **defaults | options)
+        except TypeError:  # its own message quotes every source
+            raise InputError(f"CTranslate2's translate_batch does not take these options: {options}") from None
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"CTranslate2 cannot translate with these settings: {first_line(error)}") from None
 
         updates = []
         for number, (result, limit) in enumerate(zip(results, limits, strict=True)):
