@@ -196,7 +196,7 @@ def _set_positions(attention: Spec, config: ModelConfig, stack_params: PyTree) -
         attention.rotary_low_freq_factor = float(config.rope_slow_turns or usual_slow)
         attention.rotary_high_freq_factor = float(config.rope_fast_turns or usual_fast)
         # The encoder's spec has no argument for this, and takes no new attribute in the usual way.
-        vars(attention)["original_max_position_embeddings"] = np.int32(config.rope_original_length or 0)
+        attention.__dict__["original_max_position_embeddings"] = np.int32(config.rope_original_length or 0)
 
 
 def _set_feed_forward(feed_forward: Spec, params: PyTree) -> None:
