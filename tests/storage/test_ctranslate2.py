@@ -115,6 +115,18 @@ def test_decoding_a_token_at_a_time_gives_the_same_text(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_model_that_forces_its_end_token_is_cut_off_at_the_same_place(tmp_path):
+    saved = load_model(FIXTURES / "format1" / "export")
+    saved = dataclasses.replace(
+        saved,
+        tokenizer=saved.tokenizer.with_conventions(generation={"forced_eos_token_id": saved.tokenizer.end_id}),
+        decode=dataclasses.replace(saved.decode, length_penalty=1.0, max_tokens=3),
+    )
+    export_model(saved, tmp_path, "ctranslate2")
+    assert_same_translations(tj.Model(saved), tmp_path, SOURCES[:2])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["marian", "t5", "flan-t5", "mt5", "bart", "mbart", "mbart-50", "m2m-100", "nllb"])
 def test_an_imported_translator_gives_the_same_text(name, tmp_path, command):
     folder = ROOT / "tests" / "golden" / name

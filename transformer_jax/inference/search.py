@@ -76,8 +76,9 @@ class Search:
         return updates
 
     def length_limit(self, task: Translation, prompt: Prompt) -> int:
-        """The most tokens that a source's output may have, if it gets no target prefix."""
-        return min(self._request(task, prompt, "").max_tokens, task.max_length)
+        """The most tokens that the model may choose for a source, if it gets no target prefix."""
+        limit = min(self._request(task, prompt, "").max_tokens, task.max_length)
+        return max(limit - 1, 1) if self._forces_end(task) else limit
 
     def _request(self, task: Translation, prompt: Prompt, target_prefix: str) -> Request:
         decode = self.decode
