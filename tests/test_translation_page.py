@@ -59,6 +59,7 @@ def test_the_page_goes_from_two_files_to_deployment(tmp_path):
     general, adapted = map(float, re.findall(r"^perplexity +(\S+)", done.stdout, re.MULTILINE))
     assert adapted < general
     evaluated = re.findall(r"^chrf +(\S+)  nrefs", done.stdout, re.MULTILINE)
+    assert float(evaluated[1]) > float(evaluated[0])
     for name, chrf in zip(["general.de", "adapted.de"], evaluated, strict=True):
         [compared] = re.findall(rf"^{name} .* (\S+) +\S+ ± \S+ +[-\d. *]+$", done.stdout, re.MULTILINE)
         assert float(compared) == pytest.approx(float(chrf), abs=0.01)

@@ -228,7 +228,7 @@ def test_the_wrong_folder_or_a_missing_library_gets_one_message(exported, tmp_pa
         tj.CTranslate2Model(exported).translate(["A lamp.", "lamp " * 2000])
     monkeypatch.setitem(sys.modules, "ctranslate2", None)
     result = command("export", FIXTURES / "format1" / "export", tmp_path / "out", "--format", "ctranslate2")
-    assert_refused(result, "transformer-jax[ctranslate2]")
+    assert_refused(result, "pip install ctranslate2")
     assert not (tmp_path / "out").exists()
 
 

@@ -189,7 +189,8 @@ def _describe_exports(job: Job) -> None:
 
 def _describe_plan(job: Job, step: int) -> None:
     epochs = job.steps * job.rows / len(job.data)
-    plan = f"Training for {job.steps:,} steps of {job.rows} rows ({epochs:.1f} epochs)"
+    length = f"{epochs:.1f} epochs" if epochs >= 0.1 else f"{epochs:.2%} of an epoch"
+    plan = f"Training for {job.steps:,} steps of {job.rows} rows ({length})"
     if step:
         plan += f", resuming after step {step:,}"
     if not job.validator:

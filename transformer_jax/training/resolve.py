@@ -18,6 +18,7 @@ from transformer_jax.storage.saved import SavedModel
 from transformer_jax.training.classifier import with_classifier_head
 
 EXECUTION = tuple(f"model.{name}" for name in EXECUTION_FIELDS)  # how a machine computes a model, not what it is
+USUAL_WIDTH = 384  # of the narrowest pretrained models that people fine-tune, such as MiniLM
 
 
 def resolve_config(name: str, overrides: Values, command: str) -> Config:
@@ -38,6 +39,8 @@ def for_new_run(
         base = open_model(locate_base(init_from, restarted), module=module)
         _refuse_another_shape(draft, base.config, init_from)
         draft = draft.without(SHAPE).inheriting(_settings_of_base(base))
+        if draft.recipe == "finetune" and not draft.values["train.lora_rank"]:
+            draft = draft.inheriting({"optimizer.learning_rate": _fine_tuning_rate(draft, base.config)})
         if restarted:
             draft = draft.inheriting({key: restarted.settings[key] for key in restarted.chosen if key not in SHAPE})
     elif command == "train" and draft.recipe == "finetune" and not restarted and draft.chosen.keys().isdisjoint(SHAPE):
@@ -67,6 +70,11 @@ def model_settings(model: ModelConfig) -> dict[str, Any]:
 def _settings_of_base(base: SavedModel) -> dict[str, Any]:
     decode = dataclasses.replace(base.decode, split_sentences=None)  # that depends on the text it is trained on now
     return model_settings(base.config) | flatten(decode, "decode.")
+
+
+def _fine_tuning_rate(draft: ConfigDraft, base: ModelConfig) -> float:
+    """The recipe's rate suits the usual pretrained models. A narrow one would hardly move at it."""
+    return draft.defaults["optimizer.learning_rate"] * max(1, USUAL_WIDTH / base.width) ** 2
 
 
 def _refuse_another_shape(draft: ConfigDraft, base: ModelConfig, init_from: str) -> None:

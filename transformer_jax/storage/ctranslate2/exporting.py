@@ -58,7 +58,7 @@ def is_export(folder: epath.Path) -> bool:
 
 def require_library() -> None:
     if not importlib.util.find_spec("ctranslate2"):
-        raise InputError("CTranslate2 is not installed: pip install 'transformer-jax[ctranslate2]'")
+        raise InputError("CTranslate2 is not installed: pip install ctranslate2")
 
 
 def save(saved: SavedModel, folder: epath.Path) -> None:
