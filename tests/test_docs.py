@@ -34,6 +34,7 @@ def test_an_example_runs(example, capsys):
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_recurrent_network_trains_resumes_and_generates(tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "transformer_jax")

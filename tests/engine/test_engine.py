@@ -85,6 +85,7 @@ REQUESTS = st.builds(
     sampling=st.builds(Sampling, st.sampled_from([0, 1, 3]), st.sampled_from([0, 3]), st.sampled_from([1, 0.7])),
     seed=st.integers(0, 2**64 - 1),
     stream=st.booleans(),
+    forced=st.just(()),
 )
 ACTIONS = st.one_of(
     st.tuples(st.just("submit"), REQUESTS),

@@ -59,6 +59,7 @@ def test_benchmark_decode_tells_the_prefill_from_the_later_tokens(command, takes
     assert (row["prefill_ms"], row["decode_tokens_per_second"]) == ("34", "1,500")
 
 
+@pytest.mark.slow
 def test_a_benchmark_times_and_names_the_model_of_init_from(command, tmp_path):
     export, settings = FIXTURES / "format1" / "export", "--config.train.batch_tokens=512"
     (row,) = json.loads(command("benchmark", "train", f"--config.train.init_from={export}", settings, "--json")[1])

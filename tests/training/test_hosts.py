@@ -87,6 +87,7 @@ def test_two_hosts_are_stopped_then_killed_and_one_finishes(corpus, tmp_path, un
     assert_same_run(tmp_path, uninterrupted)
 
 
+@pytest.mark.slow
 def test_two_hosts_validate_each_example_once(corpus, tmp_path, uninterrupted, two_hosts):
     for process in two_hosts(*arguments(corpus, tmp_path, mesh_fsdp=2)):
         finish(process)

@@ -160,6 +160,7 @@ def test_language_models_train_on_running_text(command, corpus, tmp_path, kind, 
     assert np.log(scores["perplexity"]) == pytest.approx(metrics(tmp_path, "val_loss")[0][1], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_whole_run_with_validation_on_a_kernel(finished, command, corpus, tmp_path):
     settings = {"train_steps": 2, "model_attention": "pallas", "kernels_tune": False}
     with interpret("tpu"), mock.patch.object(tpu, "attend", wraps=tpu.attend) as kernel:
