@@ -42,6 +42,15 @@ def test_a_model_without_dropout_gets_none(command, tmp_path):
     assert (first, last) == (0, 2) and metrics(tmp_path / "run")[0][1] == pytest.approx(start, rel=1e-4)
 
 
+def test_a_narrow_model_gets_a_higher_rate_unless_the_user_sets_one(command, tmp_path):
+    def rate(**given):
+        record = begun(command, tmp_path / "run", *fine_tune(TRANSLATOR, tmp_path / "run", "demo:val", **given))
+        return record["run"]["settings"]["optimizer.learning_rate"]
+
+    assert rate() == pytest.approx(1e-3)
+    assert rate(optimizer_learning_rate=1e-4) == 1e-4
+
+
 def test_dropout_and_decode_settings_are_the_models_own_unless_the_user_sets_them(command, tmp_path):
     def settings(base, text, *config, **given):
         record = begun(command, tmp_path / "run", *fine_tune(base, tmp_path / "run", text, *config, **given))

@@ -19,6 +19,7 @@ from transformer_jax.training.classifier import with_classifier_head
 
 EXECUTION = tuple(f"model.{name}" for name in EXECUTION_FIELDS)  # how a machine computes a model, not what it is
 USUAL_WIDTH = 384  # of the narrowest pretrained models that people fine-tune, such as MiniLM
+MOST_RATE_FACTOR = 10
 
 
 def resolve_config(name: str, overrides: Values, command: str) -> Config:
@@ -74,7 +75,8 @@ def _settings_of_base(base: SavedModel) -> dict[str, Any]:
 
 def _fine_tuning_rate(draft: ConfigDraft, base: ModelConfig) -> float:
     """The recipe's rate suits the usual pretrained models. A narrow one would hardly move at it."""
-    return draft.defaults["optimizer.learning_rate"] * max(1, USUAL_WIDTH / base.width) ** 2
+    factor = max(1, USUAL_WIDTH / base.width) ** 2
+    return draft.defaults["optimizer.learning_rate"] * min(factor, MOST_RATE_FACTOR)
 
 
 def _refuse_another_shape(draft: ConfigDraft, base: ModelConfig, init_from: str) -> None:
