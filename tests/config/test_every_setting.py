@@ -153,7 +153,7 @@ CASES = {
     "train.batch_tokens": Case(2048),
     "train.accumulate": Case(2, {"mesh.tensor": 2}),
     "train.seed": Case(5),
-    "train.init_from": Case(BASE, {"config": "finetune"}, kinds=(TRANSLATOR,)),
+    "train.init_from": Case(BASE, {"config": "tiny"}, kinds=(TRANSLATOR,)),
     "train.branch_from": Case(f"{PARENT}@1000", BRANCHED, "run", (TRANSLATOR,)),
     "train.lora_rank": Case(2, FINE_TUNED, kinds=(TRANSLATOR,)),
     "train.lora_alpha": Case(1, LORA, kinds=(TRANSLATOR,)),
@@ -294,7 +294,8 @@ def before_and_after(name, kind, key):
     if name == "train":
         before = {"data.train": "train.tsv", "data.columns": "2" if kind == ENCODER else "1,2"} | before
     else:  # what serves only to show a setting in a run
-        before = {k: v for k, v in before.items() if case.seen_in == "step" or k == "model.kind"}
+        needed = ["decode.length_penalty"] if name == "benchmark decode" else []
+        before = {k: v for k, v in before.items() if case.seen_in == "step" or k == "model.kind" or k in needed}
     if name == "benchmark decode":
         before = {k: v for k, v in before.items() if not k.startswith(("optimizer.", "train."))}
     if name == "plan":
