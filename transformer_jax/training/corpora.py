@@ -1,11 +1,11 @@
 """A job's training and validation text."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from transformer_jax.config import corpus_lists
 from transformer_jax.config.corpus_lists import CorpusEntry
+from transformer_jax.config.draft import with_values
 from transformer_jax.config.schema import Config
 from transformer_jax.data import mixture_text
 from transformer_jax.data.corpus import Corpus
@@ -127,4 +127,4 @@ def with_sentence_splitting(config: Config, corpus: Corpus) -> Config:
     if config.decode.split_sentences is not None:
         return config
     splits = task_class(config.model).splits_sentences(corpus)
-    return dataclasses.replace(config, decode=dataclasses.replace(config.decode, split_sentences=splits))
+    return with_values(config, {"decode.split_sentences": splits})

@@ -8,6 +8,7 @@ from flax import traverse_util
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from transformer_jax.config.draft import with_values
 from transformer_jax.config.schema import Config
 from transformer_jax.models import ModuleFactory, initial_params, is_builtin, param_shapes
 from transformer_jax.training.step import Trainer, TrainState, merge, split
@@ -29,7 +30,7 @@ def with_cpu_microbatches(config: Config, mesh: Mesh, rows: int, row_length: int
         return config
     most = max(1, rows * row_length // CPU_MICROBATCH_TOKENS)
     accumulate = max(count for count in range(1, min(most, rows) + 1) if rows % count == 0)
-    return dataclasses.replace(config, train=dataclasses.replace(config.train, accumulate=accumulate))
+    return with_values(config, {"train.accumulate": accumulate})
 
 
 @dataclasses.dataclass(frozen=True)

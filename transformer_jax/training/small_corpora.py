@@ -1,10 +1,10 @@
 """`train.min_steps`: a corpus that is too small for `train.epochs` to matter is repeated, and validated often."""
 
-import dataclasses
 import logging
 import math
 from collections.abc import Collection
 
+from transformer_jax.config.draft import with_values
 from transformer_jax.config.schema import Config
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.holdout import hold_out
@@ -42,10 +42,9 @@ def share_to_hold_out(config: Config, corpora: Corpora, chosen: Collection[str])
 
 def holding_out(config: Config, share: float, chosen: Collection[str]) -> Config:
     """The config that validates on that share by its loss. On so few sentences, chrF's noise would stop the run."""
-    train = config.train
     if "train.bleu_sentences" not in chosen:
-        train = dataclasses.replace(train, bleu_sentences=0)
-    return dataclasses.replace(config, train=train, data=dataclasses.replace(config.data, val=share))
+        config = with_values(config, {"train.bleu_sentences": 0})
+    return with_values(config, {"data.val": share})
 
 
 def _estimated_batches(config: Config, corpus: Corpus, limit: float) -> float:
@@ -69,5 +68,6 @@ def run_length(config: Config, epoch_rows: int, batch_rows: int, chosen: Collect
         return config, steps
     log.info(f"The epochs give only {steps:,} step(s), so train.min_steps={train.min_steps:,} applies.")
     if "train.eval_every" not in chosen:
-        train = dataclasses.replace(train, eval_every=min(train.eval_every, math.ceil(train.min_steps / VALIDATIONS)))
-    return dataclasses.replace(config, train=train), train.min_steps
+        eval_every = min(train.eval_every, math.ceil(train.min_steps / VALIDATIONS))
+        config = with_values(config, {"train.eval_every": eval_every})
+    return config, train.min_steps
