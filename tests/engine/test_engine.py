@@ -86,6 +86,9 @@ REQUESTS = st.builds(
     seed=st.integers(0, 2**64 - 1),
     stream=st.booleans(),
     forced=st.just(()),
+    start_token=st.none(),
+    top_tokens=st.none(),
+    scores_prompt=st.just(False),
 )
 ACTIONS = st.one_of(
     st.tuples(st.just("submit"), REQUESTS),

@@ -10,10 +10,11 @@ ensemble.py     several modules, run as one
 cache_check.py  which of those a module can be trusted with
 conversation.py the engine for a chat, which goes on from the KV cache of the turn before
 prefix_cache.py that cache, and reading new tokens into it
+fixed/          the engine with a few shapes that are compiled ahead, for a server and after `Model.warm_up`
 """
 
 from transformer_jax.engine.planning import ModelSizes
-from transformer_jax.engine.requests import FinishReason, Request, Update
+from transformer_jax.engine.requests import FinishReason, Request, ScoredToken, Update
 from transformer_jax.engine.scheduler import Engine
 
-__all__ = ["Engine", "FinishReason", "ModelSizes", "Request", "Update"]
+__all__ = ["Engine", "FinishReason", "ModelSizes", "Request", "ScoredToken", "Update"]

@@ -45,7 +45,7 @@ class DeviceBatch:
         steps = self.shape.steps
         inputs = row_inputs(requests, limits, self.shape)
         if program.strategy.forces_tokens:
-            inputs = inputs._replace(forced=_forced_tokens(requests, self.shape))
+            inputs = inputs._replace(forced=forced_tokens(requests, self.shape))
         if len(rows) == self.shape.rows:
             self._state = _start(program, steps, self._variables, inputs)
             return
@@ -95,7 +95,7 @@ def row_inputs(requests: Sequence[Request], limits: Sequence[int], shape: BatchS
     )
 
 
-def _forced_tokens(requests: Sequence[Request], shape: BatchShape) -> Any:
+def forced_tokens(requests: Sequence[Request], shape: BatchShape) -> Any:
     """A request with more of them than the shape has steps outgrows it, and starts again in a longer one."""
     forced = np.full((shape.refill_rows, shape.steps), NO_TOKEN, np.int32)
     for row, request in enumerate(requests):

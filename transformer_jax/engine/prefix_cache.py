@@ -87,9 +87,14 @@ class PrefixCache:
         self._kept = [*self._kept[:1], _Kept(list(tokens), cache)]
 
 
+def short_chunk_length(slots: int) -> int:
+    """The fewest tokens that are worth reading at once."""
+    return min(SHORT_CHUNK if jax.default_backend() == "cpu" else LONG_CHUNK, slots)
+
+
 def _chunk_lengths(tokens: int, slots: int) -> list[int]:
     """The chunks in which to read that many tokens. Only a long text repays compiling a second length."""
-    short = min(SHORT_CHUNK if jax.default_backend() == "cpu" else LONG_CHUNK, slots)
+    short = short_chunk_length(slots)
     long_chunks = tokens // LONG_CHUNK if tokens >= 4 * LONG_CHUNK else 0
     rest = tokens - long_chunks * LONG_CHUNK
     return [LONG_CHUNK] * long_chunks + [short] * math.ceil(rest / short)

@@ -18,6 +18,19 @@ class Request(NamedTuple):
     stream: bool = False  # whether sampled tokens are reported as they come, or all at the end
     forced: Sequence[int] = ()  # the first new tokens, under a strategy that `forces_tokens`
 
+    # Only a `FixedEngine` takes these.
+    start_token: int | None = None  # a translator's first input to its decoder, in place of the runner's
+    top_tokens: int | None = None  # if set, sampled tokens come `scored`, each with this many of the likeliest
+    scores_prompt: bool = False  # whether the first update has the `scored_prompt`
+
+
+class ScoredToken(NamedTuple):
+    """A token, and how likely the model finds it and the likeliest others in its place."""
+
+    token: int
+    log_prob: float
+    top: dict[int, float]  # log-probabilities by token, likeliest first
+
 
 class Hypothesis(NamedTuple):
     """One output of a beam search."""
@@ -35,3 +48,5 @@ class Update(NamedTuple):
     score: float | None = None  # from beam search: the hypothesis's log-probability over its length penalty
     finish_reason: FinishReason | None = None  # set in a request's last update, and only there
     finished: Sequence[Hypothesis] = ()  # from a search for several: all that it kept, best first
+    scored: Sequence[ScoredToken] = ()  # the new tokens
+    scored_prompt: Sequence[ScoredToken] = ()  # from its second token on

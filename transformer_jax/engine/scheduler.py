@@ -26,7 +26,7 @@ NO_STEP_LIMIT = 2**31 - 1
 
 
 @dataclasses.dataclass
-class _Job:
+class Job:
     """A request that has not ended, and what the engine remembers of it."""
 
     id: int
@@ -64,10 +64,10 @@ class Engine:
         self._cancelled: list[int] = []  # ids whose cancellation the next step reports
 
         # Each job is in exactly one of these four.
-        self._arrived: dict[int, _Job] = {}  # submitted since the last step
-        self._for_later_batch: dict[int, _Job] = {}  # cannot join this batch
-        self._waiting = collections.OrderedDict[int, _Job]()  # wait for a row of this batch
-        self._running: dict[int, _Job] = {}  # by row, where the others are by id
+        self._arrived: dict[int, Job] = {}  # submitted since the last step
+        self._for_later_batch: dict[int, Job] = {}  # cannot join this batch
+        self._waiting = collections.OrderedDict[int, Job]()  # wait for a row of this batch
+        self._running: dict[int, Job] = {}  # by row, where the others are by id
 
         self._batch: DeviceBatch | None = None
         self._shorter_shapes: list[BatchShape] = []  # the shapes that this batch will move to
@@ -83,7 +83,8 @@ class Engine:
         """Queues a request, and returns its id. Ids count up from 0. A bad request raises `InputError` here."""
         request = request._replace(sampling=request.sampling.checked())
         self._check(request)
-        job = _Job(next(self._ids), request, self._planner.limit(request))
+        self._check_extras(request)
+        job = Job(next(self._ids), request, self._planner.limit(request))
         self._arrived[job.id] = job
         return job.id
 
@@ -101,8 +102,7 @@ class Engine:
 
         With `max_steps`, it returns after at most that many tokens, so that a caller can stream, submit and cancel.
         """
-        updates = [Update(request_id, [], finish_reason="cancelled") for request_id in self._cancelled]
-        self._cancelled.clear()
+        updates = self._report_cancelled()
         with jax.set_mesh(self._mesh):
             self._admit_arrivals()
             if self._batch is None and self._for_later_batch:
@@ -112,7 +112,7 @@ class Engine:
                 self._fill_free_rows(batch)
                 until_done = batch.shape.refill_rows if self._waiting else batch.shape.rows
                 results = batch.advance(list(self._running), until_done, max_steps or NO_STEP_LIMIT)
-                updates += self._collect(results, batch.shape)
+                updates += self._collect(results, batch.shape.steps)
         self._close_batch_if_empty()
         return updates
 
@@ -136,6 +136,15 @@ class Engine:
             raise InputError(f"a request's tokens must be from 0 to {self._vocab_size - 1:,}")
         if not 0 <= request.seed < 2**64:
             raise InputError(f"a request's seed must be from 0 to 2**64 - 1, not {request.seed}")
+
+    def _check_extras(self, request: Request) -> None:
+        if request.start_token is not None or request.top_tokens is not None or request.scores_prompt:
+            raise InputError("only a FixedEngine takes a request's start_token, top_tokens or scores_prompt")
+
+    def _report_cancelled(self) -> list[Update]:
+        updates = [Update(request_id, [], finish_reason="cancelled") for request_id in self._cancelled]
+        self._cancelled.clear()
+        return updates
 
     def _admit_arrivals(self) -> None:
         """New requests join the running batch if they fit it, and the batch grows to take them."""
@@ -191,8 +200,8 @@ class Engine:
             self._running.update(zip(rows, jobs, strict=False))
             self._started_count += len(jobs)
 
-    def _collect(self, results: RowResults, shape: BatchShape) -> list[Update]:
-        """Frees the rows that are done, and returns what there is to report."""
+    def _collect(self, results: RowResults, steps: int) -> list[Update]:
+        """Frees the rows that are done, and returns what there is to report. Rows have room for `steps` tokens."""
         updates = []
         for row, job in list(self._running.items()):
             if not results.done[row]:
@@ -201,7 +210,7 @@ class Engine:
                     updates.append(_update(job, results, row, None))
                 continue
             del self._running[row]
-            if results.steps[row] >= shape.steps and shape.steps < job.limit:
+            if results.steps[row] >= steps and steps < job.limit:
                 self._restart_outgrown(job)
             elif results.failed[row] and not job.has_failed:
                 self._retry_failed(job)
@@ -212,12 +221,12 @@ class Engine:
             self._waiting.clear()
         return updates
 
-    def _restart_outgrown(self, job: _Job) -> None:
+    def _restart_outgrown(self, job: Job) -> None:
         job.has_outgrown = True
         self._outgrown_count += 1
         self._for_later_batch[job.id] = job
 
-    def _retry_failed(self, job: _Job) -> None:
+    def _retry_failed(self, job: Job) -> None:
         """The fault may be another request's, so the job gets one more try, in a row that is cleared first.
 
         A refill leaves a row's old keys and values in place, masked out, and no mask hides a NaN.
@@ -233,7 +242,7 @@ class Engine:
         return "end_token" if int(last_token) in self._program.strategy.end_ids else "length_limit"
 
 
-def _update(job: _Job, results: RowResults, row: int, finish_reason: FinishReason | None) -> Update:
+def _update(job: Job, results: RowResults, row: int, finish_reason: FinishReason | None) -> Update:
     """The tokens in a row that its job has not yet reported, which now count as reported."""
     if finish_reason == "numerical_failure" and results.scores is not None:
         return Update(job.id, [], finish_reason=finish_reason)  # a failed search has no best hypothesis

@@ -65,6 +65,9 @@ class Strategy(Protocol):
     def start(self, runner: Runner, variables: PyTree, inputs: RowInputs, steps: int) -> State:
         """A state with room for `steps` tokens in each row."""
 
+    def start_from(self, started: Started, inputs: RowInputs, steps: int) -> State:
+        """`start` for rows whose inputs have been read. Beam search takes only sources in this way."""
+
     def extend(self, runner: Runner, variables: PyTree, state: State) -> State:
         """The state after one more step."""
 
@@ -99,14 +102,18 @@ class BeamStrategy:
     def start(self, runner: Runner, variables: PyTree, inputs: RowInputs, steps: int) -> BeamState:
         started = runner.start(variables, inputs.tokens, inputs.lengths, self.beams, steps)
         if started.start_tokens is not None:
-            state = self.search.start(started.start_tokens, started.cache, steps, inputs.limits)
-            return state._replace(forced=inputs.forced)
+            return self.start_from(started, inputs, steps)
 
         # The prefill has taken the model's first step already.
         assert started.logits is not None
         logits = jnp.repeat(started.logits[:, None], self.beams, axis=1)
         state = self.search.start(jnp.zeros_like(inputs.lengths), started.cache, steps, inputs.limits)
         return self.search.extend(lambda _, cache: (logits, cache), state._replace(forced=inputs.forced), runner.follow)
+
+    def start_from(self, started: Started, inputs: RowInputs, steps: int) -> BeamState:
+        assert started.start_tokens is not None
+        state = self.search.start(started.start_tokens, started.cache, steps, inputs.limits)
+        return state._replace(forced=inputs.forced)
 
     def extend(self, runner: Runner, variables: PyTree, state: BeamState) -> BeamState:
         return self.search.extend(functools.partial(runner.step, variables), state, runner.follow)
@@ -148,8 +155,6 @@ class SamplingStrategy:
         return self.start_from(runner.start(variables, inputs.tokens, inputs.lengths, self.beams, steps), inputs, steps)
 
     def start_from(self, started: Started, inputs: RowInputs, steps: int) -> SamplerState:
-        """`start` for rows whose inputs have been read."""
-
         def state_from(logits: Array) -> SamplerState:
             return self.sampler.start(logits, started.cache, steps, inputs.limits, inputs.sampling, inputs.key_data)
 
