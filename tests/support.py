@@ -138,6 +138,22 @@ def on_message(beginning, action):
         yield
 
 
+@contextlib.contextmanager
+def compilations():
+    """The names of the programs that are compiled in the block, or fetched from the cache on disk, on any thread."""
+    names = []
+
+    def record(event, _seconds, fun_name=None, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(record)
+
+
 def assert_same_weights(name, other):
     assert_trees_close(load_model(name).params, load_model(other).params, rtol=0)
 

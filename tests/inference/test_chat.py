@@ -20,6 +20,7 @@ from transformer_jax.cli.generate import ESCAPES
 from transformer_jax.engine import Update, prefix_cache
 from transformer_jax.errors import InputError
 from transformer_jax.inference import generate
+from transformer_jax.inference.continuation import Continuation, Ending
 from transformer_jax.inference.model import Model
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tokenizers.chat import chat_format
@@ -113,7 +114,7 @@ def test_a_text_never_shows_part_of_a_stop_string_however_its_tokens_arrive(text
             if prefix.endswith(stop))  # fmt: skip
     expected = next(cuts, text)
 
-    continuation = generate._Continuation(tokenizer, [], generate.Ending((), tuple(stops)))
+    continuation = Continuation(tokenizer, [], Ending((), tuple(stops)))
     updates = [Update(0, tokens[start : start + step]) for start in range(0, len(tokens), step)]
     for update in [*updates, Update(0, [], finish_reason="length_limit")]:
         continuation.add(update)

@@ -164,7 +164,7 @@ def test_scores_are_those_of_beam_search_before_its_length_penalty():
     task = model.require(Translation, "this test")
     prompts = task.prompts([prefix + source for source in SOURCES[:6]], str)
     decode = dataclasses.replace(model.decode, beams=4, alpha=0.6)
-    with model._computing() as on_device:
+    with model.computing() as on_device:
         updates = Search(decode).run(on_device, task, prompts)
     scores = model.score(SOURCES[:6], model.tokenizer.decode([update.tokens for update in updates]), prefix)
     for found, update in zip(scores, updates, strict=True):

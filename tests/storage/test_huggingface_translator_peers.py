@@ -132,7 +132,7 @@ def test_an_imported_models_settings_give_the_tokens_of_transformers(tmp_path):
     found = []
     for model in models:
         task = task_for(model.config, model.tokenizer)
-        with model._computing() as on_device:
+        with model.computing() as on_device:
             found.append(
                 [update.tokens for update in Search(model.decode).run(on_device, task, task.prompts(texts, str))]
             )

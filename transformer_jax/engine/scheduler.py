@@ -79,6 +79,11 @@ class Engine:
         """Whether every request has had its last update."""
         return not (self._arrived or self._for_later_batch or self._waiting or self._running or self._cancelled)
 
+    @property
+    def end_ids(self) -> list[int]:
+        """The tokens at which it ends a request."""
+        return self._program.strategy.end_ids
+
     def submit(self, request: Request) -> int:
         """Queues a request, and returns its id. Ids count up from 0. A bad request raises `InputError` here."""
         request = request._replace(sampling=request.sampling.checked())
@@ -239,7 +244,7 @@ class Engine:
         if results.failed[row]:
             return "numerical_failure"
         last_token = results.tokens[row, results.lengths[row] - 1]
-        return "end_token" if int(last_token) in self._program.strategy.end_ids else "length_limit"
+        return "end_token" if int(last_token) in self.end_ids else "length_limit"
 
 
 def _update(job: Job, results: RowResults, row: int, finish_reason: FinishReason | None) -> Update:

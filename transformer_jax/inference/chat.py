@@ -8,6 +8,7 @@ from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.engine import Request
 from transformer_jax.errors import InputError
 from transformer_jax.inference import generate, stop_strings
+from transformer_jax.inference.continuation import Ending
 from transformer_jax.tasks import Task
 from transformer_jax.tasks.texts import MAX_TOKEN_CHARACTERS
 
@@ -28,7 +29,7 @@ def request_for(
     sampling: Sampling,
     seed: int,
     stop: stop_strings.Stop,
-) -> tuple[Request, generate.Ending]:
+) -> tuple[Request, Ending]:
     """The request for the assistant's next turn, and what ends that turn. Bad input is refused here."""
     from transformer_jax.tokenizers.chat import chat_format, checked_messages  # Jinja is loaded only for a chat
 
@@ -53,7 +54,7 @@ def request_for(
         sampling=sampling,
         seed=generate.request_seed(tokens, int(seed), collections.Counter()),
     )
-    ending = generate.Ending(chat.end_ids, stop_strings.checked(stop) + chat.stop_strings, is_reply=True)
+    ending = Ending(chat.end_ids, stop_strings.checked(stop) + chat.stop_strings, is_reply=True)
     return request, ending
 
 

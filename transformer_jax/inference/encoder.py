@@ -12,6 +12,7 @@ from jaxtyping import Float, Int, PyTree
 from transformer_jax.data.packing import pack_whole
 from transformer_jax.engine.planning import bucket
 from transformer_jax.errors import InputError
+from transformer_jax.inference.capacity import Capacity
 from transformer_jax.inference.checks import require_finite
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.tasks import Task
@@ -24,6 +25,7 @@ CPU_BATCH_TOKENS = 1024  # enough for fast matmuls, and a larger batch only pays
 SHORTEST_ROW = 64  # shorter rows would end in more padding, and longer ones spend more on attention
 SHORT_TEXT = 128  # texts of up to this many tokens get shorter rows than the others,
 MANY_TOKENS = 2**15  # if they have enough tokens in all to pay for a second compilation
+FIXED_LENGTHS = (32, 128, 512, 2048)  # of a warmed-up model's rows, as far as they are shorter than its context
 
 
 class Span(NamedTuple):
@@ -51,26 +53,46 @@ def whole_inputs(task: Task, texts: Sequence[str], where: Where) -> list[Encoder
 
 
 def run(
-    model: DeviceModel, method: str, inputs: Sequence[EncoderInput], max_length: int, second_type: int = 0
+    model: DeviceModel,
+    method: str,
+    inputs: Sequence[EncoderInput],
+    max_length: int,
+    second_type: int = 0,
+    capacity: Capacity | None = None,
 ) -> Iterator[tuple[int, Float[np.ndarray, "tokens features"]]]:
     """Yields each input's index with what a method of the module gives for its tokens, in float32 and in any order.
 
-    `second_type` is the token type of a pair's second text.
+    `second_type` is the token type of a pair's second text. `capacity` is that of a model that has been warmed up.
     """
     if not hasattr(model.module, method):
         raise InputError(
             f"{type(model.module).__name__} gives no hidden states: it needs a method {method}(tokens, segment_ids)"
         )
-    batch_tokens = CPU_BATCH_TOKENS if jax.default_backend() == "cpu" else BATCH_TOKENS
+    if capacity and capacity.holds(max((len(framed.tokens) for framed in inputs), default=0)):
+        batches = _fixed_batches(inputs, capacity, second_type)
+    else:
+        batches = _batches(inputs, tokens_per_batch(), max_length, second_type)
     # Each batch is started before the last one's output is read, so that the device never waits for the host.
     running = None
-    for arrays, spans in _batches(inputs, batch_tokens, max_length, second_type):
+    for arrays, spans in batches:
         started = _apply(model.module, method, model.variables, arrays), spans
         if running:
             yield from _by_text(*running)
         running = started
     if running:
         yield from _by_text(*running)
+
+
+def warm_up(model: DeviceModel, method: str, capacity: Capacity, second_type: int = 0) -> None:
+    """Compiles each shape that `run` takes under this capacity."""
+    for length in _fixed_lengths(capacity):
+        for rows in {1, _full_rows(length)}:
+            arrays, _ = _lay_out([], [], (rows, length), second_type)
+            _apply(model.module, method, model.variables, arrays).block_until_ready()
+
+
+def tokens_per_batch() -> int:
+    return CPU_BATCH_TOKENS if jax.default_backend() == "cpu" else BATCH_TOKENS
 
 
 def _by_text(batch_output: jax.Array, spans: list[Span]) -> Iterator[tuple[int, np.ndarray]]:
@@ -89,12 +111,42 @@ def _batches(
     for group in _length_groups(sizes):
         of_group = sizes[group]
         length = bucket(max(int(of_group.max()), min(int(of_group.sum()), SHORTEST_ROW)), max_length)
-        packing = pack_whole(of_group, np.zeros_like(of_group), length, 0)
-        rows = np.split(group[packing.example], packing.row_starts[1:-1])
+        rows = _packed_rows(group, of_group, length)
         enough_rows = 1 << (len(rows) - 1).bit_length()  # a power of two, so that small calls share their shapes
         batch_rows = min(max(1, batch_tokens // length), enough_rows)
         for first in range(0, len(rows), batch_rows):
             yield _lay_out(inputs, rows[first : first + batch_rows], (batch_rows, length), second_type)
+
+
+def _fixed_batches(
+    inputs: Sequence[EncoderInput], capacity: Capacity, second_type: int
+) -> Iterator[tuple[dict[str, np.ndarray], list[Span]]]:
+    """`_batches` in a few shapes: each of the `_fixed_lengths`, as a full batch or as a single row."""
+    sizes = np.array([len(framed.tokens) for framed in inputs], np.int64)
+    lengths = _fixed_lengths(capacity)
+    shortest = min(int(sizes.sum()), SHORT_TEXT, capacity.context)  # many short texts pack better in longer rows
+    row_lengths = np.take(lengths, np.searchsorted(lengths, np.maximum(sizes, shortest)))
+    for length in np.unique(row_lengths).tolist():
+        group = np.flatnonzero(row_lengths == length)
+        rows = _packed_rows(group, sizes[group], length)
+        while rows:
+            batch_rows = _full_rows(length) if 2 * len(rows) > _full_rows(length) else 1
+            yield _lay_out(inputs, rows[:batch_rows], (batch_rows, length), second_type)
+            del rows[:batch_rows]
+
+
+def _fixed_lengths(capacity: Capacity) -> list[int]:
+    return [*(length for length in FIXED_LENGTHS if length < capacity.context), capacity.context]
+
+
+def _full_rows(length: int) -> int:
+    return max(1, tokens_per_batch() // length)
+
+
+def _packed_rows(texts: Int[np.ndarray, " texts"], sizes: Int[np.ndarray, " texts"], length: int) -> list[np.ndarray]:
+    """The indices of the texts in each row."""
+    packing = pack_whole(sizes, np.zeros_like(sizes), length, 0)
+    return np.split(texts[packing.example], packing.row_starts[1:-1])
 
 
 def _length_groups(sizes: Int[np.ndarray, " texts"]) -> list[Int[np.ndarray, " group"]]:

@@ -63,9 +63,9 @@ class Ensemble(Model):
         raise InputError("an ensemble has no attention of its own: ask one of its `members`")
 
     @contextlib.contextmanager
-    def _computing(self) -> Iterator[DeviceModel]:
+    def computing(self) -> Iterator[DeviceModel]:
         with contextlib.ExitStack() as stack:
-            members = [stack.enter_context(member._computing()) for member in self.members]
+            members = [stack.enter_context(member.computing()) for member in self.members]
             yield _DeviceEnsemble(self.module, members, self.config.max_length)
 
 

@@ -5,14 +5,17 @@ import dataclasses
 import numbers
 import zlib
 from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformer_jax.decoding.constraints import Constraints
 from transformer_jax.decoding.sampling import Sampler, Sampling
-from transformer_jax.engine import Engine, Request, Update
+from transformer_jax.engine import Engine, Request
+from transformer_jax.engine.fixed import FixedEngine
 from transformer_jax.engine.strategies import SamplingStrategy
 from transformer_jax.errors import InputError
-from transformer_jax.inference import prompts, stop_strings
+from transformer_jax.inference import prompts
+from transformer_jax.inference.capacity import Capacity
+from transformer_jax.inference.continuation import Continuation, Ending
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.outputs import Output
 from transformer_jax.tasks import Task
@@ -22,17 +25,8 @@ from transformer_jax.tokenizers.base import Tokenizer
 DEFAULT_TOKENS = 128
 TRANSFORMERS_TOP_K = 50  # what a model that asks for sampling gets there, unless it names another
 STEPS_BETWEEN_LOOKS = 8  # at a batch of texts, for their stop strings
-PARTIAL_CHARACTER = "\ufffd"  # what a character decodes to while it waits for its other bytes
 
 ModelSettings = dict[str, Any]  # an imported model's generation_config.json
-
-
-class Ending(NamedTuple):
-    """What ends a text, besides its length."""
-
-    end_ids: tuple[int, ...]
-    stop_strings: tuple[str, ...] = ()
-    is_reply: bool = False  # whether it is a turn of a conversation, and so a text of its own
 
 
 def requests_for(
@@ -71,30 +65,38 @@ def checked_settings(task: Task, max_tokens: int | None, sampling: Sampling, see
     return sampling
 
 
-def generate(model: DeviceModel, tokenizer: Tokenizer, requests: Sequence[Request], ending: Ending) -> list[Output]:
-    """The continuation of each request, in order."""
+def generate(
+    model: DeviceModel,
+    tokenizer: Tokenizer,
+    requests: Sequence[Request],
+    ending: Ending,
+    capacity: Capacity | None = None,
+) -> list[Output]:
+    """The continuation of each request, in order. `capacity` is that of a model that has been warmed up."""
     if not requests:
         return []
-    engine = _new_engine(model, tokenizer, requests, ending)
-    is_watched = bool(ending.stop_strings)
+    engine = _new_engine(model, tokenizer, requests, ending, capacity)
+    is_watched = bool(ending.stop_strings) or not set(ending.end_ids) <= set(engine.end_ids)
     texts = {
-        engine.submit(request._replace(stream=is_watched)): _Continuation(tokenizer, request.tokens, ending)
+        engine.submit(request._replace(stream=is_watched)): Continuation(tokenizer, request.tokens, ending)
         for request in requests
     }
     for update in engine.run(max_steps=STEPS_BETWEEN_LOOKS if is_watched else None):
         text = texts[update.request_id]
         if not text.output.finish_reason:
             text.add(update)
-            if text.output.finish_reason == "stop_string":
+            if text.output.finish_reason and not update.finish_reason:
                 engine.cancel(update.request_id)
     return [text.output for text in texts.values()]
 
 
-def stream(model: DeviceModel, tokenizer: Tokenizer, request: Request, ending: Ending) -> Generator[Output, None, None]:
+def stream(
+    model: DeviceModel, tokenizer: Tokenizer, request: Request, ending: Ending, capacity: Capacity | None = None
+) -> Generator[Output, None, None]:
     """The continuation of one request, in parts as they come. The last has the finish reason, and may have no text."""
-    engine = _new_engine(model, tokenizer, [request], ending)
+    engine = _new_engine(model, tokenizer, [request], ending, capacity)
     request_id = engine.submit(request._replace(stream=True))
-    text = _Continuation(tokenizer, request.tokens, ending)
+    text = Continuation(tokenizer, request.tokens, ending)
     shown = 0  # characters
     for update in engine.run(max_steps=1):
         text.add(update)
@@ -118,49 +120,33 @@ def _stop(engine: Engine, request_id: int) -> None:
     engine.step()
 
 
-class _Continuation:
-    """The text of a request's new tokens, as far as no later token can take it back."""
-
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], ending: Ending) -> None:
-        self.output = Output("", None)
-        self._tokenizer = tokenizer
-        self._stop_strings = ending.stop_strings
-        self._tokens: list[int] = []
-        self._prompt = () if ending.is_reply else prompt
-        # Outside a chat, an end token other than the usual one may be text, such as a full stop.
-        self._hidden_ids = ending.end_ids if ending.is_reply else (tokenizer.end_id,)
-
-    def add(self, update: Update) -> None:
-        self._tokens += [token for token in update.tokens if token not in self._hidden_ids]
-        text = self._decoded()
-        if not update.finish_reason:
-            text = text.rstrip(PARTIAL_CHARACTER)
-        if (stop := stop_strings.find(text, self._stop_strings)) is not None:
-            self.output = Output(text[:stop], "stop_string")
-        elif update.finish_reason:
-            self.output = Output(text, update.finish_reason)
-        else:
-            self.output = Output(text[: stop_strings.settled_length(text, self._stop_strings)], None)
-
-    def _decoded(self) -> str:
-        """The new tokens are decoded after the prompt, as some tokenizers drop a text's first space."""
-        before, whole = self._tokenizer.decode([self._prompt, [*self._prompt, *self._tokens]])
-        return whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode([self._tokens])[0]
+def fixed_engine(model: DeviceModel, tokenizer: Tokenizer, capacity: Capacity) -> FixedEngine:
+    """One engine for prompts and chats alike. A chat's own end tokens are left to its `Continuation`."""
+    return capacity.new_engine(model, _strategy(tokenizer, tokenizer.end_ids), start_token=None)
 
 
-def _new_engine(model: DeviceModel, tokenizer: Tokenizer, requests: Sequence[Request], ending: Ending) -> Engine:
+def _new_engine(
+    model: DeviceModel, tokenizer: Tokenizer, requests: Sequence[Request], ending: Ending, capacity: Capacity | None
+) -> Engine:
     """An engine that suits these requests, which are not yet submitted."""
+    length = max(len(request.tokens) + request.max_tokens for request in requests)
+    if capacity and capacity.holds(length):
+        return fixed_engine(model, tokenizer, capacity)
+    strategy = _strategy(tokenizer, ending.end_ids)
+    if ending.is_reply:
+        return model.new_conversation_engine(strategy, length)
+    return model.new_engine(strategy, start_token=None, length=length)
+
+
+def _strategy(tokenizer: Tokenizer, end_ids: Sequence[int]) -> SamplingStrategy:
     sampler = Sampler(
         end_id=tokenizer.end_id,
-        other_end_ids=frozenset(ending.end_ids) - {tokenizer.end_id},
+        other_end_ids=frozenset(end_ids) - {tokenizer.end_id},
         banned_ids=tokenizer.suppressed_ids,
         vocab_size=tokenizer.vocab_size,
         constraints=_constraints(tokenizer.generation),
     )
-    length = max(len(request.tokens) + request.max_tokens for request in requests)
-    if ending.is_reply:
-        return model.new_conversation_engine(SamplingStrategy(sampler), length)
-    return model.new_engine(SamplingStrategy(sampler), start_token=None, length=length)
+    return SamplingStrategy(sampler)
 
 
 def _is_whole_number(value: Any, start: int, stop: int) -> bool:

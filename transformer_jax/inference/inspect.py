@@ -13,9 +13,12 @@ from jaxtyping import Float, PyTree
 
 from transformer_jax.engine.planning import bucket
 from transformer_jax.errors import InputError
-from transformer_jax.inference.checks import require_finite
+from transformer_jax.inference.checks import OVERFLOW, checked_text, require_finite
+from transformer_jax.inference.device_model import DeviceModel
+from transformer_jax.inference.search import Search
 from transformer_jax.inference.shapes import padded
-from transformer_jax.tasks import Prompt, Task
+from transformer_jax.tasks import Prompt, Task, Translation
+from transformer_jax.tasks.prefixes import Prefixes
 from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.weights.padding import unpadded
 
@@ -30,6 +33,32 @@ class AttentionMap(NamedTuple):
     weights: Float[np.ndarray, "layers heads queries keys"]
     queries: list[str]
     keys: list[str]
+
+
+def framed(task: Task, text: str, prefixes: Prefixes) -> Prompt:
+    """A caller's text as the model reads it. A translator takes it unsplit."""
+
+    def where(_: int) -> str:
+        return "the text"
+
+    source = text = checked_text(text, where(0))
+    if task.translates:
+        source = task.clean(text).strip()
+        prefixes.check(source, where(0))
+        source = prefixes.before(source)
+    [prompt] = task.prompts([source], where)
+    task.warn_unknown([text], where)
+    return prompt
+
+
+def attention(model: DeviceModel, task: Task, search: Search, prompt: Prompt) -> dict[str, AttentionMap]:
+    """The attention while the model reads a prompt, and for a translator while it translates that."""
+    if not isinstance(task, Translation):
+        return attention_maps(task, model.module, model.variables, prompt)
+    [translation] = search.run(model, task, [prompt])
+    if translation.finish_reason == "numerical_failure":
+        raise InputError(OVERFLOW)
+    return attention_maps(task, model.module, model.variables, prompt, translation.tokens)
 
 
 def attention_maps(

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 import jax
 import numpy as np
@@ -13,14 +13,14 @@ from flax import linen as nn
 from jax.sharding import Mesh
 from jaxtyping import Float, PyTree
 
-from transformer_jax.data.corpus import Corpus, open_corpus
-from transformer_jax.data.mixture_text import first_that_opens
+from transformer_jax.data.corpus import Corpus
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.engine import Request
 from transformer_jax.errors import InputError
 from transformer_jax.evaluation.references import Text, listed
 from transformer_jax.inference import (
     chat,
+    corpora,
     encoder,
     evaluate,
     generate,
@@ -29,12 +29,22 @@ from transformer_jax.inference import (
     score,
     stop_strings,
     translate,
+    warm_up,
     weights,
     whole_texts,
 )
-from transformer_jax.inference.checks import OVERFLOW, check_is_list, checked_path, checked_text, checked_texts
+from transformer_jax.inference.capacity import Capacity
+from transformer_jax.inference.checks import (
+    SomeTask,
+    check_is_list,
+    checked_path,
+    checked_text,
+    checked_texts,
+    in_direction,
+    required,
+)
+from transformer_jax.inference.continuation import Ending
 from transformer_jax.inference.device_model import DeviceModel
-from transformer_jax.inference.generate import Ending
 from transformer_jax.inference.n_best import n_best_lists
 from transformer_jax.inference.outputs import text_of
 from transformer_jax.inference.prompts import TextOrIds, checked_prompt, checked_prompts, warn_of_special_tokens
@@ -53,8 +63,6 @@ from transformer_jax.tasks.prefixes import Prefixes
 from transformer_jax.tasks.texts import Where, line_number
 from transformer_jax.tasks.tokenizing import example_blocks
 from transformer_jax.weights import lazy
-
-SomeTask = TypeVar("SomeTask", bound=Task)
 
 
 class Model:
@@ -84,6 +92,7 @@ class Model:
         self.columns = saved.columns
         self.prefixes = saved.prefixes
         self.mesh = mesh or make_mesh(devices=jax.local_devices()[:1])
+        self.capacity: Capacity | None = None  # once it is warmed up
         self._places = [saved.place, saved.adapter.base.place] if saved.adapter else [saved.place]
         self._factory = module
         self._module: nn.Module | None = None
@@ -118,15 +127,33 @@ class Model:
 
     def require(self, task_type: type[SomeTask], action: str) -> SomeTask:
         """The model's task. It is an error if that is not of the type that `action` needs."""
-        task = self._task
-        if not isinstance(task, task_type):
-            raise InputError(f"{action} needs a model of the kind {task_type.kind}, and this one's is {task.kind}")
-        return task
+        return required(self._task, task_type, action)
 
     def refuse_own_file(self, path: str | os.PathLike) -> None:
         """Raises InputError for an output path that is a file of this model, of its run or of its base."""
         for place in self._places:
             refuse_model_file(path, place, self.tokenizer.files())
+
+    def warm_up(
+        self,
+        rows: int | None = None,
+        context: int | None = None,
+        beams: int | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> None:
+        """Compiles a fixed few shapes now, and keeps to them from here on, so that no later call compiles.
+
+        That holds for `translate` with these `beams` and `options`, `generate`, `chat`, their streams, `embed` and
+        `classify`. Up to `rows` texts are decoded at once, by default 16. A text may have `context` tokens, by default
+        2,048 or the model's limit. A call with a longer one works as it did before.
+        """
+        if beams is not None or chosen(options):
+            self.require(Translation, "an option of the search")
+        search = Search.of(self.decode, beams, options)
+        capacity = Capacity.of(self.config.max_length, rows, context)
+        with self.computing() as model:
+            warm_up.warm_up(model, self.config, self._task, search, capacity)
+        self.capacity = capacity
 
     def translate(
         self,
@@ -150,15 +177,15 @@ class Model:
         Each translation is a string, or with `details` an `Output` that has its `text` and its `finish_reason`.
         With `n_best`, a line gets an `NBest`, which has up to that many `translations` and their `scores`.
         """
-        task = self._task_between(source_language, target_language, self.require(Translation, "translating"))
+        task = in_direction(self.require(Translation, "translating"), source_language, target_language)
         search = Search.of(self.decode, beams, options, 1 if n_best is None else n_best)
         if n_best and details:
             raise InputError("details are those of a single translation, so they do not go with n_best")
         check_is_list(lines)
         lines = list(lines)
         reader = task.reader(self._prefixes_with(prefix), self.decode.split_sentences, search.split_sentences)
-        with self._computing() as model:
-            decoder = functools.partial(search.run, model, task)
+        with self.computing() as model:
+            decoder = functools.partial(search.run, model, task, capacity=self.capacity)
             searched = translate.search_lines(decoder, task, lines, reader, where, warn, search.skip_bad_lines)
             if warn:
                 translated = [line if sentences else "" for line, sentences in zip(lines, searched, strict=True)]
@@ -195,8 +222,8 @@ class Model:
         sampling = Sampling(temperature, top_k, top_p)
         ending = Ending(self.tokenizer.end_ids, stop_strings.checked(stop))
         requests = self._requests(prompts, max_tokens, sampling, seed, special_tokens, where, repeats)
-        with self._computing() as model:
-            outputs = generate.generate(model, self.tokenizer, requests, ending)
+        with self.computing() as model:
+            outputs = generate.generate(model, self.tokenizer, requests, ending, self.capacity)
         return outputs if details else list(map(text_of, outputs))
 
     def stream(
@@ -238,8 +265,8 @@ class Model:
         """
         task = self.require(LanguageModel, "chatting")
         request, ending = chat.request_for(task, messages, max_tokens, Sampling(temperature, top_k, top_p), seed, stop)
-        with self._computing() as model:
-            [output] = generate.generate(model, self.tokenizer, [request], ending)
+        with self.computing() as model:
+            [output] = generate.generate(model, self.tokenizer, [request], ending, self.capacity)
         return output if details else text_of(output)
 
     def stream_chat(
@@ -263,7 +290,7 @@ class Model:
         """An encoder's last layer for each text, `[tokens, width]`, with its start and end tokens."""
         self._require_encoder("giving hidden states")
         texts = checked_texts(texts, line_number)
-        with self._computing() as model:
+        with self.computing() as model:
             return encoder.hidden_states(model, self._task, texts, line_number)
 
     def embed(self, texts: Iterable[str]) -> Float[np.ndarray, "texts width"]:
@@ -273,19 +300,15 @@ class Model:
         """
         self._require_encoder("embedding")
         texts = checked_texts(texts, line_number)
-        with self._computing() as model:
-            return whole_texts.embed(model, self.config, self.tokenizer, texts, line_number)
+        with self.computing() as model:
+            return whole_texts.embed(model, self.config, self.tokenizer, texts, line_number, self.capacity)
 
     def classify(self, texts: Iterable[str | Sequence[str]]) -> list[dict[str, float]]:
         """`{label: probability}` for each text, or pair of texts. One that is too long is cut, with a warning."""
-        if self.config.head != "classifier":
-            raise InputError(
-                f"classifying needs model.head=classifier, and this model's is {self.config.head}. To get a "
-                "classifier, fine-tune an encoder on labelled texts with --config.data.label=COLUMN"
-            )
+        whole_texts.require_classifier(self.config)
         examples = whole_texts.checked_examples(texts, line_number)
-        with self._computing() as model:
-            return whole_texts.classify(model, self.config, self.tokenizer, examples, line_number)
+        with self.computing() as model:
+            return whole_texts.classify(model, self.config, self.tokenizer, examples, line_number, self.capacity)
 
     def fill_masks(self, texts: Iterable[str], candidates: int | Sequence[str] | None = None) -> list[Any]:
         """Each text with every `[MASK]` replaced by its likeliest token, and all else as it was.
@@ -297,7 +320,7 @@ class Model:
             raise InputError(f"filling masks needs a head that predicts tokens, not model.head={self.config.head}")
         task = self.require(MaskedLanguageModel, "filling masks")
         texts = checked_texts(texts, line_number)
-        with self._computing() as model:
+        with self.computing() as model:
             if candidates is None:
                 return masks.fill(model, task, texts, line_number)
             return masks.candidates(model, task, texts, candidates, line_number)
@@ -310,27 +333,10 @@ class Model:
         Each has `weights [layers, heads, queries, keys]` and the tokens `queries` and `keys`. A translator attends
         while it translates `text`, unsplit.
         """
-
-        def where(_: int) -> str:
-            return "the text"
-
-        task = self._task_between(source_language, target_language, self._task)
-        text = checked_text(text, "the text")
-        source = text
-        if task.translates:
-            prefixes = self._prefixes_with("")
-            source = task.clean(text).strip()
-            prefixes.check(source, where(0))
-            source = prefixes.before(source)
-        [prompt] = task.prompts([source], where)
-        task.warn_unknown([text], where)
-        with self._computing() as model:
-            if not isinstance(task, Translation):
-                return inspect.attention_maps(task, model.module, model.variables, prompt)
-            [translation] = Search(self.decode).run(model, task, [prompt])
-            if translation.finish_reason == "numerical_failure":
-                raise InputError(OVERFLOW)
-            return inspect.attention_maps(task, model.module, model.variables, prompt, translation.tokens)
+        task = in_direction(self._task, source_language, target_language)
+        prompt = inspect.framed(task, text, self._prefixes_with(""))
+        with self.computing() as model:
+            return inspect.attention(model, task, Search(self.decode), prompt)
 
     def evaluate(
         self,
@@ -366,9 +372,10 @@ class Model:
         if output is not None:
             self.refuse_own_file(output)
         prefixes = self._prefixes_with(prefix)
-        task = self._task_between(source_language, target_language, self._task)
-        opened = self._open_corpus(task, corpus, prefixes, columns, header, encoding, label, search.skip_bad_lines)
-        with evaluate.open_hypotheses(output, opened, references) as write, self._computing() as model:
+        task = in_direction(self._task, source_language, target_language)
+        trained_on = self._trained_columns(prefixes)
+        opened = corpora.opened(task, corpus, trained_on, columns, header, encoding, label, search.skip_bad_lines)
+        with evaluate.open_hypotheses(output, opened, references) as write, self.computing() as model:
             if not isinstance(task, Translation):
                 return evaluate.likelihood_scores(model, task_for(self.config, self.tokenizer, corpus=opened), opened)
             reader = task.reader(prefixes, self.decode.split_sentences, search.split_sentences)
@@ -391,9 +398,8 @@ class Model:
         takes sources and their translations, with their end tokens. The options are those of `translate`, and a line
         that it splits is scored sentence by sentence, if its translation has as many. A skipped line scores NaN.
         """
-        task = self._scoring_task(prefix, source_language, target_language, split_sentences, skip_bad_lines)
-        contexts = checked_texts(contexts, lambda index: f"the contexts, {line_number(index)}")
-        continuations = checked_texts(continuations, lambda index: f"the continuations, {line_number(index)}")
+        task = score.checked_task(self._task, prefix, split_sentences, skip_bad_lines)
+        task = in_direction(task, source_language, target_language)
         pairs = score.corpus_of_pairs(task, contexts, continuations)
         return list(self._scores(task, pairs, prefix, split_sentences, skip_bad_lines))
 
@@ -415,28 +421,18 @@ class Model:
         A single text, such as a line of plain text, continues an empty context. A conversation is scored on the
         assistant's turns.
         """
-        task = self._scoring_task(prefix, source_language, target_language, split_sentences, skip_bad_lines)
-        prefixes = self._prefixes_with(prefix)
-        opened = self._open_corpus(task, corpus, prefixes, columns, header, encoding, keeps_broken_rows=skip_bad_lines)
+        task = score.checked_task(self._task, prefix, split_sentences, skip_bad_lines)
+        task = in_direction(task, source_language, target_language)
+        trained_on = self._trained_columns(self._prefixes_with(prefix))
+        opened = corpora.opened(task, corpus, trained_on, columns, header, encoding, keeps_broken_rows=skip_bad_lines)
         if not task.translates:
             task = task_for(self.config, self.tokenizer, corpus=opened)
         return self._scores(task, score.line_by_line(opened), prefix, split_sentences, skip_bad_lines)
 
-    def _scoring_task(
-        self, prefix: str, source_language: str, target_language: str, split: bool | None, skips: bool
-    ) -> Task:
-        if not isinstance(self._task, LanguageModel | Translation):
-            raise InputError("scoring needs a model with a decoder: an encoder gives a text no probability")
-        if checked_text(prefix, "the prefix"):
-            self.require(Translation, "a prefix")
-        if split is not None or skips:
-            self.require(Translation, "splitting sentences or skipping bad lines")
-        return self._task_between(source_language, target_language, self._task)
-
     def _scores(self, task: Task, corpus: Corpus, prefix: str, split: bool | None, skips: bool) -> Iterator[Score]:
         """Works a block at a time, so that memory does not grow with the corpus."""
         for examples in example_blocks(corpus.read()):
-            with self._computing() as model:
+            with self.computing() as model:
                 if isinstance(task, Translation):
                     reader = task.reader(self._prefixes_with(prefix), self.decode.split_sentences, split)
                     scores = score.score_translations(model, task, reader, examples, skips, name=corpus.name)
@@ -447,35 +443,9 @@ class Model:
     def _prefixes_with(self, prefix: str) -> Prefixes:
         return Prefixes(checked_text(prefix, "the prefix"), self.prefixes)
 
-    def _open_corpus(
-        self,
-        task: Task,
-        corpus: str | os.PathLike,
-        prefixes: Prefixes,
-        columns: str,
-        header: bool | None,
-        encoding: str,
-        label: str = "",
-        keeps_broken_rows: bool = False,
-    ) -> Corpus:
-        corpus = checked_path(corpus, 'the corpus, such as "a.tsv" or "a.en,a.de"')
-        columns = checked_text(columns, 'columns, such as "en,de"')
-        label = checked_text(label, "the column of labels")
-        encoding = checked_text(encoding, "the encoding")
-        if header not in (None, True, False):
-            raise InputError(f"header must be True, False or None, not {header!r}")
-        trained_on = self.prefixes.get(prefixes.usual, [] if prefixes.must_be_chosen else [self.columns])
-        opener = functools.partial(
-            open_corpus,
-            corpus,
-            task.example_format,
-            columns,
-            header,
-            encoding,
-            label=label,
-            keeps_broken_rows=keeps_broken_rows,
-        )
-        return first_that_opens([functools.partial(opener, trained_on=bound) for bound in trained_on or [""]])
+    def _trained_columns(self, prefixes: Prefixes) -> Sequence[str]:
+        """The columns of each corpus that the model was trained on under this prefix."""
+        return self.prefixes.get(prefixes.usual, [] if prefixes.must_be_chosen else [self.columns])
 
     def _require_encoder(self, action: str) -> None:
         if self.config.head != "classifier":  # which only an encoder has
@@ -501,8 +471,8 @@ class Model:
         return requests
 
     def _stream(self, request: Request, ending: Ending, details: bool) -> Iterator[Any]:
-        with self._computing() as model:
-            outputs = generate.stream(model, self.tokenizer, request, ending)
+        with self.computing() as model:
+            outputs = generate.stream(model, self.tokenizer, request, ending, self.capacity)
         with contextlib.closing(outputs):
             while True:
                 with self._tuner.in_force():  # left before each yield, so that the caller's own code stays out of it
@@ -515,19 +485,12 @@ class Model:
     def _task(self) -> Task:
         return task_for(self.config, self.tokenizer)
 
-    def _task_between(self, source_language: str, target_language: str, task: SomeTask) -> SomeTask:
-        """The task in the direction that a caller chose. Only a translator has one."""
-        source_language = checked_text(source_language, "the source language")
-        target_language = checked_text(target_language, "the target language")
-        if isinstance(task, Translation):
-            return task.in_direction(source_language, target_language)
-        if source_language or target_language:
-            self.require(Translation, "a source or target language")
-        return task
-
     @contextlib.contextmanager
-    def _computing(self) -> Iterator[DeviceModel]:
-        """Gives the model on its devices, with its mesh in force and the tuner that picks its kernels."""
+    def computing(self) -> Iterator[DeviceModel]:
+        """Gives the model on its devices, with its mesh in force and the tuner that picks its kernels.
+
+        It is for the package's own use, as by the server.
+        """
         with jax.set_mesh(self.mesh), self._tuner.in_force():
             if not (self._on_device and self._on_device.is_copy_of(self.module, self._params, self.mesh)):
                 self._on_device = None  # so that the device never holds two

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -22,15 +22,16 @@ from transformer_jax.data.store import TokenStore
 from transformer_jax.engine.planning import bucket
 from transformer_jax.errors import InputError
 from transformer_jax.inference import bad_lines
-from transformer_jax.inference.checks import require_finite
+from transformer_jax.inference.checks import checked_text, checked_texts, require_finite, required
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.evaluate import SCORING_TOKENS
 from transformer_jax.kernels.label_scores import LabelScores, label_scores, plain_label_scores
 from transformer_jax.models.interface import OutputLayer, forward
 from transformer_jax.parallel import sharding
 from transformer_jax.progress import progress_bar
-from transformer_jax.tasks import Task, Translation
+from transformer_jax.tasks import LanguageModel, Task, Translation
 from transformer_jax.tasks.sources import SourceReader
+from transformer_jax.tasks.texts import line_number
 from transformer_jax.tasks.tokenizing import Encoded, as_arrays
 from transformer_jax.weights.padding import unpadded
 
@@ -49,8 +50,21 @@ class Score(NamedTuple):
 NOT_SCORED = Score(math.nan, 0, False)  # of a bad line that was skipped
 
 
-def corpus_of_pairs(task: Task, contexts: Sequence[str], continuations: Sequence[str]) -> Corpus:
+def checked_task(task: Task, prefix: str, split: bool | None, skips: bool) -> Task:
+    """The task, if it can score, and with these options."""
+    if not isinstance(task, LanguageModel | Translation):
+        raise InputError("scoring needs a model with a decoder: an encoder gives a text no probability")
+    if checked_text(prefix, "the prefix"):
+        required(task, Translation, "a prefix")
+    if split is not None or skips:
+        required(task, Translation, "splitting sentences or skipping bad lines")
+    return task
+
+
+def corpus_of_pairs(task: Task, contexts: Iterable[str], continuations: Iterable[str]) -> Corpus:
     """A caller's texts, read as the task reads a file's."""
+    contexts = checked_texts(contexts, lambda index: f"the contexts, {line_number(index)}")
+    continuations = checked_texts(continuations, lambda index: f"the continuations, {line_number(index)}")
     if len(contexts) != len(continuations):
         raise InputError(
             f"each context needs one continuation, but there are {len(contexts):,} and {len(continuations):,}"

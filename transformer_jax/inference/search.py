@@ -9,15 +9,19 @@ from transformer_jax.config.schema import DecodeConfig
 from transformer_jax.decoding.beam import MAX_BEAMS, BeamSearch, TransformersRules
 from transformer_jax.decoding.constraints import Constraints
 from transformer_jax.decoding.sampling import Sampler, Sampling
-from transformer_jax.engine import Request, Update
-from transformer_jax.engine.strategies import BeamStrategy, SamplingStrategy, Strategy
+from transformer_jax.engine import Engine, Request, Update
+from transformer_jax.engine.fixed import FixedEngine
+from transformer_jax.engine.strategies import BeamStrategy, SamplingStrategy
 from transformer_jax.errors import InputError
 from transformer_jax.field_types import Count, Seed, accepts, describe
+from transformer_jax.inference.capacity import Capacity
 from transformer_jax.inference.checks import checked_text
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.generate import request_seed, token_bans
 from transformer_jax.inference.search_options import SearchOptions, chosen, decode_with, sampling_of
 from transformer_jax.tasks import Prompt, Translation
+
+STAND_IN_TOKEN = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,31 +58,62 @@ class Search:
         )
 
     def run(
-        self, model: DeviceModel, task: Translation, prompts: Sequence[Prompt], continues_line: Sequence[bool] = ()
+        self,
+        model: DeviceModel,
+        task: Translation,
+        prompts: Sequence[Prompt],
+        continues_line: Sequence[bool] = (),
+        capacity: Capacity | None = None,
     ) -> list[Update]:
-        """The output for each source, in order. One that `continues_line` does not get the target prefix."""
+        """The output for each source, in order. One that `continues_line` does not get the target prefix.
+
+        `capacity` is that of a model that has been warmed up.
+        """
         if not prompts:
             return []
-        later_sentences = continues_line or [False] * len(prompts)
-        requests = [
-            self._request(task, prompt, "" if is_later else self.target_prefix)
-            for prompt, is_later in zip(prompts, later_sentences, strict=True)
-        ]
+        requests = self._requests(task, prompts, continues_line)
         length = max(request.max_tokens for request in requests)
-        engine = model.new_engine(self._strategy(task, prompts[0]), prompts[0].start_token, length)
+        engine: Engine
+        if capacity and capacity.holds(max(length, *(len(prompt.tokens) for prompt in prompts))):
+            engine = self.fixed_engine(model, task, prompts[0], capacity)
+            requests = list(map(_with_language, requests, prompts))
+        else:
+            engine = model.new_engine(self._strategy(task, prompts[0]), prompts[0].start_token, length)
         for request in requests:
             engine.submit(request)
         updates = sorted(engine.run(), key=lambda update: update.request_id)
-        if self._forces_end(task):  # such an output has an end token, but was cut off all the same
-            for index, request in enumerate(requests):
-                if updates[index].finish_reason == "end_token" and len(updates[index].tokens) == request.max_tokens:
-                    updates[index] = updates[index]._replace(finish_reason="length_limit")
-        return updates
+        return [self.outcome(task, request, update) for request, update in zip(requests, updates, strict=True)]
+
+    def fixed_engine(self, model: DeviceModel, task: Translation, prompt: Prompt, capacity: Capacity) -> FixedEngine:
+        """An engine for sources such as this one, into any language."""
+        if prompt.forced_token is None:
+            return capacity.new_engine(model, self._strategy(task, prompt), task.start_token)
+        # Each request forces its own first token, so the strategy has the same stand-in for all.
+        strategy = self._strategy(task, prompt._replace(forced_token=STAND_IN_TOKEN), forces_first=False)
+        return capacity.new_engine(model, dataclasses.replace(strategy, forces_tokens=True), task.start_token)
+
+    def fixed_requests(
+        self, task: Translation, prompts: Sequence[Prompt], continues_line: Sequence[bool]
+    ) -> list[Request]:
+        """The requests for a `fixed_engine`. The arguments are those of `run`."""
+        return list(map(_with_language, self._requests(task, prompts, continues_line), prompts))
+
+    def outcome(self, task: Translation, request: Request, update: Update) -> Update:
+        """A request's last update. An output whose end token was forced has been cut off all the same."""
+        has_all_tokens = update.finish_reason == "end_token" and len(update.tokens) == request.max_tokens
+        return update._replace(finish_reason="length_limit") if has_all_tokens and self._forces_end(task) else update
 
     def length_limit(self, task: Translation, prompt: Prompt) -> int:
         """The most tokens that the model may choose for a source, if it gets no target prefix."""
         limit = min(self._request(task, prompt, "").max_tokens, task.max_length)
         return max(limit - 1, 1) if self._forces_end(task) else limit
+
+    def _requests(self, task: Translation, prompts: Sequence[Prompt], continues_line: Sequence[bool]) -> list[Request]:
+        later_sentences = continues_line or [False] * len(prompts)
+        return [
+            self._request(task, prompt, "" if is_later else self.target_prefix)
+            for prompt, is_later in zip(prompts, later_sentences, strict=True)
+        ]
 
     def _request(self, task: Translation, prompt: Prompt, target_prefix: str) -> Request:
         decode = self.decode
@@ -96,7 +131,9 @@ class Search:
         seed = request_seed(prompt.tokens, self.seed, collections.Counter())
         return Request(prompt.tokens, limit, self.sampling, seed, forced=forced)
 
-    def _strategy(self, task: Translation, prompt: Prompt) -> Strategy:
+    def _strategy(
+        self, task: Translation, prompt: Prompt, forces_first: bool = True
+    ) -> BeamStrategy | SamplingStrategy:
         decode = self.decode
         tokenizer = task.tokenizer
         vocabulary: dict[str, Any] = {
@@ -132,7 +169,7 @@ class Search:
             min_length=decode.min_tokens,
             n_best=self.n_best,
             spare=self.n_best if self.n_best > 1 else 0,  # to replace hypotheses that spell the same text
-            forced_first_id=prompt.forced_token,
+            forced_first_id=prompt.forced_token if forces_first else None,
             constraints=None if constraints == Constraints() else constraints,
             rules=rules,
         )
@@ -142,6 +179,12 @@ class Search:
         if self.sampling or self.decode.length_penalty is None:
             return False
         return task.tokenizer.generation.get("forced_eos_token_id") in (task.tokenizer.end_id, [task.tokenizer.end_id])
+
+
+def _with_language(request: Request, prompt: Prompt) -> Request:
+    """The request with the tokens that name its target language, which are otherwise compiled in."""
+    first = [] if prompt.forced_token is None else [prompt.forced_token]
+    return request._replace(start_token=prompt.start_token, forced=request.forced or first)
 
 
 def _check_target_prefix(task: Translation, tokens: Sequence[int], longest: int) -> None:

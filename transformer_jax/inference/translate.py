@@ -30,6 +30,48 @@ class Sentence(NamedTuple):
     found: Update
 
 
+class Sources:
+    """The sources in some lines, checked and framed. A bad line is refused, unless it `skips` those.
+
+    Attributes:
+        prompts: All the sources, in order.
+        continues_line: For each, whether it is not the first of its line.
+        problems: For each line, why it was skipped, if it was.
+    """
+
+    def __init__(
+        self, task: Translation, lines: Sequence[str], reader: SourceReader, where: Where, skips: bool = False
+    ) -> None:
+        self.problems = [
+            bad_lines.line_problem(task, reader, line, where(index)) if skips else ""
+            for index, line in enumerate(lines)
+        ]
+        kept = ["" if problem else line for line, problem in zip(lines, self.problems, strict=True)]
+        lines = checked_texts(kept, where)
+        for index, line in enumerate(lines):
+            reader.check(line, where(index))
+        texts_by_line = [reader.read(line) for line in lines]
+
+        self._where_line = where
+        self._counts = list(map(len, texts_by_line))
+        self._places = [(line, number) for line, count in enumerate(self._counts) for number in range(count)]
+        self.continues_line = [number > 0 for _, number in self._places]
+        self.prompts = task.prompts(list(itertools.chain.from_iterable(texts_by_line)), self.where)
+
+    def where(self, index: int) -> str:
+        """What messages call a source."""
+        line, number = self._places[index]
+        return f"{self._where_line(line)}, sentence {number + 1}" if self._counts[line] > 1 else self._where_line(line)
+
+    def by_line(self, updates: Sequence[Update]) -> list[list[Sentence] | None]:
+        """The sentences of each line, from the output for each source. A skipped line has None."""
+        sentences = map(Sentence, self.prompts, updates)
+        return [
+            None if problem else list(itertools.islice(sentences, count))
+            for count, problem in zip(self._counts, self.problems, strict=True)
+        ]
+
+
 def translate(
     model: DeviceModel,
     task: Translation,
@@ -66,29 +108,12 @@ def search_lines(
     skips: bool = False,
 ) -> list[list[Sentence] | None]:
     """The sentences of each line, or None for a bad line that it `skips`."""
-    problems = [""] * len(lines)
-    if skips:
-        problems = [bad_lines.line_problem(task, reader, line, where(index)) for index, line in enumerate(lines)]
-    lines = checked_texts(["" if problem else line for line, problem in zip(lines, problems, strict=True)], where)
-    for index, line in enumerate(lines):
-        reader.check(line, where(index))
-    sources_by_line = [reader.read(line) for line in lines]
-    places = [(line, number) for line, sources in enumerate(sources_by_line) for number in range(len(sources))]
-
-    def where_source(index: int) -> str:
-        line, number = places[index]
-        return f"{where(line)}, sentence {number + 1}" if len(sources_by_line[line]) > 1 else where(line)
-
-    prompts = task.prompts(list(itertools.chain.from_iterable(sources_by_line)), where_source)
-    updates = decoder(prompts, [number > 0 for _, number in places])
+    sources = Sources(task, lines, reader, where, skips)
+    updates = decoder(sources.prompts, sources.continues_line)
     if warn:
-        bad_lines.warn_of_skipped(problems)
-        _warn_of_length_limits(updates, where_source)
-    sentences = map(Sentence, prompts, updates)
-    return [
-        None if problem else list(itertools.islice(sentences, len(sources)))
-        for sources, problem in zip(sources_by_line, problems, strict=True)
-    ]
+        bad_lines.warn_of_skipped(sources.problems)
+        _warn_of_length_limits(updates, sources.where)
+    return sources.by_line(updates)
 
 
 def one_line_texts(task: Task, prompts: Sequence[Prompt], outputs: Sequence[Sequence[int]]) -> list[str]:

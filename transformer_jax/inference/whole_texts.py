@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from transformer_jax.errors import InputError
 from transformer_jax.inference import encoder
+from transformer_jax.inference.capacity import Capacity
 from transformer_jax.inference.checks import checked_text
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.models import ModelConfig
@@ -36,33 +37,67 @@ POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
+class Embedding:
+    """How an encoder's texts become vectors: what goes before the model, and what comes after it.
+
+    Attributes:
+        max_length: The most tokens in a text.
+        dimensions: The numbers in a vector.
+    """
+
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
+        self._settings = settings = settings_of(tokenizer)
+        self._width = config.width
+        self.max_length = min(settings.max_length or config.max_length, config.max_length)
+        pooled_width = len(settings.pooling) * config.width
+        self.dimensions = min(settings.dimensions or pooled_width, pooled_width)
+
+    def examples(self, texts: Sequence[str]) -> list[Example]:
+        prompted = (self._settings.prompt + text for text in texts)
+        return [(text.lower() if self._settings.lower_case else text,) for text in prompted]
+
+    def vectors(self, outputs: Iterable[tuple[int, np.ndarray]], count: int) -> Float[np.ndarray, "texts dimensions"]:
+        """The vectors of `count` texts, from each one's index and hidden states."""
+        pooling = self._settings.pooling
+        width = self._width
+        vectors = np.empty((count, len(pooling), width), np.float32)
+        for index, states in outputs:
+            if states.shape[-1] != width:
+                raise InputError(f"the module's hidden states are {states.shape[-1]} wide, but model.width={width}")
+            vectors[index] = [POOLINGS[mode](states) for mode in pooling]
+        joined = vectors.reshape(count, len(pooling) * width)
+        if self._settings.normalize:
+            joined /= np.maximum(np.sqrt(np.einsum("tw,tw->t", joined, joined)), SMALLEST_NORM)[:, None]
+        return np.ascontiguousarray(joined[:, : self.dimensions])
+
+
 def embed(
-    model: DeviceModel, config: ModelConfig, tokenizer: Tokenizer, texts: Sequence[str], where: Where
+    model: DeviceModel,
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    texts: Sequence[str],
+    where: Where,
+    capacity: Capacity | None = None,
 ) -> Float[np.ndarray, "texts width"]:
     """One vector for each text, as the model's sentence-transformers files say."""
-    settings = settings_of(tokenizer)
-    prompted = (settings.prompt + text for text in texts)
-    examples = [(text.lower() if settings.lower_case else text,) for text in prompted]
-    limit = min(settings.max_length or config.max_length, config.max_length)
-
-    vectors = np.empty((len(texts), len(settings.pooling), config.width), np.float32)
-    for index, states in _outputs(model, "hidden", config, tokenizer, examples, limit, where):
-        if states.shape[-1] != config.width:
-            raise InputError(f"the module's hidden states are {states.shape[-1]} wide, but model.width={config.width}")
-        vectors[index] = [POOLINGS[mode](states) for mode in settings.pooling]
-    joined = vectors.reshape(len(texts), len(settings.pooling) * config.width)
-    if settings.normalize:
-        joined /= np.maximum(np.sqrt(np.einsum("tw,tw->t", joined, joined)), SMALLEST_NORM)[:, None]
-    return np.ascontiguousarray(joined[:, : settings.dimensions])
+    embedding = Embedding(config, tokenizer)
+    examples = embedding.examples(texts)
+    states = _outputs(model, "hidden", config, tokenizer, examples, embedding.max_length, where, capacity)
+    return embedding.vectors(states, len(texts))
 
 
 def classify(
-    model: DeviceModel, config: ModelConfig, tokenizer: Tokenizer, examples: Sequence[Example], where: Where
+    model: DeviceModel,
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    examples: Sequence[Example],
+    where: Where,
+    capacity: Capacity | None = None,
 ) -> list[dict[str, float]]:
     """The probability of each label, for each text or pair. A regression model gives its values instead."""
     labels = config.labels or ()
     logits = np.empty((len(examples), len(labels)))  # float64, in which a reranker's best scores still differ from 1
-    for index, outputs in _outputs(model, "__call__", config, tokenizer, examples, config.max_length, where):
+    for index, outputs in _outputs(model, "__call__", config, tokenizer, examples, config.max_length, where, capacity):
         logits[index] = outputs[0]
 
     if config.problem_type == "regression":
@@ -93,6 +128,19 @@ def checked_examples(texts: Iterable[str | Sequence[str]], where: Where) -> list
     return examples
 
 
+def require_classifier(config: ModelConfig) -> None:
+    if config.head != "classifier":
+        raise InputError(
+            f"classifying needs model.head=classifier, and this model's is {config.head}. To get a "
+            "classifier, fine-tune an encoder on labelled texts with --config.data.label=COLUMN"
+        )
+
+
+def second_text_type(config: ModelConfig, tokenizer: Tokenizer) -> int:
+    """The token type of a pair's second text."""
+    return tokenizer.second_text_type if config.token_types > 1 else 0
+
+
 def _outputs(
     model: DeviceModel,
     method: str,
@@ -101,15 +149,16 @@ def _outputs(
     examples: Sequence[Example],
     limit: int,
     where: Where,
+    capacity: Capacity | None,
 ) -> Iterator[tuple[int, Float[np.ndarray, "tokens features"]]]:
     """`encoder.run` on examples that are cut to `limit` tokens, with one warning for all that were."""
     has_pairs = any(len(example) == 2 for example in examples)
-    second_type = tokenizer.second_text_type if has_pairs and config.token_types > 1 else 0
+    second_type = second_text_type(config, tokenizer) if has_pairs else 0
     cut = []
     for start in range(0, len(examples), GROUP_EXAMPLES):
         inputs = encoder_inputs(tokenizer, examples[start : start + GROUP_EXAMPLES], limit)
         cut += [start + index for index, framed in enumerate(inputs) if framed.is_cut]
-        for index, output in encoder.run(model, method, inputs, config.max_length, second_type):
+        for index, output in encoder.run(model, method, inputs, config.max_length, second_type, capacity):
             yield start + index, output
 
     unknown.warn(tokenizer, [" ".join(example) for example in examples], where)

@@ -66,8 +66,8 @@ class FixedEngine(Engine):
 
     def _check_extras(self, request: Request) -> None:
         reads_source = self.shapes.reads_source
-        if request.start_token is not None and not (reads_source and 0 <= request.start_token < self._vocab_size):
-            raise InputError(f"a request's start token needs a translator, and an id below {self._vocab_size:,}")
+        if request.start_token is not None and not reads_source:
+            raise InputError("only a translator takes a request's start token")
         if reads_source and (request.top_tokens is not None or request.scores_prompt):
             raise InputError("only a language model scores a request's tokens")
         if not 0 <= (request.top_tokens or 0) <= MOST_TOP_TOKENS:

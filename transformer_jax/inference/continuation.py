@@ -1,0 +1,67 @@
+"""From a request's new tokens, as they come, to its text."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from transformer_jax.engine import Update
+from transformer_jax.inference import stop_strings
+from transformer_jax.inference.outputs import Output
+from transformer_jax.tokenizers.base import Tokenizer
+
+PARTIAL_CHARACTER = "\ufffd"  # what a character decodes to while it waits for its other bytes
+TAIL_LENGTHS = range(8, 12)  # in tokens. A character has at most four bytes, so one of these starts with a whole one.
+
+
+class Ending(NamedTuple):
+    """What ends a text, besides its length."""
+
+    end_ids: tuple[int, ...]
+    stop_strings: tuple[str, ...] = ()
+    is_reply: bool = False  # whether it is a turn of a conversation, and so a text of its own
+
+
+class Continuation:
+    """The text of a request's new tokens, as far as no later token can take it back."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], ending: Ending) -> None:
+        self.output = Output("", None)
+        self._tokenizer = tokenizer
+        self._ending = ending
+        self._tokens: list[int] = []
+        self._prompt = () if ending.is_reply else _tail(tokenizer, prompt)
+        # Outside a chat, an end token other than the usual one may be text, such as a full stop.
+        self._hidden_ids = ending.end_ids if ending.is_reply else (tokenizer.end_id,)
+
+    def add(self, update: Update) -> None:
+        """Takes in new tokens. An end token ends the text, even if the engine does not know it for one."""
+        finish_reason = update.finish_reason
+        for token in update.tokens:
+            if token not in self._hidden_ids:
+                self._tokens.append(token)
+            if token in self._ending.end_ids:
+                finish_reason = "end_token"
+                break
+
+        text = self._decoded()
+        if not finish_reason:
+            text = text.rstrip(PARTIAL_CHARACTER)
+        if (stop := stop_strings.find(text, self._ending.stop_strings)) is not None:
+            self.output = Output(text[:stop], "stop_string")
+        elif finish_reason:
+            self.output = Output(text, finish_reason)
+        else:
+            self.output = Output(text[: stop_strings.settled_length(text, self._ending.stop_strings)], None)
+
+    def _decoded(self) -> str:
+        """The new tokens are decoded after the prompt, as some tokenizers drop a text's first space."""
+        before, whole = self._tokenizer.decode([self._prompt, [*self._prompt, *self._tokens]])
+        return whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode([self._tokens])[0]
+
+
+def _tail(tokenizer: Tokenizer, prompt: Sequence[int]) -> Sequence[int]:
+    """A short end of the prompt that is a text by itself, so that a long prompt is not decoded for each new token."""
+    for length in TAIL_LENGTHS:
+        [text] = tokenizer.decode([prompt[-length:]])
+        if text.strip() and PARTIAL_CHARACTER not in text:
+            return prompt[-length:]
+    return prompt
