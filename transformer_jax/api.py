@@ -27,6 +27,8 @@ from transformer_jax.training.callbacks import Callback
 if TYPE_CHECKING:
     from transformer_jax.training.parts import LossFunction, Optimizer
 
+DTYPES = ("auto", "float32", "bfloat16", "int8")
+
 
 def train(
     config: ConfigSource,
@@ -78,6 +80,7 @@ def load(
     Args:
         name: The model, or a list of translators with one vocabulary, which then work as an `Ensemble`.
         dtype: That of the matmuls: "float32", "bfloat16", or "auto" for bfloat16 on accelerators only.
+            "int8" rounds the matrices to 8 bits as they are read, and computes all else as "auto" does.
         mesh: Sizes for training's axes, as in `{"tensor": 4}`, to use all devices. The default is one device.
             On a mesh, the first call moves the weights from their files to the devices, and no host holds them all.
         tune: Whether an accelerator's kernels are checked and timed at each new shape of input.
@@ -88,10 +91,16 @@ def load(
     if isinstance(name, list | tuple):
         members = [load(member, dtype, mesh, tune, module, base) for member in name]
         return members[0] if len(members) == 1 else Ensemble(members, names=list(map(str, name)))
+    if dtype not in DTYPES:
+        raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     devices = None if mesh is None else _mesh_from(mesh)
     factory = checked_factory(module)
     base = None if base is None else checked_path(base, "the base")
-    saved = _open(checked_path(name, "the model"), factory, base, in_memory=mesh is None)
+    name = checked_path(name, "the model")
+    if dtype == "int8":
+        with _root_logger_left_alone():
+            return _model(open_model(name, module=factory, base=base, for_later=False), dtype, devices, tune, factory)
+    saved = _open(name, factory, base, in_memory=mesh is None)
     return _model(saved, dtype, devices, tune, factory)
 
 
@@ -101,11 +110,9 @@ def _open(name: str, factory: ModuleFactory, base: str | None, in_memory: bool) 
 
 
 def _model(saved: SavedModel, dtype: str, mesh: Mesh | None, tune: bool, factory: ModuleFactory) -> Model:
-    try:
-        config = dataclasses.replace(saved.config, dtype=dtype)  # type: ignore[arg-type]
-    except ValueError as error:
-        raise InputError(str(error)) from None
-    return Model(dataclasses.replace(saved, config=config), mesh, tune, factory)
+    is_int8 = dtype == "int8"
+    config = dataclasses.replace(saved.config, dtype="auto" if is_int8 else dtype)  # type: ignore[arg-type]
+    return Model(dataclasses.replace(saved, config=config), mesh, tune, factory, is_int8)
 
 
 def _mesh_from(sizes: Mapping[str, int]) -> Mesh:

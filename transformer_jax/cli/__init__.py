@@ -28,7 +28,7 @@ from transformer_jax.errors import DeviceLostError, InputError, memory_advice
 
 # A command is a module with `add_arguments(parser)` and `run(args)`. Its docstring is its line in `--help`.
 COMMANDS = (train, translate, generate, chat, evaluate, compare, score, attention, export, plan, benchmark, check)
-MEMORY_ADVICE = "These need less: --dtype bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
+MEMORY_ADVICE = "These need less: --dtype int8 or bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
 
 
 def main(argv: Sequence[str] | None = None) -> int:

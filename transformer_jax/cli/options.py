@@ -60,7 +60,7 @@ def add_model(parser: argparse.ArgumentParser, computes: bool = True, several: b
         parser.add_argument("model", metavar="MODEL", help=forms)
     parser.add_argument("--base", metavar="MODEL", help="the base of a LoRA run or PEFT adapter, if that has moved")
     if computes:
-        choices = "auto", "float32", "bfloat16"
+        choices = "auto", "float32", "bfloat16", "int8"
         parser.add_argument("--dtype", choices=choices, default="auto", help="of matrix products (auto: by the device)")
         parser.add_argument(
             "--mesh", type=mesh_sizes, metavar="AXIS=N,...", help="use all devices, as in data=-1 or tensor=4"

@@ -16,6 +16,7 @@ from transformer_jax.engine.prefix_cache import PrefixCache
 from transformer_jax.engine.runners import KVCacheRunner, Runner, UncachedRunner
 from transformer_jax.engine.strategies import SamplingStrategy, Strategy
 from transformer_jax.inference import weights
+from transformer_jax.inference.int8 import int8_on_mesh
 from transformer_jax.layers.attention import MultiHeadAttention
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.sublayers import build_attention
@@ -29,17 +30,20 @@ class DeviceModel:
     Only our own models, unchanged, have their weights rearranged and their cache taken on trust.
     """
 
-    def __init__(self, module: nn.Module, params: PyTree, config: ModelConfig, mesh: Mesh) -> None:
+    def __init__(self, module: nn.Module, params: PyTree, config: ModelConfig, mesh: Mesh, int8: bool = False) -> None:
         self.module = module
         self.mesh = mesh
         self._config = config
+        self._is_int8 = int8
         self._runners: dict[tuple[int | None, int], Runner] = {}  # by start token and length
         self._prefix_cache = PrefixCache()
         self._arrays, self._structure = jax.tree.flatten(params)
 
         # The module's config is the one that counts, since a factory may have changed the one that it was given.
         self._builtin_config = module.config if isinstance(module, Transformer) and is_builtin(module) else None
-        if self._builtin_config:
+        if int8:
+            self.variables = int8_on_mesh(module, params, config, mesh)
+        elif self._builtin_config:
             self.variables = weights.cast_on_mesh(params, self._builtin_config.compute_dtype, mesh)
         else:
             self.variables = weights.on_mesh(params, mesh)
@@ -55,7 +59,7 @@ class DeviceModel:
 
     @functools.cached_property
     def decoding_variables(self) -> PyTree:
-        if not self._builtin_config:
+        if self._is_int8 or not self._builtin_config:  # one int8 table serves the lookups and the logits
             return self.variables
         return weights.with_output_matrix(self.variables, self._builtin_config.tie_embeddings, self.mesh)
 
@@ -100,7 +104,8 @@ class DeviceModel:
             return KVCacheRunner(self.module, config.max_length, start_token)
         uncached = UncachedRunner(self.module, config.max_length, start_token)
         expects_cache = not _has_attention_from_scratch(self.module)
-        return checked_runner(uncached, self.variables, config.vocab_size, config.compute_dtype, length, expects_cache)
+        precision = "bfloat16" if self._is_int8 else config.compute_dtype  # both round to 8 bits
+        return checked_runner(uncached, self.variables, config.vocab_size, precision, length, expects_cache)
 
 
 def _has_attention_from_scratch(module: nn.Module) -> bool:

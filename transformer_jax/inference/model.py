@@ -75,6 +75,7 @@ class Model:
         mesh: One from `make_mesh`. By default the model works on one device.
         tune: Whether an accelerator's kernels are checked and timed for each new shape.
         module: What makes the Linen module from the `ModelConfig`, if it is not one of ours.
+        int8: Whether the devices hold the matrices in int8. They get them at once. `params` stay as they were saved.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class Model:
         mesh: Mesh | None = None,
         tune: bool = True,
         module: ModuleFactory | None = None,
+        int8: bool = False,
     ) -> None:
         self.config = saved.config
         self._params = saved.params
@@ -103,6 +105,10 @@ class Model:
         self._tuner = Tuner(gradients=False, tune=tune, all_hosts=self.mesh.is_multi_process)
         self._on_device: DeviceModel | None = None
         self._has_warned_of_special_tokens = False
+        self._is_int8 = int8
+        if int8:
+            with self.computing():  # while the files are still as they were opened
+                pass
 
     @property
     def params(self) -> PyTree:
@@ -495,7 +501,7 @@ class Model:
             if not (self._on_device and self._on_device.is_copy_of(self.module, self._params, self.mesh)):
                 self._on_device = None  # so that the device never holds two
                 self._check_edits()
-                self._on_device = DeviceModel(self.module, self._params, self.config, self.mesh)
+                self._on_device = DeviceModel(self.module, self._params, self.config, self.mesh, self._is_int8)
             yield self._on_device
 
     def _check_edits(self) -> None:

@@ -18,7 +18,7 @@ from transformer_jax.weights.lazy import LazyArray
 from transformer_jax.weights.padding import Padded
 from transformer_jax.weights.partitioning import device_layout
 from transformer_jax.weights.placement import computed, place
-from transformer_jax.weights.roles import roles
+from transformer_jax.weights.roles import Role, Use, roles
 
 Shapes = dict[str, tuple[int, ...] | None]  # by path
 
@@ -56,10 +56,19 @@ def cast_on_mesh(params: PyTree, matmul_dtype: Any, mesh: Mesh) -> PyTree:
     """The variables of one of our models, with a tree per layer, and each array in the type that it is used in."""
     if _is_split_over(mesh, params):
         return computed(_cast, mesh, params, (matmul_dtype,))
-    variables = _by_layer(jax.tree.map(lambda x: x if isinstance(x, LazyArray) else np.asarray(x), params))
+    variables = _by_layer(on_host(params))
+    return place(variables, device_layout(shapes_in_use(variables, matmul_dtype), mesh))
+
+
+def on_host(params: PyTree) -> PyTree:
+    """The parameters as NumPy arrays, but for those that are still in their files."""
+    return jax.tree.map(lambda x: x if isinstance(x, LazyArray) else np.asarray(x), params)
+
+
+def shapes_in_use(variables: PyTree, matmul_dtype: Any) -> PyTree:
+    """Each array's shape, and the type that our layers use it in."""
     types = _types_in_use(variables, matmul_dtype)
-    shapes = jax.tree.map(lambda x, dtype: jax.ShapeDtypeStruct(x.shape, dtype), variables, types)
-    return place(variables, device_layout(shapes, mesh))
+    return jax.tree.map(lambda x, dtype: jax.ShapeDtypeStruct(x.shape, dtype), variables, types)
 
 
 def on_mesh(params: PyTree, mesh: Mesh) -> PyTree:
@@ -89,7 +98,12 @@ def _by_layer(params: PyTree) -> PyTree:
 
 
 def _types_in_use(variables: PyTree, matmul_dtype: Any) -> PyTree:
-    return jax.tree.map(lambda role: matmul_dtype if role.in_matmul else np.float32, roles(variables))
+    def type_of(role: Role) -> Any:
+        if role.use is Use.INTEGERS:
+            return np.int8
+        return matmul_dtype if role.in_matmul else np.float32
+
+    return jax.tree.map(type_of, roles(variables))
 
 
 def _cast(params: PyTree, matmul_dtype: Any) -> PyTree:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from transformer_jax.kernels.int8 import Int8, int8_matmul
 from transformer_jax.kernels.token_chunks import TokenChunks, on_one_cpu
 from transformer_jax.parallel import sharding
 
@@ -42,7 +43,7 @@ def plain_label_scores(logits: Float[Array, "batch length vocab"], labels: Int[A
 
 def label_scores(
     features: Float[Array, "batch length width"],
-    table: Float[Array, "vocab width"],
+    table: Float[Array, "vocab width"] | Int8,
     bias: Float[Array, " vocab"] | None,
     soft_cap: float | None,
     labels: Int[Array, "batch length"],
@@ -55,7 +56,8 @@ def label_scores(
     batch, length, _ = features.shape
     vocab = len(table)
     tile_size = min(vocab, CPU_TILE_VOCABULARY) if on_one_cpu() else vocab
-    table = sharding.constrain(table.astype(features.dtype), sharding.TABLE)
+    if not isinstance(table, Int8):
+        table = sharding.constrain(table.astype(features.dtype), sharding.TABLE)
 
     def capped(logits: Array) -> Array:
         return soft_cap * jnp.tanh(logits / soft_cap) if soft_cap else logits
@@ -63,9 +65,7 @@ def label_scores(
     def score_tile(x: Array, labels: Array, first_id: Array) -> _Tile:
         start = jnp.minimum(first_id, vocab - tile_size)  # the last tile overlaps the one before, to be of one size
         ids = start + jnp.arange(tile_size)
-        rows = lax.dynamic_slice_in_dim(table, start, tile_size)
-        logits = jnp.einsum("sptd,vd->sptv", x, rows, preferred_element_type=jnp.float32)
-        logits = sharding.constrain(logits, sharding.LOGITS)
+        logits = sharding.constrain(_tile_logits(x, table, start, tile_size), sharding.LOGITS)
         if bias is not None:
             logits += lax.dynamic_slice_in_dim(bias, start, tile_size)
         return _Tile(
@@ -83,3 +83,10 @@ def label_scores(
     chunks = TokenChunks.of(batch, 1, length, vocab, is_scored)
     _, scores = chunks.scan(score_chunk, None, (chunks.split(features[:, None]), chunks.split_tokens(labels)))
     return LabelScores(chunks.join_tokens(scores.log_probs), chunks.join_tokens(scores.is_greedy) > 0)
+
+
+def _tile_logits(x: Array, table: Array | Int8, start: Array, size: int) -> Array:
+    if isinstance(table, Int8):
+        return int8_matmul(x, table.T.part(first_output=start, outputs=size), jnp.float32)
+    rows = lax.dynamic_slice_in_dim(table, start, size)
+    return jnp.einsum("sptd,vd->sptv", x, rows, preferred_element_type=jnp.float32)

@@ -20,6 +20,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from transformer_jax.kernels.experts import ExpertWeights, Projection, mix_experts
+from transformer_jax.layers.dense import kernel_param
 from transformer_jax.layers.sown import AUXILIARY_LOSSES, EXPERT_LOAD, RowLosses
 from transformer_jax.parallel import sharding
 
@@ -137,7 +138,7 @@ class _Projection(nn.Module):
     def __call__(self) -> Projection:
         experts, _, outputs = self.shape
         initializer = nn.initializers.zeros if self.starts_at_zero else nn.initializers.xavier_uniform(batch_axis=0)
-        kernel = self.param("kernel", initializer, self.shape)
+        kernel = kernel_param(self, initializer, self.shape)
         bias = self.param("bias", nn.initializers.zeros, (experts, outputs)) if self.use_bias else None
         return Projection(kernel, bias)
 

@@ -28,6 +28,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from transformer_jax.errors import InputError, first_line
 from transformer_jax.kernels.dropout import Seeds
+from transformer_jax.kernels.int8 import Int8
 from transformer_jax.layers.sown import AUXILIARY_LOSSES, EXPERT_LOAD, ExpertLoad, RowLosses
 
 
@@ -35,7 +36,7 @@ class OutputLayer(NamedTuple):
     """The logits `features @ table.T + bias`, not yet multiplied out. A `soft_cap` makes them cap * tanh(z / cap)."""
 
     features: Float[Array, "batch length width"]
-    table: Float[Array, "vocab width"]
+    table: Float[Array, "vocab width"] | Int8
     bias: Float[Array, " vocab"] | None = None
     soft_cap: float | None = None
 

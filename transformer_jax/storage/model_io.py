@@ -37,10 +37,14 @@ def load_model(
 
 
 def open_model(
-    name: str | os.PathLike, average: int | None = None, module: ModuleFactory = build, base: str | None = None
+    name: str | os.PathLike,
+    average: int | None = None,
+    module: ModuleFactory = build,
+    base: str | None = None,
+    for_later: bool = True,
 ) -> SavedModel:
     """`read_model`, for a model that is to be run: it also checks that `module` is one for these weights."""
-    saved = read_model(name, average, base, for_later=True)
+    saved = read_model(name, average, base, for_later=for_later)
     if module is build:
         if saved.module_name:
             raise InputError(

@@ -10,6 +10,8 @@ from jaxtyping import Array, Float, PyTree
 from transformer_jax.data.batches import Batch
 from transformer_jax.errors import InputError
 from transformer_jax.kernels.dropout import Seeds, fold
+from transformer_jax.kernels.int8 import Int8
+from transformer_jax.kernels.label_scores import label_scores
 from transformer_jax.kernels.loss import Loss, cross_entropy
 from transformer_jax.layers.sown import ExpertLoad
 from transformer_jax.models.interface import OutputLayer, forward
@@ -53,7 +55,12 @@ def batch_loss(
     row_weights = jnp.repeat(batch.weights.sum(axis=1), passes)
     logits, auxiliary_loss, expert_load = forward(module, {"params": params}, inputs, seeds, row_weights=row_weights)
     _check_logits(module, logits, rows * passes, length, vocab)
-    if isinstance(logits, OutputLayer):
+    if not isinstance(logits, OutputLayer):
+        loss = plain_loss(by_pass(logits), batch.labels, batch.weights, smoothing, rdrop)
+    elif isinstance(logits.table, Int8):
+        assert not smoothing and not rdrop, "a model in int8 is evaluated, and never trained"
+        loss = _log_loss(logits, batch)
+    else:
         features = by_pass(logits.features)
         loss = cross_entropy(
             features,
@@ -67,13 +74,19 @@ def batch_loss(
             logits.soft_cap,
             skip_unscored,
         )
-    else:
-        loss = plain_loss(by_pass(logits), batch.labels, batch.weights, smoothing, rdrop)
     objective = loss.objective
     if auxiliary_loss is not None:
         # It counts once for each unit of weight, so the losses of a batch's parts add up to their weighted mean.
         objective += auxiliary_loss * batch.weights.sum()
     return BatchLoss(objective, loss.log_loss, loss.log_probs, expert_load)
+
+
+def _log_loss(logits: OutputLayer, batch: Batch) -> Loss:
+    """The plain cross-entropy, with no gradient."""
+    is_scored = batch.weights != 0
+    log_probs = jnp.where(is_scored, label_scores(*logits, batch.labels, is_scored).log_probs, 0)
+    log_loss = -(log_probs * batch.weights).sum()
+    return Loss(log_loss, log_loss, log_probs)
 
 
 def _check_logits(module: nn.Module, logits: Any, rows: int, length: int, vocab: int) -> None:

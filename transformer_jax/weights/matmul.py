@@ -10,10 +10,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.kernels.cpu_matmul import cpu_matmul
+from transformer_jax.kernels.int8 import Int8, int8_matmul, table_rows
 from transformer_jax.parallel.sharding import LOOKED_UP, compiler_sharded, fit, mesh_of, on_our_mesh
 from transformer_jax.weights.low_rank import LowRank
 
-Weight = Float[Array, "n m"] | LowRank
+Weight = Float[Array, "n m"] | Int8 | LowRank
 
 
 def matmul(x: Float[Array, "... n"], weight: Weight, result_dtype: DTypeLike | None = None) -> Float[Array, "... m"]:
@@ -21,8 +22,10 @@ def matmul(x: Float[Array, "... n"], weight: Weight, result_dtype: DTypeLike | N
     if isinstance(weight, LowRank):
         update = matmul(weight.scale * matmul(x, weight.a), weight.b, result_dtype)
         return matmul(x, weight.base, result_dtype) + update
-    matrix = jnp.asarray(weight, x.dtype)
     dtype = x.dtype if result_dtype is None else result_dtype
+    if isinstance(weight, Int8):
+        return int8_matmul(x, weight, dtype)
+    matrix = jnp.asarray(weight, x.dtype)
     if mesh_of(x, matrix).explicit_axes:
         return jnp.matmul(x, matrix, preferred_element_type=dtype, out_sharding=_result_spec(x, matrix))
     if jax.default_backend() == "cpu":
@@ -44,8 +47,10 @@ def _result_spec(x: Array, matrix: Array) -> jax.NamedSharding:
 
 
 @jax.jit
-def lookup(table: Float[Array, "rows width"], index: Int[Array, "..."]) -> Float[Array, "... width"]:
+def lookup(table: Float[Array, "rows width"] | Int8, index: Int[Array, "..."]) -> Float[Array, "... width"]:
     """Rows of a table, in float32. An index past its end gives NaN, where plain indexing gives the last row."""
+    if isinstance(table, Int8):
+        return table_rows(table, index, lookup(table.values, index))
     take = functools.partial(jnp.take, axis=0, mode="fill")
     if on_our_mesh() and mesh_of().shape["fsdp"] > 1 and index.ndim == len(LOOKED_UP):
         # Each FSDP device looks up its own columns for the tokens of them all, and then they exchange the results.

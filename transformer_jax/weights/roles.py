@@ -11,6 +11,8 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
+from transformer_jax.kernels import int8
+
 
 class Use(enum.Enum):
     """How a model reads a parameter."""
@@ -19,6 +21,7 @@ class Use(enum.Enum):
     MATMUL_BIAS = enum.auto()  # added to a matmul's result, in its precision
     TOKEN_TABLE = enum.auto()  # a row for each token: looked up, or in the matmul that gives the logits
     GAIN_OR_BIAS = enum.auto()  # of a norm, of the logits or of the attention scores, in float32
+    INTEGERS = enum.auto()  # the values of an `Int8`
     OTHER = enum.auto()
 
 
@@ -73,16 +76,25 @@ ROLES = {
 
 def roles(params: PyTree) -> PyTree[Role]:
     """The role of each array in a tree of parameters, or in an optimizer state that mirrors one."""
-    return jax.tree.map_with_path(_role, params)
+    return jax.tree.map_with_path(_role, params, is_leaf=int8.is_int8)
 
 
-def _role(path: tuple[Any, ...], array: Any) -> Role:
+def _role(path: tuple[Any, ...], array: Any) -> Role | int8.Int8:
     if path and isinstance(path[-1], jax.tree_util.SequenceKey):  # a weight that is held as a tuple of its layers
         path = path[:-1]
     name = "/" + jax.tree_util.keystr(path, simple=True, separator="/")
     role = _named_role(name)
+    if isinstance(array, int8.Int8):
+        return _int8_roles(array, role)
     is_layer_matrix = role.use is Use.MATRIX and "/layers/" in name and array.ndim == len(role.axes) + 1
     return dataclasses.replace(role, is_layer_matrix=is_layer_matrix)
+
+
+def _int8_roles(weight: int8.Int8, role: Role) -> int8.Int8:
+    """The role of each array of a quantized weight, whose own is `role`."""
+    *stack, inputs, outputs = role.axes[::-1] if weight.is_table else role.axes
+    uses = {"values": Use.INTEGERS, "a": Use.MATRIX, "b": Use.MATRIX}
+    return weight.map(lambda name, _: Role(uses.get(name, Use.OTHER), (*stack, *int8.axes_of(name, inputs, outputs))))
 
 
 def _named_role(name: str) -> Role:

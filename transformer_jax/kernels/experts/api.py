@@ -12,6 +12,7 @@ from transformer_jax.kernels.experts.blocks import block_size, on_blocks
 from transformer_jax.kernels.experts.meshes import on_shards
 from transformer_jax.kernels.experts.network import ExpertWeights
 from transformer_jax.kernels.experts.ragged import on_ragged_dot
+from transformer_jax.kernels.int8 import is_int8
 
 
 def mix_experts(
@@ -25,7 +26,7 @@ def mix_experts(
 
     A token's choices must all differ, except that -1 chooses nothing.
     """
-    weights = jax.tree.map(lambda w: jnp.asarray(w, x.dtype), weights)
+    weights = jax.tree.map(lambda w: w if is_int8(w) else jnp.asarray(w, x.dtype), weights, is_leaf=is_int8)
     share = choices.shape[-1] / len(weights.down)
     return on_shards(functools.partial(_on_one_device, activation=activation, share=share), x, choices, gates, weights)
 
@@ -44,7 +45,8 @@ def _on_one_device(
     assignments = sort_by_expert(choices.reshape(-1, k), gates.reshape(-1, k), len(weights.down))
     tokens_per_expert = share * len(tokens)
     # In decoding a few tokens, many experts have none, and the loop never reads those.
-    if has_ragged_dot() and tokens_per_expert > 1:
+    # For `ragged_dot`, integers would first have to be widened, all the experts' at once.
+    if has_ragged_dot() and tokens_per_expert > 1 and not is_int8(weights.down):
         y = on_ragged_dot(tokens, weights, assignments, activation)
     else:
         y = on_blocks(tokens, weights, assignments, activation, block_size(len(tokens), tokens_per_expert))

@@ -5,6 +5,7 @@ own experts on those that chose them, and the sums go back to the tokens' device
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax import lax
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from transformer_jax.kernels.experts.network import ExpertWeights, Projection
+from transformer_jax.kernels.int8 import Int8, axes_of
 from transformer_jax.parallel import sharding
 
 # From x, the choices, the gates and the weights to y. The first three are [batch, length, ...].
@@ -47,8 +49,14 @@ def _on_our_mesh(mix: Mix, mesh: AbstractMesh, x: Array, choices: Array, gates: 
             y = lax.psum(y, experts_axis)
         return lax.psum(y, mlp_axis) if mlp_axis else y
 
-    inner = Projection(kernel=P(experts_axis, None, mlp_axis), bias=P(experts_axis, mlp_axis))  # type: ignore[arg-type]
-    by_expert = ExpertWeights((inner,) * len(weights.inner), down=P(experts_axis, mlp_axis))  # type: ignore[arg-type]
+    def spec(kernel: Array | Int8, inputs: str | None, outputs: str | None) -> Any:
+        if isinstance(kernel, Int8):
+            return kernel.map(lambda name, _: P(experts_axis, *axes_of(name, inputs, outputs)))
+        return P(experts_axis, inputs, outputs)
+
+    bias: Any = P(experts_axis, mlp_axis)
+    inner = tuple(Projection(spec(projection.kernel, None, mlp_axis), bias) for projection in weights.inner)
+    by_expert = ExpertWeights(inner, down=spec(weights.down, mlp_axis, None))
     in_specs = by_token, by_token, by_token, by_expert
     return jax.shard_map(on_one_device, in_specs=in_specs, out_specs=by_token, check_vma=False)(
         x, choices, gates, weights

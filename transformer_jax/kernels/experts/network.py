@@ -5,12 +5,13 @@ from typing import NamedTuple
 from jaxtyping import Array, Float
 
 from transformer_jax.kernels.activations import ACTIVATIONS
+from transformer_jax.kernels.int8 import Int8
 
 
 class Projection(NamedTuple):
     """A linear map for each expert."""
 
-    kernel: Float[Array, "experts inputs outputs"]
+    kernel: Float[Array, "experts inputs outputs"] | Int8
     bias: Float[Array, "experts outputs"] | None = None
 
 
@@ -18,7 +19,8 @@ class ExpertWeights(NamedTuple):
     """A feed-forward network for each expert."""
 
     inner: tuple[Projection, ...]  # the up projection, and in a gated network the gate's after it
-    down: Float[Array, "experts ff_width width"]  # its bias is for the caller to add, once for all shards of ff_width
+    # Its bias is for the caller to add, once for all shards of ff_width.
+    down: Float[Array, "experts ff_width width"] | Int8
 
 
 def gated_hidden(

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from transformer_jax.kernels.experts.assignments import Assignments
 from transformer_jax.kernels.experts.network import ExpertWeights, Projection, gated_hidden
+from transformer_jax.kernels.int8 import Int8
 
 
 def on_ragged_dot(
@@ -18,6 +19,7 @@ def on_ragged_dot(
     is_used = jnp.arange(pairs) < counts.sum()
 
     def project(rows: Array, projection: Projection) -> Array:
+        assert not isinstance(projection.kernel, Int8)
         y = lax.ragged_dot(jnp.where(is_used[:, None], rows, 0), projection.kernel, counts)
         if projection.bias is not None:
             y += jnp.repeat(projection.bias, counts, axis=0, total_repeat_length=pairs)
