@@ -1,5 +1,6 @@
 """The peers' half of cpu_peers.py. It runs under their Python, which has no JAX."""
 
+import ctypes
 import os
 import statistics
 import sys
@@ -17,6 +18,7 @@ DROPOUT = 0.05
 
 WARMUP_STEPS = 5
 TIMED_STEPS = 40
+CORES = len(os.sched_getaffinity(0))
 
 
 def train(batch_file, mode, dtype):
@@ -98,13 +100,13 @@ def train(batch_file, mode, dtype):
     print(batch["labels"].numel() / statistics.median(seconds[WARMUP_STEPS:]))
 
 
-def convert(name, folder):
+def convert(name, folder, dtype):
     import ctranslate2
 
-    ctranslate2.converters.TransformersConverter(name).convert(folder)
+    ctranslate2.converters.TransformersConverter(name).convert(folder, quantization=dtype)
 
 
-def translate(name, folder, input_file, prefix):
+def translate(name, folder, dtype, input_file, prefix):
     sys.modules["torch"] = sys.modules["transformers"] = None  # it would import them if it could, which takes seconds
     import ctranslate2
     import huggingface_hub
@@ -113,10 +115,82 @@ def translate(name, folder, input_file, prefix):
     tokenizer = sentencepiece.SentencePieceProcessor(huggingface_hub.hf_hub_download(name, "spiece.model"))
     lines = Path(input_file).read_text(encoding="utf-8").split("\n")[:-1]
     sources = [[*tokenizer.encode(prefix + line, out_type=str), "</s>"] for line in lines]
-    translator = ctranslate2.Translator(folder, compute_type="float32", intra_threads=os.cpu_count())
+    translator = ctranslate2.Translator(folder, compute_type=dtype, intra_threads=CORES)
     for result in translator.translate_batch(sources, max_batch_size=32, beam_size=4):
         print(tokenizer.decode(result.hypotheses[0]))
 
 
+def convert_to_gguf(name, path):
+    """Writes a Llama in llama.cpp's Q8_0, to be timed only: it has no tokenizer, and its own order of rotary pairs."""
+    import llama_cpp
+
+    in_float16 = Path(path).with_name("float16.gguf")
+    write_gguf(name, in_float16)
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
+    if llama_cpp.llama_model_quantize(bytes(in_float16), os.fsencode(path), ctypes.byref(options)):
+        sys.exit(f"llama.cpp could not quantize {name}")
+
+
+def write_gguf(name, path):
+    import gguf
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    config = model.config
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for key, tensor in model.named_parameters():
+        array = tensor.detach().float().numpy().astype(np.float16 if tensor.ndim > 1 else np.float32)
+        writer.add_tensor(names.get_name(key, try_suffixes=(".weight",)), array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def generate(path, *work):
+    """Prints llama.cpp's tokens per second. It computes each step's logits, and is spared the choice among them."""
+    import llama_cpp
+
+    sequences, new_tokens, rounds = map(int, work)
+    llama_cpp.llama_backend_init()
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), llama_cpp.llama_model_default_params())
+    options = llama_cpp.llama_context_default_params()
+    options.n_ctx = 256 * sequences
+    options.n_seq_max = sequences
+    options.n_threads = options.n_threads_batch = CORES
+    batch = llama_cpp.llama_batch_init(sequences, 0, 1)
+    batch.n_tokens = sequences
+    for sequence in range(sequences):
+        batch.n_seq_id[sequence] = 1
+        batch.seq_id[sequence][0] = sequence
+        batch.logits[sequence] = True
+
+    seconds = []
+    for _ in range(1 + rounds):  # the first reads the file
+        context = llama_cpp.llama_init_from_model(model, options)
+        began = time.perf_counter()
+        for position in range(new_tokens):
+            for sequence in range(sequences):
+                batch.token[sequence] = 1000 + sequence + position
+                batch.pos[sequence] = position
+            if llama_cpp.llama_decode(context, batch):
+                sys.exit("llama.cpp failed to decode")
+        seconds.append(time.perf_counter() - began)
+        llama_cpp.llama_free(context)
+    print(sequences * new_tokens / min(seconds[1:]))
+
+
 if __name__ == "__main__":
-    {"train": train, "convert": convert, "translate": translate}[sys.argv[1]](*sys.argv[2:])
+    sides = {side.__name__: side for side in (train, convert, translate, convert_to_gguf, generate)}
+    sides[sys.argv[1]](*sys.argv[2:])
