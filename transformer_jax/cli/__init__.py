@@ -21,13 +21,16 @@ from transformer_jax.cli import (
     plan,
     process,
     score,
+    serve,
     train,
     translate,
 )
 from transformer_jax.errors import DeviceLostError, InputError, memory_advice
 
 # A command is a module with `add_arguments(parser)` and `run(args)`. Its docstring is its line in `--help`.
-COMMANDS = (train, translate, generate, chat, evaluate, compare, score, attention, export, plan, benchmark, check)
+COMMANDS = (
+    train, translate, generate, chat, serve, evaluate, compare, score, attention, export, plan, benchmark, check
+)  # fmt: skip
 MEMORY_ADVICE = "These need less: --dtype int8 or bfloat16, a smaller --beam, or --mesh tensor=N on several devices."
 
 

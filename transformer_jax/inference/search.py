@@ -82,7 +82,7 @@ class Search:
         for request in requests:
             engine.submit(request)
         updates = sorted(engine.run(), key=lambda update: update.request_id)
-        return [self.outcome(task, request, update) for request, update in zip(requests, updates, strict=True)]
+        return [self._outcome(task, request, update) for request, update in zip(requests, updates, strict=True)]
 
     def fixed_engine(self, model: DeviceModel, task: Translation, prompt: Prompt, capacity: Capacity) -> FixedEngine:
         """An engine for sources such as this one, into any language."""
@@ -98,7 +98,7 @@ class Search:
         """The requests for a `fixed_engine`. The arguments are those of `run`."""
         return list(map(_with_language, self._requests(task, prompts, continues_line), prompts))
 
-    def outcome(self, task: Translation, request: Request, update: Update) -> Update:
+    def _outcome(self, task: Translation, request: Request, update: Update) -> Update:
         """A request's last update. An output whose end token was forced has been cut off all the same."""
         has_all_tokens = update.finish_reason == "end_token" and len(update.tokens) == request.max_tokens
         return update._replace(finish_reason="length_limit") if has_all_tokens and self._forces_end(task) else update

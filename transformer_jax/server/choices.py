@@ -1,0 +1,90 @@
+"""The texts of a completion or a chat, in parts as their tokens come."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from transformer_jax.engine import Request, ScoredToken, Update
+from transformer_jax.inference.continuation import Continuation, Ending
+from transformer_jax.server.dispatcher import Call
+from transformer_jax.tokenizers.base import Tokenizer
+
+
+class Part(NamedTuple):
+    """What is new in one choice."""
+
+    choice: int
+    text: str
+    scored: Sequence[ScoredToken] = ()
+    scored_prompt: Sequence[ScoredToken] = ()  # only in its first part
+    finish_reason: Literal["stop", "length"] | None = None  # only in its last
+
+
+class Choices:
+    """Some requests in the queue, and what comes of them.
+
+    Args:
+        call: The call that they are submitted to.
+        tokenizer: The model's.
+        requests: One for each choice.
+        ending: What ends each.
+        is_empty: Whether no tokens are wanted. The engine needs to draw one all the same, which is then dropped.
+    """
+
+    def __init__(
+        self, call: Call, tokenizer: Tokenizer, requests: Sequence[Request], ending: Ending, is_empty: bool = False
+    ) -> None:
+        self.tokens = 0  # so far, in all of them
+        self._call = call
+        self._is_empty = is_empty
+        call.submit([request._replace(stream=True) for request in requests])
+        self._unfinished = {
+            index: Continuation(tokenizer, request.tokens, ending) for index, request in enumerate(requests)
+        }
+
+    async def parts(self) -> AsyncIterator[Part]:
+        """The parts of all the choices, as they come."""
+        while self._unfinished:
+            index, update = await self._call.next_update()
+            if index not in self._unfinished:  # it took more steps before its row was freed
+                continue
+            part = self._part(index, update)
+            if part.finish_reason:
+                del self._unfinished[index]
+                self._call.stop(index)
+            yield part
+
+    async def whole(self) -> list[Part]:
+        """Each choice as a single part, in order."""
+        by_choice: dict[int, list[Part]] = {index: [] for index in self._unfinished}
+        async for part in self.parts():
+            by_choice[part.choice].append(part)
+        return [
+            Part(
+                choice=index,
+                text="".join(part.text for part in parts),
+                scored=[token for part in parts for token in part.scored],
+                scored_prompt=parts[0].scored_prompt,
+                finish_reason=parts[-1].finish_reason,
+            )
+            for index, parts in by_choice.items()
+        ]
+
+    def _part(self, index: int, update: Update) -> Part:
+        if self._is_empty:
+            return Part(index, "", (), update.scored_prompt, "length" if update.finish_reason else None)
+        continuation = self._unfinished[index]
+        shown = len(continuation.output.text)
+        for single in _token_by_token(update):  # so that the count does not depend on how many came at once
+            continuation.add(single)
+            self.tokens += 1
+            if continuation.output.finish_reason:
+                break
+        text, reason = continuation.output
+        finish_reason: Literal["stop", "length"] = "length" if reason == "length_limit" else "stop"
+        return Part(index, text[shown:], update.scored, update.scored_prompt, finish_reason if reason else None)
+
+
+def _token_by_token(update: Update) -> Iterator[Update]:
+    for count, token in enumerate(update.tokens, 1):
+        is_last = count == len(update.tokens)
+        yield Update(update.request_id, [token], finish_reason=update.finish_reason if is_last else None)
