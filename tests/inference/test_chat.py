@@ -124,6 +124,15 @@ def test_a_text_never_shows_part_of_a_stop_string_however_its_tokens_arrive(text
     assert continuation.output == (expected, "length_limit" if expected == text else "stop_string")
 
 
+@given(st.text("a 日🙂", max_size=20), st.text("a 日🙂", max_size=4))
+def test_a_continuation_is_the_rest_of_the_text_however_its_prompt_ends(prompt, rest):
+    tokenizer = chat_model().tokenizer
+    prompt_tokens, tokens = tokenizer.encode([prompt, rest])
+    continuation = Continuation(tokenizer, prompt_tokens, Ending(()))
+    continuation.add(Update(0, tokens, finish_reason="length_limit"))
+    assert continuation.output.text == rest
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [

@@ -9,6 +9,7 @@ from tests.inference.test_chat import chat_model
 from tests.support import FIXTURES, ROOT, compilations, random_model
 from transformer_jax.data import demo
 from transformer_jax.errors import InputError
+from transformer_jax.storage.saved import SavedModel
 
 SLOW = pytest.mark.slow
 GOLDEN = ROOT / "tests" / "golden"
@@ -93,3 +94,13 @@ def test_an_encoder_embeds_and_classifies():
 def test_bad_settings_are_refused(settings, words):
     with pytest.raises(InputError, match=words):
         random_model(kind="decoder").warm_up(**settings)
+
+
+def test_a_language_model_with_a_block_of_its_own_is_refused():
+    class OwnBlock(tj.Block):
+        pass
+
+    ours = random_model(kind="decoder")
+    saved = SavedModel(ours.config, ours.params, ours.tokenizer)
+    with pytest.raises(InputError, match="warming up needs"):
+        tj.Model(saved, module=lambda config: tj.DecoderOnly(config, block=OwnBlock)).warm_up()

@@ -51,12 +51,20 @@ def test_on_a_mesh_sigterm_finishes_what_has_begun():
 
 
 @SLOW
-def test_the_key_comes_from_the_environment_and_ctrl_c_ends_it_quietly(monkeypatch):
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+def test_in_int8_with_a_key_from_the_environment_until_ctrl_c(monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, "secret")
-    with command_serving(LANGUAGE_MODEL, "--rows", 1, "--context", 32, "--name", "llama") as (process, client):
+    with command_serving(LANGUAGE_MODEL, "--rows", 1, "--context", 32, "--name", "llama", "--dtype", "int8") as (
+        process,
+        client,
+    ):
         assert client.ask("/v1/models")[0] == 401
         with client.openai("secret") as api:
             assert api.completions.create(model="llama", prompt="A", max_tokens=3).usage.completion_tokens > 0
+        assert (
+            "transformer_jax_compilations_total 0.0"
+            in client.ask("/metrics", None, {"Authorization": "Bearer secret"})[1]
+        )
         process.send_signal(signal.SIGINT)
         assert finish(process, 130) == ("", "")
 

@@ -30,7 +30,6 @@ from transformer_jax.inference import (
     stop_strings,
     translate,
     warm_up,
-    weights,
     whole_texts,
 )
 from transformer_jax.inference.capacity import Capacity
@@ -45,6 +44,7 @@ from transformer_jax.inference.checks import (
 )
 from transformer_jax.inference.continuation import Ending
 from transformer_jax.inference.device_model import DeviceModel
+from transformer_jax.inference.edits import AsLoaded
 from transformer_jax.inference.n_best import n_best_lists
 from transformer_jax.inference.outputs import text_of
 from transformer_jax.inference.prompts import TextOrIds, checked_prompt, checked_prompts, warn_of_special_tokens
@@ -52,11 +52,9 @@ from transformer_jax.inference.score import Score
 from transformer_jax.inference.search import Search
 from transformer_jax.inference.search_options import SearchOptions, chosen
 from transformer_jax.kernels.tuning import Tuner
-from transformer_jax.models import ModuleFactory, build_with, param_shapes
+from transformer_jax.models import ModuleFactory, build_with
 from transformer_jax.parallel.mesh import make_mesh
-from transformer_jax.storage import modules
 from transformer_jax.storage.model_files import refuse_model_file
-from transformer_jax.storage.model_io import check_finite
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import LanguageModel, MaskedLanguageModel, Task, Translation, task_for
 from transformer_jax.tasks.prefixes import Prefixes
@@ -99,9 +97,7 @@ class Model:
         self._factory = module
         self._module: nn.Module | None = None
         self._module_config = saved.config
-        self._loaded_config = saved.config
-        self._loaded_shapes = weights.shapes_of(saved.params)
-        self._loaded_arrays = weights.weak_references(saved.params)
+        self._as_loaded = AsLoaded(saved.config, saved.params)
         self._tuner = Tuner(gradients=False, tune=tune, all_hosts=self.mesh.is_multi_process)
         self._on_device: DeviceModel | None = None
         self._has_warned_of_special_tokens = False
@@ -115,7 +111,7 @@ class Model:
         """The weights. Any that are still only in their files are first read into this host's memory."""
         if self._has_unread_params:
             self.params = lazy.in_memory(self._params)
-            self._loaded_arrays = weights.weak_references(self._params)
+            self._as_loaded.now_in_memory(self._params)
         return self._params
 
     @params.setter
@@ -500,14 +496,6 @@ class Model:
         with jax.set_mesh(self.mesh), self._tuner.in_force():
             if not (self._on_device and self._on_device.is_copy_of(self.module, self._params, self.mesh)):
                 self._on_device = None  # so that the device never holds two
-                self._check_edits()
+                self._as_loaded.check_edits(self.config, self._params, self._factory)
                 self._on_device = DeviceModel(self.module, self._params, self.config, self.mesh, self._is_int8)
             yield self._on_device
-
-    def _check_edits(self) -> None:
-        """Refuses `params` that do not fit `config`, or are not finite. What was loaded has been checked already."""
-        shapes = self._loaded_shapes
-        if self.config != self._loaded_config:
-            shapes = weights.shapes_of(param_shapes(self.config, modules.checked_factory(self._factory)))
-        weights.check_shapes(self._params, shapes)
-        check_finite(weights.replaced(self._params, self._loaded_arrays), "the model")
