@@ -60,13 +60,13 @@ def test_in_int8_with_a_key_from_the_environment_until_ctrl_c(monkeypatch):
     ):
         assert client.ask("/v1/models")[0] == 401
         with client.openai("secret") as api:
-            assert api.completions.create(model="llama", prompt="A", max_tokens=3).usage.completion_tokens > 0
+            assert api.completions.create(model="llama", prompt="A 日", max_tokens=3).usage.completion_tokens > 0
         assert (
             "transformer_jax_compilations_total 0.0"
             in client.ask("/metrics", None, {"Authorization": "Bearer secret"})[1]
         )
         process.send_signal(signal.SIGINT)
-        assert finish(process, 130) == ("", "")
+        assert finish(process, 130) == ("", "")  # not even a warning of the character that the model lacks
 
 
 @SLOW

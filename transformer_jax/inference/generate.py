@@ -43,7 +43,6 @@ def requests_for(
     sampling = checked_settings(task, max_tokens, sampling, seed)
     note = f" (with {max_tokens} new tokens to come)" if max_tokens else ""
     encoded = prompts.encode(task, given, lambda index: where(index) + note, max_tokens or 1, special_tokens)
-    task.warn_unknown([prompt if isinstance(prompt, str) else "" for prompt in given], where)
     return [
         Request(
             tokens=tokens,

@@ -468,6 +468,7 @@ class Model:
         requests = generate.requests_for(
             task, prompts, max_tokens, sampling, seed, where, repeats, bool(special_tokens)
         )
+        task.warn_unknown([prompt if isinstance(prompt, str) else "" for prompt in prompts], where)
         if special_tokens is None and not self._has_warned_of_special_tokens:
             self._has_warned_of_special_tokens = warn_of_special_tokens(self.tokenizer, prompts, where)
         return requests

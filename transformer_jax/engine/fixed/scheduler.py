@@ -44,14 +44,14 @@ class FixedEngine(Engine):
         request = Request([0], max_tokens=1, scores_prompt=not self.shapes.reads_source)
         lengths = self.shapes.lengths
         with jax.set_mesh(self._mesh):
-            for size in self.shapes.all:
+            for size in reversed(self.shapes.all):  # each then fits in the memory that the last has freed
                 batch = self._new_batch(size)
                 for length in dict.fromkeys([size.length, lengths[0], lengths[-1]]):
                     batch.put(0, self._new_reading(request, 1, length).advance(), length)
+                batch.put(0, batch.take(0), size.length)
                 if samples:
                     batch.top_tokens()
                 batch.advance([0], until_done=size.rows, max_steps=1)
-                batch.put(0, batch.take(0), size.length)
 
     def step(self, max_steps: int | None = None) -> list[Update]:
         """Reads a chunk of each new input, and decodes until a row is done, but at most `max_steps` tokens."""
