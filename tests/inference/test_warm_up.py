@@ -9,7 +9,10 @@ from tests.inference.test_chat import chat_model
 from tests.support import FIXTURES, ROOT, compilations, random_model
 from transformer_jax.data import demo
 from transformer_jax.errors import InputError
+from transformer_jax.inference import encoder
+from transformer_jax.inference.capacity import Capacity
 from transformer_jax.storage.saved import SavedModel
+from transformer_jax.tasks.encoder_inputs import EncoderInput
 
 SLOW = pytest.mark.slow
 GOLDEN = ROOT / "tests" / "golden"
@@ -85,6 +88,14 @@ def test_an_encoder_embeds_and_classifies():
     assert compiled == []
     for found, expected in zip(after, before, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("texts", "shapes"), [(1, [(1, 32)]), (10, [(2, 128), (1, 64)]), (21, [(4, 128), (1, 128), (1, 32)])]
+)
+def test_a_few_texts_to_embed_get_few_batches_with_little_padding(texts, shapes):
+    batches = encoder._fixed_batches([EncoderInput([1] * 30, [])] * texts, Capacity.of(512), second_type=0)
+    assert [arrays["tokens"].shape for arrays, _ in batches] == shapes
 
 
 @pytest.mark.parametrize(

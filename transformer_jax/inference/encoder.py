@@ -1,5 +1,6 @@
 """Running an encoder on many texts: they are packed into rows of one or two shapes, so that little is padding."""
 
+import collections
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ CPU_BATCH_TOKENS = 1024  # enough for fast matmuls, and a larger batch only pays
 SHORTEST_ROW = 64  # shorter rows would end in more padding, and longer ones spend more on attention
 SHORT_TEXT = 128  # texts of up to this many tokens get shorter rows than the others,
 MANY_TOKENS = 2**15  # if they have enough tokens in all to pay for a second compilation
-FIXED_LENGTHS = (32, 128, 512, 2048)  # of a warmed-up model's rows, as far as they are shorter than its context
+FIXED_LENGTHS = (32, 64, 128, 512, 2048)  # of a warmed-up model's rows, as far as they are shorter than its context
 
 
 class Span(NamedTuple):
@@ -86,7 +87,7 @@ def run(
 def warm_up(model: DeviceModel, method: str, capacity: Capacity, second_type: int = 0) -> None:
     """Compiles each shape that `run` takes under this capacity."""
     for length in _fixed_lengths(capacity):
-        for rows in {1, _full_rows(length)}:
+        for rows in _fixed_row_counts(length, capacity):
             arrays, _ = _lay_out([], [], (rows, length), second_type)
             _apply(model.module, method, model.variables, arrays).block_until_ready()
 
@@ -121,16 +122,19 @@ def _batches(
 def _fixed_batches(
     inputs: Sequence[EncoderInput], capacity: Capacity, second_type: int
 ) -> Iterator[tuple[dict[str, np.ndarray], list[Span]]]:
-    """`_batches` in a few shapes: each of the `_fixed_lengths`, as a full batch or as a single row."""
+    """`_batches` in a few shapes: each of the `_fixed_lengths`, with each of its `_fixed_row_counts`."""
     sizes = np.array([len(framed.tokens) for framed in inputs], np.int64)
     lengths = _fixed_lengths(capacity)
-    shortest = min(int(sizes.sum()), SHORT_TEXT, capacity.context)  # many short texts pack better in longer rows
-    row_lengths = np.take(lengths, np.searchsorted(lengths, np.maximum(sizes, shortest)))
-    for length in np.unique(row_lengths).tolist():
-        group = np.flatnonzero(row_lengths == length)
-        rows = _packed_rows(group, sizes[group], length)
+    packed_lengths = np.take(lengths, np.searchsorted(lengths, np.maximum(sizes, _packing_length(capacity))))
+    rows_by_length = collections.defaultdict(list)
+    for length in np.unique(packed_lengths).tolist():
+        group = np.flatnonzero(packed_lengths == length)
+        for row in _packed_rows(group, sizes[group], length):  # the last may fit a shorter length
+            rows_by_length[lengths[np.searchsorted(lengths, sizes[row].sum())]].append(row)
+
+    for length, rows in rows_by_length.items():
         while rows:
-            batch_rows = _full_rows(length) if 2 * len(rows) > _full_rows(length) else 1
+            batch_rows = max(count for count in _fixed_row_counts(length, capacity) if count <= len(rows))
             yield _lay_out(inputs, rows[:batch_rows], (batch_rows, length), second_type)
             del rows[:batch_rows]
 
@@ -139,8 +143,15 @@ def _fixed_lengths(capacity: Capacity) -> list[int]:
     return [*(length for length in FIXED_LENGTHS if length < capacity.context), capacity.context]
 
 
-def _full_rows(length: int) -> int:
-    return max(1, tokens_per_batch() // length)
+def _packing_length(capacity: Capacity) -> int:
+    """Short texts are packed in rows of this length. A shorter row is only for the few that are left over."""
+    return min(SHORT_TEXT, capacity.context)
+
+
+def _fixed_row_counts(length: int, capacity: Capacity) -> list[int]:
+    """Powers of two up to a full batch. Any number of rows is a sum of few of them, so no row is only padding."""
+    most = 1 if length < _packing_length(capacity) else max(1, tokens_per_batch() // length)
+    return [1 << power for power in range(most.bit_length())]
 
 
 def _packed_rows(texts: Int[np.ndarray, " texts"], sizes: Int[np.ndarray, " texts"], length: int) -> list[np.ndarray]:
