@@ -28,6 +28,7 @@ class Continuation:
         self._tokenizer = tokenizer
         self._ending = ending
         self._tokens: list[int] = []
+        self._shown = 0  # characters
         self._prompt = () if ending.is_reply else _tail(tokenizer, prompt)
         # Outside a chat, an end token other than the usual one may be text, such as a full stop.
         self._hidden_ids = ending.end_ids if ending.is_reply else (tokenizer.end_id,)
@@ -49,8 +50,15 @@ class Continuation:
             self.output = Output(text[:stop], "stop_string")
         elif finish_reason:
             self.output = Output(text, finish_reason)
-        else:
-            self.output = Output(text[: stop_strings.settled_length(text, self._ending.stop_strings)], None)
+        # Under byte fallback, a partial character also hides the whole ones before it that were spelt in bytes.
+        elif (settled := stop_strings.settled_length(text, self._ending.stop_strings)) > len(self.output.text):
+            self.output = Output(text[:settled], None)
+
+    def take_new_text(self) -> str:
+        """What has been added to the text since the last call."""
+        new = self.output.text[self._shown :]
+        self._shown += len(new)
+        return new
 
     def _decoded(self) -> str:
         """The new tokens are decoded after the prompt, as some tokenizers drop a text's first space."""

@@ -96,21 +96,18 @@ def stream(
     engine = _new_engine(model, tokenizer, [request], ending, capacity)
     request_id = engine.submit(request._replace(stream=True))
     text = Continuation(tokenizer, request.tokens, ending)
-    shown = 0  # characters
     for update in engine.run(max_steps=1):
         text.add(update)
-        output = text.output
-        if output.finish_reason:
+        if text.output.finish_reason:
             break
-        if len(output.text) > shown:
+        if new := text.take_new_text():
             try:
-                yield Output(output.text[shown:], None)
+                yield Output(new, None)
             except GeneratorExit:  # the reader wants no more
                 _stop(engine, request_id)
                 raise
-            shown = len(output.text)
     _stop(engine, request_id)
-    yield Output(output.text[shown:], output.finish_reason)
+    yield Output(text.take_new_text(), text.output.finish_reason)
 
 
 def _stop(engine: Engine, request_id: int) -> None:

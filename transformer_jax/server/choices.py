@@ -37,9 +37,8 @@ class Choices:
         self._call = call
         self._is_empty = is_empty
         call.submit([request._replace(stream=True) for request in requests])
-        self._unfinished = {
-            index: Continuation(tokenizer, request.tokens, ending) for index, request in enumerate(requests)
-        }
+        self._texts = [Continuation(tokenizer, request.tokens, ending) for request in requests]
+        self._unfinished = set(range(len(requests)))
 
     async def parts(self) -> AsyncIterator[Part]:
         """The parts of all the choices, as they come."""
@@ -49,39 +48,39 @@ class Choices:
                 continue
             part = self._part(index, update)
             if part.finish_reason:
-                del self._unfinished[index]
+                self._unfinished.remove(index)
                 self._call.stop(index)
             yield part
 
     async def whole(self) -> list[Part]:
         """Each choice as a single part, in order."""
-        by_choice: dict[int, list[Part]] = {index: [] for index in self._unfinished}
+        by_choice: list[list[Part]] = [[] for _ in self._texts]
         async for part in self.parts():
             by_choice[part.choice].append(part)
         return [
             Part(
                 choice=index,
-                text="".join(part.text for part in parts),
+                text=self._texts[index].output.text,
                 scored=[token for part in parts for token in part.scored],
                 scored_prompt=parts[0].scored_prompt,
                 finish_reason=parts[-1].finish_reason,
             )
-            for index, parts in by_choice.items()
+            for index, parts in enumerate(by_choice)
         ]
 
     def _part(self, index: int, update: Update) -> Part:
         if self._is_empty:
             return Part(index, "", (), update.scored_prompt, "length" if update.finish_reason else None)
-        continuation = self._unfinished[index]
-        shown = len(continuation.output.text)
+        continuation = self._texts[index]
         for single in _token_by_token(update):  # so that the count does not depend on how many came at once
             continuation.add(single)
             self.tokens += 1
             if continuation.output.finish_reason:
                 break
-        text, reason = continuation.output
+        text = continuation.take_new_text()
+        reason = continuation.output.finish_reason
         finish_reason: Literal["stop", "length"] = "length" if reason == "length_limit" else "stop"
-        return Part(index, text[shown:], update.scored, update.scored_prompt, finish_reason if reason else None)
+        return Part(index, text, update.scored, update.scored_prompt, finish_reason if reason else None)
 
 
 def _token_by_token(update: Update) -> Iterator[Update]:

@@ -1,0 +1,48 @@
+"""The texts of a reply, from given tokens."""
+
+import asyncio
+
+import pytest
+from etils import epath
+
+from tests.golden import chat_styles
+from transformer_jax.engine import Request, Update
+from transformer_jax.inference.continuation import Ending
+from transformer_jax.server.choices import Choices
+from transformer_jax.tokenizers.conventions import Conventions
+from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
+
+
+class ScriptedCall:
+    """A call whose one text gets these tokens, one at a time."""
+
+    def __init__(self, tokens):
+        self.updates = [Update(0, [token]) for token in tokens]
+        self.updates[-1] = self.updates[-1]._replace(finish_reason="length_limit")
+
+    def submit(self, requests):
+        pass
+
+    def stop(self, index):
+        pass
+
+    async def next_update(self):
+        return 0, self.updates.pop(0)
+
+
+@pytest.mark.parametrize("style", ["chatml", "mistral"])  # byte-level, and with byte fallback
+def test_characters_of_several_tokens_come_whole_and_once(style):
+    tokenizer = PipelineTokenizer(chat_styles.files(style), epath.Path("folder"), Conventions())
+    text = "a日本🙂 é"
+    [tokens] = tokenizer.encode([text])
+
+    def choices(tokens):
+        return Choices(ScriptedCall(tokens), tokenizer, [Request([0], 99)], Ending((), is_reply=True))
+
+    async def streamed():
+        return [part.text async for part in choices(tokens).parts() if part.text]
+
+    assert asyncio.run(streamed()) == list(text)
+    for count in range(1, len(tokens) + 1):  # most of which end within a character
+        [whole] = asyncio.run(choices(tokens[:count]).whole())
+        assert [whole.text] == tokenizer.decode([tokens[:count]])
