@@ -16,7 +16,9 @@ from transformer_jax.data import demo
 from transformer_jax.inference.capacity import Capacity
 from transformer_jax.inference.whole_texts import Embedding
 from transformer_jax.server.embeddings import EmbeddingEngine
+from transformer_jax.tasks import sources
 from transformer_jax.tasks.encoder_inputs import EncoderInput
+from transformer_jax.tasks.sentences import split_sentences
 
 pytestmark = pytest.mark.slow
 LINES = [source for source, _ in demo.pairs("val")[:30]]
@@ -68,6 +70,21 @@ def test_libretranslates_forms_keys_languages_and_errors(translator):
         ]:
             status, reply = client.ask("/translate", asked | changes)
             assert status == 400 and words in reply["error"]
+
+
+def test_a_huge_request_is_refused_before_most_of_it_is_read(translator, monkeypatch):
+    model, _ = translator
+    split = []
+    monkeypatch.setattr(sources, "split_sentences", lambda line: split.append(line) or split_sentences(line))
+    with serving(model, max_body=2**21) as client:
+        for body, headers, words in [
+            ({"q": "Go to bed. " * 190_000} | DIRECTION, {}, "line 1: 2,090,000 characters"),
+            ({"q": ("Go to bed. " * 200 + "\n") * 200} | DIRECTION, {}, "line 2: that makes more than the 256"),
+            ("q&" * 10**6, FORM, "more than 272 fields"),
+        ]:
+            status, reply = client.ask("/translate", body, headers)
+            assert status == 400 and words in reply["error"]
+    assert len(split) == 2
 
 
 def test_a_request_chooses_among_a_models_tags(translator, monkeypatch):

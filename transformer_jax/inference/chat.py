@@ -36,12 +36,13 @@ def request_for(
     tokenizer = task.tokenizer
     chat = chat_format(tokenizer)
     sampling = generate.checked_settings(task, max_tokens, sampling, seed)
+    if isinstance(messages, list | tuple) and len(messages) >= task.max_length:
+        raise _context_full(f"it has {len(messages):,} messages", task)
     messages = checked_messages(messages)
     if messages[-1]["role"] == "assistant":
         raise InputError("the last message is the assistant's own, so there is nothing to reply to")
 
-    # A huge text is refused before it is tokenised. Replies do not count, as a template may drop their reasoning.
-    characters = sum(len(str(message.get("content"))) for message in messages if message["role"] != "assistant")
+    characters = chat.characters(messages)  # so that a huge text is refused before it is tokenised
     if characters > task.max_length * MAX_TOKEN_CHARACTERS:
         raise _context_full(f"it has {characters:,} characters", task)
     tokens = chat.prompt(messages)

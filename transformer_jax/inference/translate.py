@@ -3,12 +3,14 @@
 import functools
 import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from transformer_jax.engine import Update
+from transformer_jax.errors import InputError
 from transformer_jax.inference import bad_lines
-from transformer_jax.inference.checks import checked_texts
+from transformer_jax.inference.checks import checked_text
 from transformer_jax.inference.device_model import DeviceModel
 from transformer_jax.inference.outputs import SKIPPED, Output, worst_reason
 from transformer_jax.inference.search import Search
@@ -33,6 +35,8 @@ class Sentence(NamedTuple):
 class Sources:
     """The sources in some lines, checked and framed. A bad line is refused, unless it `skips` those.
 
+    Once there are more than `most` sources, all are refused, and no further line is read.
+
     Attributes:
         prompts: All the sources, in order.
         continues_line: For each, whether it is not the first of its line.
@@ -40,17 +44,27 @@ class Sources:
     """
 
     def __init__(
-        self, task: Translation, lines: Sequence[str], reader: SourceReader, where: Where, skips: bool = False
+        self,
+        task: Translation,
+        lines: Sequence[str],
+        reader: SourceReader,
+        where: Where,
+        skips: bool = False,
+        most: float = math.inf,
     ) -> None:
-        self.problems = [
-            bad_lines.line_problem(task, reader, line, where(index)) if skips else ""
-            for index, line in enumerate(lines)
-        ]
-        kept = ["" if problem else line for line, problem in zip(lines, self.problems, strict=True)]
-        lines = checked_texts(kept, where)
+        self.problems: list[str] = []
+        texts_by_line = []
+        count = 0
         for index, line in enumerate(lines):
-            reader.check(line, where(index))
-        texts_by_line = [reader.read(line) for line in lines]
+            name = where(index)
+            problem = bad_lines.line_problem(task, reader, line, name) if skips else ""
+            kept = checked_text("" if problem else line, name)
+            reader.check(kept, name)
+            self.problems.append(problem)
+            texts_by_line.append(reader.read(kept))
+            count += len(texts_by_line[-1])
+            if count > most:
+                raise InputError(f"{name}: that makes more than the {most:,} sentences that are taken at once")
 
         self._where_line = where
         self._counts = list(map(len, texts_by_line))

@@ -41,6 +41,7 @@ class Call:
         self.running: dict[int, int] = {}  # the engine's id for each index
         self.inbox = asyncio.Queue[tuple[int, Any] | ApiError]()
         self.queued_at: float | None = None  # until its first output
+        self.most_texts = dispatcher.queue
         self._dispatcher = dispatcher
 
     def check_room(self, texts: int) -> None:
@@ -98,7 +99,7 @@ class Dispatcher:
         self._engine = new_engine()
         self._computing = computing
         self._rows = rows
-        self._queue = queue
+        self.queue = queue
         self._metrics = metrics
         self._turns = collections.deque[Call]()  # those that have waiting texts
         self._running: dict[int, tuple[Call, int]] = {}  # by the engine's id
@@ -122,9 +123,9 @@ class Dispatcher:
 
     def check_room(self, texts: int) -> None:
         """Refuses that many more texts, if they could not all have a row or a place in the queue."""
-        if texts > self._queue:
-            raise ApiError(400, f"the request has {texts:,} texts, and this server takes {self._queue:,} at once")
-        if len(self._running) + self._waiting_texts() + texts > self._rows + self._queue:
+        if texts > self.queue:
+            raise ApiError(400, f"the request has {texts:,} texts, and this server takes {self.queue:,} at once")
+        if len(self._running) + self._waiting_texts() + texts > self._rows + self.queue:
             raise ApiError(429, "the server's queue is full: try again soon", code="rate_limit_exceeded")
 
     def enqueue(self, call: Call) -> None:

@@ -23,6 +23,7 @@ Answer = Json | list[Json] | AsyncIterator[Json] | Response  # an iterator's ite
 Handler = Callable[[Json, Call], Awaitable[Answer]]  # from a POST's body, or from the parameters in a GET's path
 
 BODY_SECONDS = 60
+OTHER_FORM_FIELDS = 16  # that a form may have besides its texts
 CLIENT_CLOSED = 499  # nginx's status for a request that its client gave up. Only the metrics see it.
 
 
@@ -77,7 +78,7 @@ class Endpoint:
         if media_type == "multipart/form-data":
             raise ApiError(415, "a multipart body is not read here: send JSON")
         is_form = self.takes_forms and media_type == "application/x-www-form-urlencoded"
-        fields = _form_fields(body) if is_form else _json_fields(body)
+        fields = _form_fields(body, self.dispatcher.queue + OTHER_FORM_FIELDS) if is_form else _json_fields(body)
         if self.takes_forms:
             self.access.check_key(request.headers, fields.pop("api_key", None))
         return fields
@@ -136,12 +137,14 @@ def _json_fields(body: bytes) -> Json:
     return fields
 
 
-def _form_fields(body: bytes) -> Json:
+def _form_fields(body: bytes, most: int) -> Json:
     """A field that comes several times is a list."""
     try:
-        fields = parse_qs(body.decode(), keep_blank_values=True, errors="strict")
+        fields = parse_qs(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=most)
     except UnicodeDecodeError:
         raise ApiError(400, "the form is not in UTF-8") from None
+    except ValueError:
+        raise ApiError(400, f"the form has more than {most:,} fields") from None
     return {name: values[0] if len(values) == 1 else values for name, values in fields.items()}
 
 

@@ -28,6 +28,7 @@ from transformer_jax.tokenizers.direction import NAMED_LANGUAGES
 log = logging.getLogger(__name__)
 
 ANY_SOURCE = "auto"
+LONGEST_LINE = 100_000  # characters. A line is split whole, before its sentences can be counted.
 TARGET_TAG = re.compile(r"<2([\w-]+)>")  # the prefix by which a model of several directions was told its target
 
 
@@ -86,7 +87,7 @@ class Translations(Service):
         task = self._task_for(asked.source, asked.target)
         lines_by_text = [text.split("\n") for text in asked.q]
         call.check_room(sum(map(len, lines_by_text)))
-        sources, requests = await asyncio.to_thread(self._requests, task, asked.target, lines_by_text)
+        sources, requests = await asyncio.to_thread(self._requests, task, asked.target, lines_by_text, call.most_texts)
         updates = await call.results(requests)
 
         lines = (output.text for output in outputs_of(task, sources.by_line(updates)))
@@ -106,13 +107,17 @@ class Translations(Service):
         return self._task.in_direction(source if self._reads_source_language else "", target)
 
     def _requests(
-        self, task: Translation, target: str, lines_by_text: Sequence[Sequence[str]]
+        self, task: Translation, target: str, lines_by_text: Sequence[Sequence[str]], most: int
     ) -> tuple[Sources, list[Request]]:
         search = self._search
         prefixes = Prefixes(self._tags.get(target, self._prefix), self.model.prefixes)
         reader = task.reader(prefixes, self.model.decode.split_sentences, search.split_sentences)
         lines = list(itertools.chain.from_iterable(lines_by_text))
-        sources = Sources(task, lines, reader, _line_names(lines_by_text), search.skip_bad_lines)
+        where = _line_names(lines_by_text)
+        for index, line in enumerate(lines):
+            if len(line) > LONGEST_LINE:
+                raise InputError(f"{where(index)}: {len(line):,} characters, but a line may have {LONGEST_LINE:,}")
+        sources = Sources(task, lines, reader, where, search.skip_bad_lines, most)
         return sources, search.fixed_requests(task, sources.prompts, sources.continues_line)
 
 

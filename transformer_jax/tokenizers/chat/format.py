@@ -83,6 +83,10 @@ class ChatFormat:
         rendering = self._render(checked_messages(messages), opens_reply=True, now=datetime.datetime.now())
         return self._encoder.encode(rendering.text, rendering.markers)
 
+    def characters(self, messages: list[Message]) -> int:
+        """The length of the text that `prompt` would tokenise for these checked messages. It takes far less time."""
+        return len(self._template.render(self._as_taken(messages), opens_reply=True, now=datetime.datetime.now()))
+
     def conversation(self, messages: Sequence[Message]) -> Conversation:
         """The ids of the conversation, and where the assistant's turns are. It is an error if that cannot be told."""
         now = datetime.datetime.now()
@@ -133,9 +137,12 @@ class ChatFormat:
             tail = self._encoder.encode(rendering.text[:offset], [])
         return first_token + common_length(tail, tokens[first_token : first_token + len(tail)])
 
+    def _as_taken(self, messages: list[Message]) -> list[Message]:
+        """The messages with their content in the form that the template takes."""
+        return messages if self._takes_parts else list(map(with_joined_parts, messages))
+
     def _render(self, messages: list[Message], opens_reply: bool, now: datetime.datetime) -> _Rendering:
-        if not self._takes_parts:
-            messages = list(map(with_joined_parts, messages))
+        messages = self._as_taken(messages)
         text = self._template.render(messages, opens_reply, now)
         markers = self._encoder.find(text)
 
