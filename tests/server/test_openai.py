@@ -1,5 +1,6 @@
 """A language model's routes, through the official client. Its types check each reply, and offline calls the texts."""
 
+import asyncio
 import typing
 
 import numpy as np
@@ -12,8 +13,8 @@ from openai.types.chat import CompletionCreateParams as ChatParams
 from tests.golden.chat_styles import turns
 from tests.server.running import NAME, serving
 from transformer_jax.engine import ScoredToken
-from transformer_jax.server import fields
-from transformer_jax.server.log_probs import CompletionLogProbs, TokenNames
+from transformer_jax.server import completions, fields
+from transformer_jax.server.log_probs import CompletionLogProbs, TokenNames, chat_log_probs
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client says so of completions
 
@@ -113,6 +114,25 @@ def test_a_streamed_chat_adds_up_to_the_whole_one(api):
         assert "".join(part.delta.content or "" for part in parts) == choice.message.content
         assert b"".join(bytes(token.bytes) for token in choice.logprobs.content).decode() == choice.message.content
         assert all(len(token.top_logprobs) == 3 for token in choice.logprobs.content)
+
+
+def test_the_log_probabilities_of_a_whole_chat_are_not_written_on_the_event_loop(api, monkeypatch):
+    def refusing_a_loop(*arguments):
+        with pytest.raises(RuntimeError, match="no running event loop"):
+            asyncio.get_running_loop()
+        return chat_log_probs(*arguments)
+
+    monkeypatch.setattr(completions, "chat_log_probs", refusing_a_loop)
+    assert (
+        api.chat.completions.create(model=NAME, messages=turns("Hi"), max_tokens=2, logprobs=True).choices[0].logprobs
+    )
+
+
+def test_a_top_p_of_zero_is_greedy(api):
+    greedy, narrowest = (
+        api.completions.create(model=NAME, prompt="a", **{name: 0}) for name in ("temperature", "top_p")
+    )
+    assert narrowest.choices == greedy.choices
 
 
 def test_a_request_without_a_seed_gets_a_new_one_each_time(api):

@@ -4,7 +4,7 @@ import asyncio
 import collections
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from transformer_jax.engine import Engine, Request
 from transformer_jax.inference import chat, generate, stop_strings
@@ -48,10 +48,12 @@ class Completions(Service):
         choices = Choices(call, tokenizer, requests, ending, is_empty=asked.max_tokens == 0)
         reply = _Reply("cmpl", self.name, asked, requests, choices)
 
+        def choice(part: Part) -> Json:
+            return writers[part.choice](part)
+
         if asked.stream:
-            return reply.events("text_completion", (writers[part.choice](part) async for part in choices.parts()))
-        parts = await choices.whole()
-        return reply.whole("text_completion", await asyncio.to_thread(lambda: [writers[p.choice](p) for p in parts]))
+            return reply.events("text_completion", (choice(part) async for part in choices.parts()))
+        return await reply.whole("text_completion", choice)
 
     async def chat(self, body: Json, call: Call) -> Answer:
         asked = fields.Chat.of(body)
@@ -66,6 +68,9 @@ class Completions(Service):
             log_probs = chat_log_probs(self._names, scored) if asked.logprobs else None
             return {"index": part.choice, **content, "logprobs": log_probs, "finish_reason": part.finish_reason}
 
+        def message(part: Part) -> Json:
+            return choice(part, message={"role": "assistant", "content": part.text, "refusal": None})
+
         async def deltas() -> AsyncIterator[Json]:
             for index in range(asked.n):
                 yield choice(Part(index, ""), delta={"role": "assistant", "content": ""})
@@ -75,11 +80,7 @@ class Completions(Service):
 
         if asked.stream:
             return reply.events("chat.completion.chunk", deltas())
-        messages = [
-            choice(part, message={"role": "assistant", "content": part.text, "refusal": None})
-            for part in await choices.whole()
-        ]
-        return reply.whole("chat.completion", messages)
+        return await reply.whole("chat.completion", message)
 
     def _completion_requests(self, asked: fields.Completion) -> tuple[list[Request], list["_CompletionWriter"]]:
         """For each prompt, `n` requests in a row, and what writes the choice of each."""
@@ -163,17 +164,22 @@ class _Reply:
         self._prompt_tokens = sum(len(request.tokens) for request in requests[:: asked.n])
         self._choices = choices
 
-    def whole(self, kind: str, choices: list[Json]) -> Json:
-        usage = {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._choices.tokens,
-            "total_tokens": self._prompt_tokens + self._choices.tokens,
-        }
-        return self._head | {"object": kind, "choices": choices, "usage": usage}
+    async def whole(self, kind: str, choice: Callable[[Part], Json]) -> Json:
+        parts = await self._choices.whole()
+        # Naming the likeliest tokens of many long choices would hold up the event loop, and so the engine.
+        return self._with_usage(kind, await asyncio.to_thread(list, map(choice, parts)))
 
     async def events(self, kind: str, choices: AsyncIterator[Json]) -> AsyncIterator[Json]:
         no_usage_yet = {"usage": None} if self._streams_usage else {}
         async for choice in choices:
             yield self._head | {"object": kind, "choices": [choice]} | no_usage_yet
         if self._streams_usage:
-            yield self.whole(kind, [])
+            yield self._with_usage(kind, [])
+
+    def _with_usage(self, kind: str, choices: list[Json]) -> Json:
+        usage = {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._choices.tokens,
+            "total_tokens": self._prompt_tokens + self._choices.tokens,
+        }
+        return self._head | {"object": kind, "choices": choices, "usage": usage}

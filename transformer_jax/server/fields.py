@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field
 
-from transformer_jax.decoding.sampling import Sampling
+from transformer_jax.decoding.sampling import SMALLEST_TOP_P, Sampling
 from transformer_jax.engine.fixed import MOST_TOP_TOKENS
 from transformer_jax.server.errors import ApiError
 
@@ -84,7 +84,7 @@ class Generation(ForModel):
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.top_k, self.top_p)
+        return Sampling(self.temperature, self.top_k, SMALLEST_TOP_P if self.top_p == 0 else self.top_p)
 
     @property
     def streams_usage(self) -> bool:
