@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import socket
 import threading
 import time
 
@@ -35,6 +36,10 @@ class Client:
 
     def ask(self, path, body=None, headers=None):
         return answer(self.send(path, body, headers))
+
+    def is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def metric(self, name, **labels):
         _, text = self.ask("/metrics")
@@ -71,13 +76,18 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-@contextlib.contextmanager
 def serving(model, api_key=None, queue=256, max_body=2**16, **translation):
-    """A `Client` of a model that has been warmed up."""
+    """A context with a `Client` of a model that has been warmed up."""
     options = TranslationOptions(Search(model.decode), **translation)
     service = service_for(model, NAME, model.capacity, options)
-    server = listening.Server(make_app(service, Access(True, api_key), queue, max_body))
-    with listening.Address("127.0.0.1", 0).bind() as bound:
+    return serving_app(make_app(service, Access(True, api_key), queue, max_body))
+
+
+@contextlib.contextmanager
+def serving_app(app, port=0):
+    """A `Client` of an ASGI application. At the end, the server shuts down as it does at SIGTERM."""
+    server = listening.Server(app)
+    with listening.Address("127.0.0.1", port).bind() as bound:
         client = Client(bound.getsockname()[1])
         thread = threading.Thread(target=server.run, args=[[bound]])
         thread.start()

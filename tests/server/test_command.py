@@ -1,5 +1,6 @@
 """`transformer-jax serve` itself. PEER_PYTHON names a Python that has lm-evaluation-harness."""
 
+import contextlib
 import json
 import os
 import signal
@@ -67,6 +68,19 @@ def test_in_int8_with_a_key_from_the_environment_until_ctrl_c(monkeypatch):
         )
         process.send_signal(signal.SIGINT)
         assert finish(process, 130) == ("", "")  # not even a warning of the character that the model lacks
+
+
+@SLOW
+def test_a_further_ctrl_c_ends_it_in_the_middle_of_a_request():
+    with command_serving(LANGUAGE_MODEL, "--rows", 1, "--context", 32, "--queue", 10**5) as (process, client):
+        asked = {"prompt": ["A"] * 500, "n": 128, "stream": True}
+        with contextlib.closing(client.send("/v1/completions", asked)) as connection:
+            response = connection.getresponse()
+            process.send_signal(signal.SIGINT)
+            wait_until(lambda: not client.is_listening())
+            process.send_signal(signal.SIGINT)
+            assert finish(process, 130) == ("", "")
+            response.close()
 
 
 @SLOW

@@ -1,16 +1,21 @@
 """The server's socket, and uvicorn on it."""
 
+import asyncio
 import ipaddress
 import logging
 import signal
 import socket
+from types import FrameType
 from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from transformer_jax.errors import InputError
 
 log = logging.getLogger(__name__)
+
+REPLY_SECONDS = 60
 
 
 class Address:
@@ -45,22 +50,69 @@ def url_of(bound: socket.socket) -> str:
     return f"http://[{host}]:{port}" if bound.family == socket.AF_INET6 else f"http://{host}:{port}"
 
 
+class _Connection(H11Protocol):
+    """A connection that is dropped if its client leaves what is sent to it unread for `REPLY_SECONDS`.
+
+    Such a client would otherwise keep its reply in memory, and the server from ending, for ever.
+    """
+
+    _dropping: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # so that writing pauses for as long as any byte is left over
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._dropping = self.loop.call_later(REPLY_SECONDS, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._call_off_dropping()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._call_off_dropping()
+
+    def _call_off_dropping(self) -> None:
+        if self._dropping:
+            self._dropping.cancel()
+
+
 class Server(uvicorn.Server):
-    """uvicorn for our application, which logs only faults and that it is ready."""
+    """uvicorn for our application, which logs only its own faults and that it is ready."""
 
     def __init__(self, app: Any) -> None:
-        super().__init__(uvicorn.Config(app, lifespan="on", ws="none", log_level="warning", access_log=False))
+        config = uvicorn.Config(app, http=_Connection, lifespan="on", ws="none", log_level="error", access_log=False)
+        super().__init__(config)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         log.info(f"Ready at {', '.join(map(url_of, sockets or []))}")
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A further Ctrl-C drops the connections. uvicorn would cancel their tasks, and log a traceback for each."""
+        super().handle_exit(sig, frame)
+        if self.force_exit:
+            self.force_exit = False
+            asyncio.get_running_loop().call_soon_threadsafe(self._drop_connections)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
 
 def serve(app: Any, bound: socket.socket) -> None:
     """Serves until SIGTERM or Ctrl-C. Then it takes no more connections, and finishes the requests that it has."""
-    # uvicorn raises the signal again when it is done, and a shutdown that was asked for is no failure.
-    earlier = signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        Server(app).run([bound])
+        bound.listen()
+    except OSError as error:  # several servers can bind one port while they compile
+        raise InputError(f"cannot listen on {url_of(bound)}: {error.strerror}") from None
+
+    server = Server(app)
+    # uvicorn raises the signal again when it is done, and a shutdown that was asked for is no failure.
+    earlier = signal.signal(signal.SIGTERM, server.handle_exit)
+    try:
+        server.run([bound])
     finally:
         signal.signal(signal.SIGTERM, earlier)
