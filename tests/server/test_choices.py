@@ -14,10 +14,10 @@ from transformer_jax.tokenizers.tokenizer_json import PipelineTokenizer
 
 
 class ScriptedCall:
-    """A call whose one text gets these tokens, one at a time."""
+    """A call whose one text gets these tokens, `step` at a time."""
 
-    def __init__(self, tokens):
-        self.updates = [Update(0, [token]) for token in tokens]
+    def __init__(self, tokens, step=1):
+        self.updates = [Update(0, tokens[start : start + step]) for start in range(0, len(tokens), step)]
         self.updates[-1] = self.updates[-1]._replace(finish_reason="length_limit")
 
     def submit(self, requests):
@@ -46,3 +46,14 @@ def test_characters_of_several_tokens_come_whole_and_once(style):
     for count in range(1, len(tokens) + 1):  # most of which end within a character
         [whole] = asyncio.run(choices(tokens[:count]).whole())
         assert [whole.text] == tokenizer.decode([tokens[:count]])
+
+
+@pytest.mark.parametrize("step", [1, 2, 16])
+@pytest.mark.parametrize(("stop", "text", "count"), [((), "abcd", 5), (("bc",), "a", 3)])
+def test_usage_counts_up_to_the_end_however_many_tokens_come_at_once(step, stop, text, count):
+    tokenizer = PipelineTokenizer(chat_styles.files("chatml"), epath.Path("folder"), Conventions())
+    [letters] = tokenizer.encode(["abcd"])
+    call = ScriptedCall([*letters, tokenizer.end_id, *letters], step)
+    choices = Choices(call, tokenizer, [Request([0], 99)], Ending(tokenizer.end_ids, stop, is_reply=True))
+    [whole] = asyncio.run(choices.whole())
+    assert (whole.text, whole.finish_reason, choices.tokens) == (text, "stop", count)

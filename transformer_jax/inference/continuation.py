@@ -25,6 +25,7 @@ class Continuation:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], ending: Ending) -> None:
         self.output = Output("", None)
+        self.token_count = 0  # of those taken in, with any end token
         self._tokenizer = tokenizer
         self._ending = ending
         self._tokens: list[int] = []
@@ -37,6 +38,7 @@ class Continuation:
         """Takes in new tokens. An end token ends the text, even if the engine does not know it for one."""
         finish_reason = update.finish_reason
         for token in update.tokens:
+            self.token_count += 1
             if token not in self._hidden_ids:
                 self._tokens.append(token)
             if token in self._ending.end_ids:

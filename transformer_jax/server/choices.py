@@ -33,12 +33,17 @@ class Choices:
     def __init__(
         self, call: Call, tokenizer: Tokenizer, requests: Sequence[Request], ending: Ending, is_empty: bool = False
     ) -> None:
-        self.tokens = 0  # so far, in all of them
         self._call = call
         self._is_empty = is_empty
+        self._has_stop_strings = bool(ending.stop_strings)
         call.submit([request._replace(stream=True) for request in requests])
         self._texts = [Continuation(tokenizer, request.tokens, ending) for request in requests]
         self._unfinished = set(range(len(requests)))
+
+    @property
+    def tokens(self) -> int:
+        """How many there are so far, in all the choices."""
+        return sum(text.token_count for text in self._texts)
 
     async def parts(self) -> AsyncIterator[Part]:
         """The parts of all the choices, as they come."""
@@ -72,9 +77,9 @@ class Choices:
         if self._is_empty:
             return Part(index, "", (), update.scored_prompt, "length" if update.finish_reason else None)
         continuation = self._texts[index]
-        for single in _token_by_token(update):  # so that the count does not depend on how many came at once
-            continuation.add(single)
-            self.tokens += 1
+        # Each addition decodes the whole text. But the tokens that came with a stop string's last must not be counted.
+        for addition in _token_by_token(update) if self._has_stop_strings else [update]:
+            continuation.add(addition)
             if continuation.output.finish_reason:
                 break
         text = continuation.take_new_text()
