@@ -67,6 +67,7 @@ def test_ordinary_text_stays_text():
         ("He sees %s.", "Er {0} sieht {0}.", "Er %s sieht."),
         ("He sees it.", "Er sieht {2} es {0}.", "Er sieht es."),
         ("He sees %s.", "Er sieht.", "Er sieht %s."),
+        ("He sees %s…", "Er sieht…", "Er sieht %s…"),
         ("%s He sees it. 😀", "Er sieht es.", "%s Er sieht es. 😀"),
         ("He sees %d big dogs.", "Er sieht große Hunde.", "Er sieht %d große Hunde."),
         ("On www.a.de it is.", "Auf{0}-Seiten.", "Auf www.a.de -Seiten."),

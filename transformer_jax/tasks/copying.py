@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import regex
 
-from transformer_jax.tokenizers.placeholders import UNSPACED, protect
+from transformer_jax.tokenizers.placeholders import UNSPACED, before_final_marks, protect
 
 TAUGHT_SHARE = 0.1  # of the training pairs get placeholders
 COUNTS = (1, 1, 1, 2, 2, 2, 3, 3, 4, 5)  # how many one of those gets, each as likely
@@ -41,7 +41,6 @@ Lexicon = Mapping[str, Sequence[str]]  # a source word's translations, all in lo
 _WORD = regex.compile(
     rf"\p{{Han}}{{1,2}}|[\p{{Katakana}}ー]{{2,}}|[\w--[{UNSPACED}]]+(?:['\u2019-][\w--[{UNSPACED}]]+)*", regex.VERSION1
 )
-_FINAL_MARKS = regex.compile(r"(?r)\s*\p{Sentence_Terminal}*$")
 _UNSPACED = regex.compile(f"[{UNSPACED}]")
 
 
@@ -138,7 +137,7 @@ def _after(word: regex.Match) -> Edit:
 
 def _at_ends(text: str) -> list[Edit]:
     """The edits at the start, before the final punctuation, and after it."""
-    last_word_end = _FINAL_MARKS.search(text).start()
+    last_word_end = before_final_marks(text)
     return [Edit(0, 0, "{} "), Edit(last_word_end, last_word_end, " {}"), Edit(len(text), len(text), " {}")]
 
 

@@ -49,7 +49,7 @@ _SLOT = re.compile(f"({pattern_of(SLOTS).pattern})")
 _LETTER = regex.compile(rf"[\w--[{UNSPACED}]]", regex.VERSION1)
 _CONTINUES_ADDRESS = regex.compile(rf"[!',.:;?]*(?:{_LETTER.pattern}|[#$%&+/=@~({{-])", regex.VERSION1)
 _BETWEEN_WORDS = regex.compile(r"(?<=\S)(?= )|(?<=\p{Hiragana})(?=[\p{Han}\p{Katakana}])|(?<=[\u3001\uff0c])")
-_FINAL_MARKS = regex.compile(r"(?r)\s*[\p{Sentence_Terminal}…]*$")
+_FINAL_MARKS = regex.compile(r"(?r)\s*\p{Sentence_Terminal}*$")
 
 
 class Span(NamedTuple):
@@ -125,7 +125,7 @@ class Protected:
             return len(output)
         if not before.strip():
             return 0
-        last_word_end = _FINAL_MARKS.search(output).start()
+        last_word_end = before_final_marks(output.replace("…", "."))
         if not any(map(str.isalnum, after)):
             return last_word_end
         wanted = len(output) * len(before) / (len(before) + len(after))
@@ -145,6 +145,11 @@ class Protected:
             space_before = follows_word and not followed_word
             space_after = bool(_LETTER.match(output, found.end())) and not preceded_word
         return " " * space_before + span.text + " " * space_after
+
+
+def before_final_marks(text: str) -> int:
+    """The place where the text's last word ends, and the punctuation that closes its sentence begins."""
+    return _FINAL_MARKS.search(text).start()
 
 
 def is_span(text: str) -> bool:
