@@ -16,7 +16,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.storage.model_io import export_model, load_model
 from transformer_jax.storage.saved import SavedModel
 from transformer_jax.tasks import Translation, copying, task_for
-from transformer_jax.tokenizers.placeholders import SLOTS, protect
+from transformer_jax.tokenizers.placeholders import _SPAN, SLOTS, is_plain_pair, protect
 from transformer_jax.tokenizers.vocabulary import VocabularyPlan
 from transformer_jax.training import vocabulary
 
@@ -91,6 +91,22 @@ def test_any_output_gets_each_span_exactly_once(words, output):
         assert restored.count(span) == words.count(span)
         restored = restored.replace(span, "|")
     assert not any(slot in restored for slot in SLOTS)
+
+
+@settings(max_examples=100, derandomize=True)
+@given(
+    st.lists(st.sampled_from([*SPANS, "mailto:Anna", "www.X", "a", "com", " ", ".", ":", "/", "$", "{"]), max_size=3)
+)
+def test_the_shortcuts_miss_no_span_of_the_full_search(parts):
+    source = "".join(parts)
+    expected = [(found[0], bool(found["address"])) for found in _SPAN.finditer(source)]
+    assert [(span.text, span.is_address) for span in protect(source).spans] == expected
+    assert not (expected and is_plain_pair(source, ""))
+
+
+def test_a_span_that_only_cleaning_reveals_is_swapped_too():
+    hidden, plain = (Example((f"See a.{gap}com", "Sieh a.com"), "pairs", 1) for gap in ("\u200b", ""))
+    assert translator().encode([hidden]) == translator().encode([plain])
 
 
 def test_a_target_that_spells_a_slot_of_its_own_comes_back_as_it_was():

@@ -126,9 +126,11 @@ def _at_words(source: str, target: str, lexicon: Lexicon, rng: random.Random) ->
 
 def _single_words(text: str) -> dict[str, regex.Match]:
     """The words that the text has once."""
-    found = list(_WORD.finditer(text))
-    counts = collections.Counter(match[0].lower() for match in found)
-    return {match[0].lower(): match for match in found if counts[match[0].lower()] == 1}
+    found: dict[str, regex.Match | None] = {}
+    for match in _WORD.finditer(text):
+        word = match[0].lower()
+        found[word] = None if word in found else match
+    return {word: match for word, match in found.items() if match}
 
 
 def _after(word: regex.Match) -> Edit:

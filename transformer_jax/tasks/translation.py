@@ -33,7 +33,7 @@ from transformer_jax.tokenizers.base import Tokenizer
 from transformer_jax.tokenizers.borrowed import Framing
 from transformer_jax.tokenizers.conventions import clean
 from transformer_jax.tokenizers.direction import Direction, choose_direction
-from transformer_jax.tokenizers.placeholders import SLOTS, Protected, protect
+from transformer_jax.tokenizers.placeholders import SLOTS, Protected, is_plain_pair, protect
 from transformer_jax.tokenizers.sampling import SubwordSampler
 from transformer_jax.tokenizers.trained import SentencePieceTokenizer
 from transformer_jax.tokenizers.vocabulary import VocabularyPlan
@@ -136,7 +136,7 @@ class Translation(Task):
             for example in examples:
                 self.direction.check_tag(self.clean(example.texts[0]), example.where)
         if self.tokenizer.keeps_placeholders:
-            examples = [example._replace(texts=self._protect_pair(*example.texts)) for example in examples]
+            examples = list(map(self._protect_example, examples))
         return super().encode(examples, tallies)
 
     def encode_for_training(self, examples: Sequence[Example], tallies: Sequence[unknown.Tally] = ()) -> list[Encoded]:
@@ -170,16 +170,19 @@ class Translation(Task):
         assert self.tokenizer.conventions
         source, target = example.texts
         prefix, rest = split_prefix(self.tokenizer, source)
-        rest, target = copying.with_placeholders(rest, target, self.tokenizer.conventions.lexicon)
-        return example._replace(texts=(prefix + rest, target))
+        taught = copying.with_placeholders(rest, target, self.tokenizer.conventions.lexicon)
+        return example if taught == (rest, target) else example._replace(texts=(prefix + taught[0], taught[1]))
 
     def _is_usable(self, example: Example, max_length: int) -> bool:
         """Its length counts as `encode` reads it, where a slot may take more tokens than its span or fewer."""
-        return super()._is_usable(example._replace(texts=self._protect_pair(*example.texts)), max_length)
+        return super()._is_usable(self._protect_example(example), max_length)
 
-    def _protect_pair(self, source: str, target: str) -> tuple[str, str]:
+    def _protect_example(self, example: Example) -> Example:
+        source, target = example.texts
+        if is_plain_pair(self.clean(source), target):
+            return example
         source, protected = self._protect(source)
-        return source, protected.protect_target(target) if protected else target
+        return example._replace(texts=(source, protected.protect_target(target) if protected else target))
 
     def _protect(self, source: str) -> tuple[str, Protected | None]:
         """A source as the model reads it, and its placeholders if the model has learned to keep them."""
@@ -284,7 +287,10 @@ def _drops_spans(pairs: Sequence[Sequence[str]]) -> bool:
 
 
 def _protected_pair(source: str, target: str) -> list[str]:
-    protected = protect(clean(source))
+    source = clean(source)
+    if is_plain_pair(source, target):
+        return [source, target]
+    protected = protect(source)
     return [protected.text, protected.protect_target(target)]
 
 

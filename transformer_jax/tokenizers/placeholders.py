@@ -42,8 +42,12 @@ _DOMAIN = (
 _EMAIL = r"(?<![\p{Latin}0-9_.+-])[\p{Latin}0-9_.+-]{1,64}@(?:[\p{Latin}0-9-]{1,63}\.){1,8}[A-Za-z]{2,}"
 _EMOJI = r"(?:(?=[\p{Extended_Pictographic}\p{Regional_Indicator}--[©®™‼⁉〰〽]]|\p{Emoji}[\ufe0f\u20e3])\X)+"
 _SPAN = regex.compile(f"(?P<address>{_URL}|{_EMAIL}|{_DOMAIN})|{_BRACES}|{_PRINTF}|{_EMOJI}", regex.VERSION1)
-# Every span has one of these, and most texts have none. They are found many times faster.
-_HINT = re.compile(r"[{%@\u20e3-\u2bff\ufe0f\u3297\u3299\U0001f000-\U0001ffff]|:/|mailto:|\.[a-z]|www\.")
+_BRACED_SPAN = regex.compile(_BRACES, regex.VERSION1)
+# Every other span has a hint, and most texts have none. `re` is quickest with a pattern that starts with one set.
+_HINT = re.compile(
+    r"[%@\u20e3-\u2bff\ufe0f\u3297\u3299\U0001f000-\U0001ffff:.]"
+    r"(?:(?<![:.])|(?<=:)/|(?<=mailto:)|(?<=\.)[a-z]|(?<=www\.))"  # a colon or a full stop is one only in an address
+)
 
 _SLOT = re.compile(f"({pattern_of(SLOTS).pattern})")
 _LETTER = regex.compile(rf"[\w--[{UNSPACED}]]", regex.VERSION1)
@@ -157,9 +161,15 @@ def is_span(text: str) -> bool:
     return bool(_SPAN.fullmatch(text))
 
 
+def is_plain_pair(source: str, target: str) -> bool:
+    """Whether a quick look shows that protecting would change neither text. That settles most pairs of a corpus."""
+    return "{" not in source and "{" not in target and not _HINT.search(source)
+
+
 def protect(source: str) -> Protected:
     """The source with a slot in the place of each span. Equal spans get the same slot."""
-    if not _HINT.search(source):
+    has_hint = _HINT.search(source)
+    if not has_hint and "{" not in source:
         return Protected(source)
     slots: dict[str, str] = {}
     spans = []
@@ -168,9 +178,9 @@ def protect(source: str) -> Protected:
     def swap(found: regex.Match) -> str:
         nonlocal shortened
         slot = slots.setdefault(found[0], SLOTS[len(slots) % len(SLOTS)])
-        spans.append(Span(found[0], slot, found.start() - shortened, is_address=bool(found["address"])))
+        spans.append(Span(found[0], slot, found.start() - shortened, is_address=found.lastgroup == "address"))
         shortened += len(found[0]) - len(slot)
         return slot
 
-    text = _SPAN.sub(swap, source)
+    text = (_SPAN if has_hint else _BRACED_SPAN).sub(swap, source)
     return Protected(text, tuple(spans))
