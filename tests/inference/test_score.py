@@ -15,7 +15,6 @@ from transformer_jax.data import demo
 from transformer_jax.data.corpus import Example, open_corpus
 from transformer_jax.data.example_format import DOCUMENTS_OR_PROMPTS
 from transformer_jax.inference import score
-from transformer_jax.inference.score import line_by_line
 from transformer_jax.inference.search import Search
 from transformer_jax.kernels import label_scores
 from transformer_jax.models.interface import example_inputs, initial_params
@@ -221,12 +220,6 @@ def test_a_table_may_name_its_fields_as_score_does(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"continuation": " mat", "context": "The cat sat on the"}\n')
     [example] = open_corpus(str(tmp_path / "a.jsonl"), DOCUMENTS_OR_PROMPTS).read()
     assert list(example.texts) == ["The cat sat on the", " mat"]
-
-
-def test_a_row_with_no_text_gets_a_score_so_that_the_rest_line_up(tmp_path):
-    (tmp_path / "a.csv").write_text(f"text,id\n,1\n,2\n{SOURCES[0]},3\n")
-    corpus = open_corpus(str(tmp_path / "a.csv"), DOCUMENTS_OR_PROMPTS)
-    assert [list(example.texts) for example in line_by_line(corpus).read()] == [[""], [""], [SOURCES[0]]]
 
 
 @pytest.mark.slow

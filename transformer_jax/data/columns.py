@@ -33,6 +33,7 @@ class ReadOptions:
     bound: str = ""
     label: str = ""  # the name or the number of the column of labels
     keeps_broken_rows: bool = False  # as examples that have a `problem`, in place of an error
+    keeps_blank_rows: bool = False  # those of delimiters alone, as `paste` makes of two blank lines
 
     @property
     def bound_names(self) -> str:

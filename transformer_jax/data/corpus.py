@@ -98,8 +98,9 @@ class Corpus:
             for file in self.layout.files
         )
         layout = dataclasses.replace(self.layout, files=files)
-        read = _sharded_examples(self.location, layout, self.options)
-        return dataclasses.replace(self, read=read, layout=layout)
+        options = dataclasses.replace(self.options, keeps_blank_rows=True)
+        read = _sharded_examples(self.location, layout, options)
+        return dataclasses.replace(self, read=read, layout=layout, options=options)
 
     def view(self, transform: Transform, settings: object) -> "Corpus":
         """The corpus with `transform` applied to the examples of each shard.
@@ -301,4 +302,5 @@ def _table_examples(table: Table, layout: TableLayout, options: ReadOptions) -> 
                 raise InputError(f"{origin}, {table.unit} {line}: this row has no label")
             yield Example(texts, origin, line, label=spelt_plainly(label), unit=table.unit)
     else:
-        yield from _texts(origin, readers.read_table(table, layout, options.keeps_broken_rows), options, table.unit)
+        rows = readers.read_table(table, layout, options.keeps_broken_rows, options.keeps_blank_rows)
+        yield from _texts(origin, rows, options, table.unit)

@@ -27,6 +27,10 @@ def read_lines(path: File, encoding: str = "utf-8") -> Iterator[str]:
     return itertools.chain.from_iterable(read_blocks(path, encoding))
 
 
+def count_lines(path: File, encoding: str = "utf-8") -> int:
+    return sum(map(len, read_blocks(path, encoding)))
+
+
 def read_blocks(path: File, encoding: str = "utf-8", errors: str = "strict") -> Iterator[list[str]]:
     """The lines of a file, in lists of about a megabyte. `errors` is as in `bytes.decode`."""
     return _split_lines(read_text(path, encoding, errors), str(path))

@@ -89,14 +89,14 @@ def open_table(path: File, form: Form, encoding: str, keeps_broken: bool = False
     return None
 
 
-def read_table(table: Table, layout: TableLayout, keeps_broken: bool = False) -> Rows:
+def read_table(table: Table, layout: TableLayout, keeps_broken: bool = False, keeps_blank: bool = False) -> Rows:
     """The texts of each row, and then its label if the layout has one.
 
     A row that lacks a text is an error, or with `keeps_broken` a `BrokenRow`.
     """
     if isinstance(table, RecordTable):
         return _read_records(table, layout, keeps_broken)
-    return _read_delimited(table, layout, keeps_broken)
+    return _read_delimited(table, layout, keeps_broken, keeps_blank)
 
 
 def read_conversations(table: Table, layout: TableLayout) -> Iterator[tuple[int, list[Message]]]:
@@ -125,7 +125,9 @@ def _conversation_cells(table: DelimitedTable, layout: TableLayout, names: Seque
         yield number, dict(zip(columns, cells, strict=True))
 
 
-def _read_delimited(table: DelimitedTable, layout: TableLayout, keeps_broken: bool = False) -> Rows:
+def _read_delimited(
+    table: DelimitedTable, layout: TableLayout, keeps_broken: bool = False, keeps_blank: bool = False
+) -> Rows:
     assert layout.dialect
     column_count = len(layout.names)
     picked = layout.picked_and_label
@@ -141,8 +143,10 @@ def _read_delimited(table: DelimitedTable, layout: TableLayout, keeps_broken: bo
     if layout.skips_stray_rows:
         stray_cells = {"", *layout.names} if column_count > 1 else {""}
 
-    rows = itertools.dropwhile(lambda row: row[0] < layout.first_line, table.rows(layout.dialect))
+    rows = itertools.dropwhile(lambda row: row[0] < layout.first_line, table.rows(layout.dialect, keeps_blank))
     for number, cells in rows:
+        if keeps_blank and not "".join(cells).strip():
+            cells = [""] * column_count
         if len(cells) != column_count:
             lacks_a_picked_cell = len(cells) <= last_column
             has_extra_text = "".join(cells[column_count:]).strip()

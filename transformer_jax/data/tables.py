@@ -77,10 +77,10 @@ class DelimitedTable:
     def lines(self) -> Iterator[str]:
         return read_lines(self.path, self.encoding)
 
-    def rows(self, dialect: Dialect) -> Rows:
-        """The rows that are not blank."""
+    def rows(self, dialect: Dialect, keeps_blank: bool = False) -> Rows:
+        """The rows that have text, and with `keeps_blank` those of delimiters alone. An empty line is no row."""
         rows = self._quoted_rows(dialect) if dialect.quoted else self._plain_rows(dialect.delimiter)
-        return (row for row in rows if "".join(row[1]).strip())
+        return (row for row in rows if "".join(row[1]).strip() or (keeps_blank and len(row[1]) > 1))
 
     def _plain_rows(self, delimiter: str) -> Rows:
         for number, line in enumerate(self.lines(), 1):

@@ -10,7 +10,7 @@ from typing import Self
 from transformer_jax.data.bucket_files import list_bucket
 from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.corpus_files import File
-from transformer_jax.data.lines import read_lines
+from transformer_jax.data.lines import count_lines, read_lines
 from transformer_jax.data.locations import URL
 from transformer_jax.data.readers import read_aligned
 from transformer_jax.errors import InputError
@@ -45,7 +45,7 @@ class References:
         line_count = 0
         for source, target in corpus.location.aligned_pairs:
             lines += [line_count + number - 1 for number, _ in read_aligned(source, target, encoding)]
-            line_count += sum(1 for _ in read_lines(source, encoding))
+            line_count += count_lines(source, encoding)
         return cls(corpus.name, (targets,), lines, line_count)
 
     def with_more(self, texts: Sequence[Text], encoding: str) -> Self:

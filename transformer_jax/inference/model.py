@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float, PyTree
 
 from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.line_by_line import line_by_line
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.engine import Request
 from transformer_jax.errors import InputError
@@ -429,7 +430,7 @@ class Model:
         opened = corpora.opened(task, corpus, trained_on, columns, header, encoding, keeps_broken_rows=skip_bad_lines)
         if not task.translates:
             task = task_for(self.config, self.tokenizer, corpus=opened)
-        return self._scores(task, score.line_by_line(opened), prefix, split_sentences, skip_bad_lines)
+        return self._scores(task, line_by_line(opened), prefix, split_sentences, skip_bad_lines)
 
     def _scores(self, task: Task, corpus: Corpus, prefix: str, split: bool | None, skips: bool) -> Iterator[Score]:
         """Works a block at a time, so that memory does not grow with the corpus."""

@@ -1,6 +1,5 @@
 """The log-probability of each continuation or translation. Examples are packed into rows of one shape."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -15,7 +14,6 @@ from jaxtyping import Int, PyTree
 
 from transformer_jax.data.batches import Batch, OrderedBatches, device_batches
 from transformer_jax.data.corpus import Corpus, Example
-from transformer_jax.data.layout import Form
 from transformer_jax.data.packed import PackedCorpus
 from transformer_jax.data.packing import Packing, pack_whole, pack_windows
 from transformer_jax.data.store import TokenStore
@@ -75,29 +73,6 @@ def corpus_of_pairs(task: Task, contexts: Iterable[str], continuations: Iterable
             yield Example([text.strip() for text in texts] if task.example_format.strips else texts, PAIRS_NAME, line)
 
     return Corpus(PAIRS_NAME, read)
-
-
-def line_by_line(corpus: Corpus) -> Corpus:
-    """The corpus with an example for each row of a table and each line of other files, so that scores line up."""
-    return dataclasses.replace(corpus, read=functools.partial(_examples_by_line, corpus.with_every_row()))
-
-
-def _examples_by_line(corpus: Corpus) -> Iterator[Example]:
-    assert corpus.location
-    is_aligned = corpus.location.is_aligned
-    forms = zip(corpus.location.files, corpus.layout.files, strict=False)
-    plain_files = set() if is_aligned else {str(path) for path, file in forms if file.form == Form.TEXT}
-    for origin, examples in itertools.groupby(corpus.read(), lambda example: example.origin):
-        next_line = 1
-        for example in examples:
-            if origin in plain_files:
-                lines = example.texts[0].split("\n")[:-1]
-                yield from (Example([text], origin, line) for line, text in enumerate(lines, example.line))
-                continue
-            if is_aligned:  # whose blank lines are not read
-                yield from (Example(["", ""], origin, line) for line in range(next_line, example.line))
-                next_line = example.line + 1
-            yield example
 
 
 def score(model: DeviceModel, task: Task, encoded: Sequence[Encoded]) -> list[Score]:
