@@ -1,6 +1,7 @@
 """Scores of files, several references and the paired bootstrap, against sacreBLEU's own command."""
 
 import gzip
+import io
 import json
 import random
 import subprocess
@@ -109,6 +110,36 @@ def test_other_bad_input_is_refused(folder, command, monkeypatch):
         tj.compare("a.de", ["test.de"])
     with pytest.raises(tj.InputError, match="system 1, line 2: None is not a string"):
         tj.compare([["a", None]], [["a", "b"]])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"corpus": 3}, "the corpus, .*: 3 is not a string or a path"),
+        ({"corpus": "test.en,test.de", "columns": [1, 2]}, "columns, .* is not a string"),
+        ({"corpus": "test.en,test.de", "header": "no"}, "header must be True, False or None"),
+        ({"references": ["test.de"], "encoding": None}, "the encoding: None is not a string"),
+        ({"references": ["Ein Buch. " * 40, "Eine Lampe."]}, r"as in references=\[lines\]"),
+        ({"references": ["test.de"], "skip_bad_lines": True}, "are for a --corpus"),
+    ],
+)
+def test_a_wrong_argument_gets_one_message(folder, arguments, message):
+    with pytest.raises(tj.InputError, match=message):
+        tj.compare(["a.de"], **arguments)
+
+
+def test_a_system_may_come_through_a_pipe(folder, command, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO((folder / "a.de").read_bytes())))
+    assert command("compare", "-", "--reference", "test.de") == command("compare", "a.de", "--reference", "test.de")
+
+
+def test_a_broken_row_can_be_skipped_as_evaluate_skips_it(folder, command):
+    write(folder / "test.tsv", [*map("\t".join, PAIRS[:9]), "one column", *map("\t".join, PAIRS[10:])])
+    assert_refused(command("compare", "a.de", "--corpus", "test.tsv"), "line 10")
+    status, out, err = command("compare", "a.de", "--corpus", "test.tsv", "--skip-bad-lines", "--json")
+    references = [target * (line != 10) for line, (_, target) in enumerate(PAIRS, 1)]
+    assert json.loads(out)["bleu"] == pytest.approx(sacrebleu.corpus_bleu(damaged(0.3, 2), [references]).score)
+    assert status == 0 and "1 broken row(s)" in err
 
 
 def test_the_output_is_never_an_input(folder, command):

@@ -253,6 +253,13 @@ def test_models_that_do_not_fit_together_are_refused_by_name(model, command):
         tj.Ensemble([model, other])
 
 
+def test_an_ensemble_needs_a_list_of_models_and_as_many_names(model):
+    with pytest.raises(tj.InputError, match="needs a list of one or more models"):
+        tj.Ensemble(model)
+    with pytest.raises(tj.InputError, match="needs as many names"):
+        tj.Ensemble([model, model], names=["one"])
+
+
 def test_bad_lines_stop_a_translation_or_are_skipped_and_counted(model, command, tmp_path):
     (tmp_path / "in").write_bytes(f"{SOURCES[0]}\n{TOO_LONG}\n".encode() + b"caf\xe9\n" + SOURCES[1].encode())
     assert_refused(command("translate", EXPORT, "--input", tmp_path / "in"), "line 3")

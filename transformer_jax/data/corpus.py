@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 
+from transformer_jax.arguments import checked_path, checked_text
 from transformer_jax.data import readers
 from transformer_jax.data.columns import (
     ReadOptions,
@@ -126,7 +128,7 @@ def _prefixed(prefix: str, examples: Examples) -> Examples:
 
 
 def open_corpus(
-    name: str,
+    name: str | os.PathLike,
     example_format: ExampleFormat,
     columns: str = "",
     header: bool | None = None,
@@ -151,6 +153,11 @@ def open_corpus(
         label: `data.label`.
         keeps_broken_rows: Whether a table's broken row gives an example with a `problem`, and no error.
     """
+    name = checked_path(name, 'the corpus, such as "a.tsv" or "a.en,a.de"')
+    columns = checked_text(columns, 'columns, such as "en,de"')
+    label = checked_text(label, "the column of labels")
+    if header not in (None, True, False):
+        raise InputError(f"header must be True, False or None, not {header!r}")
     bound = label_of_binding(trained_on) if columns else trained_on
     options = ReadOptions(
         example_format, columns, header, check_encoding(encoding), legacy, bound, label, keeps_broken_rows

@@ -5,6 +5,7 @@ import io
 import itertools
 from collections.abc import Iterator
 
+from transformer_jax.arguments import checked_text
 from transformer_jax.data.corpus_files import File, open_decompressed
 from transformer_jax.errors import InputError
 
@@ -15,6 +16,7 @@ ENCODING_ADVICE = "name its encoding, such as utf-16, cp1252 or shift_jis, with 
 
 def check_encoding(encoding: str) -> str:
     """Python's own name for a text encoding."""
+    encoding = checked_text(encoding, "the encoding")
     try:
         "a".encode(encoding)
     except (LookupError, ValueError):

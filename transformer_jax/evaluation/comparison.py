@@ -1,15 +1,18 @@
 """Scoring translations that exist already, and telling whether one system's are better than another's."""
 
+import logging
 import os
 from collections.abc import Iterable
 from typing import Any
 
-from transformer_jax.data.corpus import open_corpus
+from transformer_jax.data.corpus import Corpus, open_corpus
 from transformer_jax.data.example_format import TRANSLATION_PAIRS
 from transformer_jax.data.lines import check_encoding
 from transformer_jax.errors import InputError
 from transformer_jax.evaluation.bleu import Scorer
 from transformer_jax.evaluation.references import References, Text, listed
+
+log = logging.getLogger(__name__)
 
 
 def compare(
@@ -21,6 +24,7 @@ def compare(
     header: bool | None = None,
     encoding: str = "utf-8",
     bleu_tokenizer: str = "auto",
+    skip_bad_lines: bool = False,
 ) -> list[dict[str, Any]]:
     """BLEU and chrF of each system's translations, and for several a paired bootstrap test against the first.
 
@@ -32,6 +36,7 @@ def compare(
         header: Its `data.header`.
         encoding: That of the references and the corpus.
         bleu_tokenizer: One of sacreBLEU's. "auto" follows the references' script.
+        skip_bad_lines: Whether a broken row of the corpus gives an empty reference, as in `evaluate`, and no error.
 
     Returns:
         For each system, `bleu`, `chrf` and their signatures. With several systems, also `bleu_mean` and `bleu_ci`,
@@ -44,9 +49,11 @@ def compare(
     if not systems:
         raise InputError("there is nothing to score: give at least one system's translations")
     if corpus is not None:
-        first = _of_corpus(os.fspath(corpus), columns, header, encoding)
-    elif columns or header is not None:
-        raise InputError("--columns and --header describe a --corpus, and there is none")
+        first = _of_corpus(
+            open_corpus(corpus, TRANSLATION_PAIRS, columns, header, encoding, keeps_broken_rows=skip_bad_lines)
+        )
+    elif columns or header is not None or skip_bad_lines:
+        raise InputError("--columns, --header and --skip-bad-lines are for a --corpus, and there is none")
     elif references:
         first = References.of_text(references.pop(0), encoding)
     else:
@@ -60,9 +67,10 @@ def compare(
     return scorer.paired_bootstrap(outputs, *test_set.sets)
 
 
-def _of_corpus(name: str, columns: str, header: bool | None, encoding: str) -> References:
-    corpus = open_corpus(name, TRANSLATION_PAIRS, columns, header, encoding)
+def _of_corpus(corpus: Corpus) -> References:
     pairs = list(corpus.read())
     if not pairs:
-        raise InputError(f"{name} has no text to score against")
+        raise InputError(f"{corpus.name} has no text to score against")
+    if problems := [pair.problem for pair in pairs if pair.problem]:
+        log.warning(f"{len(problems):,} broken row(s) have an empty reference. The first is {problems[0]}")
     return References.of_corpus(corpus, pairs)

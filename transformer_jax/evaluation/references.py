@@ -102,7 +102,13 @@ def _read(text: Text, role: str, encoding: str) -> tuple[str, list[str]]:
 
 def _find(name: str) -> File:
     if not URL.match(name):
-        return Path(name).expanduser()
+        path = Path(name).expanduser()
+        if " " in name and not os.path.exists(path):  # Path.exists raises an error for a name that is too long
+            raise InputError(
+                f"there is no file {reprlib.repr(name)}. "
+                "In Python, lines go in a list for each system or reference, as in references=[lines]"
+            )
+        return path
     objects = list_bucket(name)
     if len(objects) != 1:
         raise InputError(f"{name}: {'it must name one file' if objects else 'no such file'}")

@@ -1,12 +1,12 @@
 """What is asked of a model's kind, of the texts that go into it, and of the numbers that come out."""
 
-import os
-import reprlib
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 import numpy as np
 
+from transformer_jax.arguments import checked_path as checked_path
+from transformer_jax.arguments import checked_text as checked_text
 from transformer_jax.errors import InputError
 from transformer_jax.tasks import Task, Translation
 from transformer_jax.tasks.texts import Where
@@ -46,23 +46,6 @@ def check_is_list(texts: Iterable) -> None:
     if isinstance(texts, Mapping) or getattr(texts, "ndim", 1) != 1 or not isinstance(texts, Iterable):
         # A dict or a whole table would give the names of its columns.
         raise InputError(f"give a list of strings or one column of a table, not a {type(texts).__name__}")
-
-
-def checked_text(text: str, name: str) -> str:
-    if not isinstance(text, str):
-        raise InputError(f"{name}: {reprlib.repr(text)} is not a string")
-    try:
-        return text.encode().decode()  # a plain str, which NumPy's are not
-    except UnicodeEncodeError as error:
-        code = ord(text[error.start])
-        byte = f", and stands for the undecodable byte 0x{code - 0xDC00:02X}" if 0xDC80 <= code <= 0xDCFF else ""
-        raise InputError(f"{name}: U+{code:04X} is a lone surrogate, not a character{byte}") from None
-
-
-def checked_path(path: object, name: str) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"{name}: {reprlib.repr(path)} is not a string or a path")
-    return os.fspath(path)
 
 
 def require_finite(results: np.ndarray | float) -> None:

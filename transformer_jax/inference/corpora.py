@@ -6,8 +6,6 @@ from collections.abc import Sequence
 
 from transformer_jax.data.corpus import Corpus, open_corpus
 from transformer_jax.data.mixture_text import first_that_opens
-from transformer_jax.errors import InputError
-from transformer_jax.inference.checks import checked_path, checked_text
 from transformer_jax.tasks import Task
 
 
@@ -22,12 +20,6 @@ def opened(
     keeps_broken_rows: bool = False,
 ) -> Corpus:
     """A CORPUS. Without `columns`, it is read by the first of those that the model was `trained_on` that it has."""
-    corpus = checked_path(corpus, 'the corpus, such as "a.tsv" or "a.en,a.de"')
-    columns = checked_text(columns, 'columns, such as "en,de"')
-    label = checked_text(label, "the column of labels")
-    encoding = checked_text(encoding, "the encoding")
-    if header not in (None, True, False):
-        raise InputError(f"header must be True, False or None, not {header!r}")
     opener = functools.partial(
         open_corpus,
         corpus,

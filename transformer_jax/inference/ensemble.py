@@ -30,10 +30,13 @@ class Ensemble(Model):
     """
 
     def __init__(self, members: Iterable[Model], names: Sequence[str] = ()) -> None:
-        self.members = tuple(members)
+        self.members = tuple(members) if isinstance(members, Iterable) else ()
         if not self.members or not all(isinstance(member, Model) for member in self.members):
             raise InputError("an ensemble needs a list of one or more models")
-        _check_members(self.members, names or [f"model {number + 1}" for number in range(len(self.members))])
+        names = names or [f"model {number + 1}" for number in range(len(self.members))]
+        if not isinstance(names, Sequence) or len(names) != len(self.members):
+            raise InputError(f"an ensemble of {len(self.members)} model(s) needs as many names, not {names!r}")
+        _check_members(self.members, names)
         first = self.members[0]
         config = dataclasses.replace(
             first.config,
