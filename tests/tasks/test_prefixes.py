@@ -40,7 +40,12 @@ def test_each_sentence_gets_the_prefix_once(trained, given, line, sources):
     assert reader.read(line) == sources
 
 
-@pytest.mark.parametrize(("given", "problem"), [("", "and this has none"), ("<2fr> ", "not '<2fr> '")])
+@pytest.mark.parametrize(("given", "problem"), [("", "and this has none"), ("<2", "not '<2'")])
 def test_a_model_with_several_prefixes_needs_one_of_them(given, problem):
     with pytest.raises(InputError, match=f"line 7: .* '<2de> ', '<2en> ' before every source, {problem}"):
         Prefixes(given, BOTH).check("Go.", "line 7")
+
+
+def test_a_prefix_that_fits_no_line_is_refused_at_once_so_that_it_is_not_skipped_as_a_bad_line():
+    with pytest.raises(InputError, match="'<2de> ', '<2en> ', not '<2fr>'"):
+        Prefixes("<2fr>", BOTH)

@@ -19,6 +19,8 @@ class Prefixes:
         self._default = self._trained[0] if is_needed and not self.must_be_chosen else ""
         # The space at a prefix's end is easily left out.
         self._given = next((prefix for prefix in self._longest_first if prefix.strip() == given.strip()), given)
+        if self.must_be_chosen and not any(_one_starts_other(given, prefix) for prefix in self._trained):
+            raise InputError(f"the model was trained with one of the prefixes {self.listed}, not {given!r}")
 
     @property
     def usual(self) -> str:
@@ -67,3 +69,9 @@ class Prefixes:
             if rest != line and rest.strip() and not ends_within_a_word:
                 return prefix, rest.lstrip()
         return None
+
+
+def _one_starts_other(given: str, trained: str) -> bool:
+    """A given prefix may go on after a trained one, or leave the rest of one to each line."""
+    given, trained = given.strip(), trained.strip()
+    return given.startswith(trained) or trained.startswith(given)
