@@ -142,6 +142,11 @@ def test_a_broken_row_can_be_skipped_as_evaluate_skips_it(folder, command):
     assert status == 0 and "1 broken row(s)" in err
 
 
+def test_text_in_the_place_of_a_model_is_told_where_it_goes(folder, command):
+    assert_refused(command("evaluate", MODEL, "test.en", "test.de"), "test.en is a file", "test.en,test.de")
+    assert_refused(command("translate", MODEL, "test.en"), "test.en is a file", "--input")
+
+
 def test_the_output_is_never_an_input(folder, command):
     (folder / "link").symlink_to("other.de")
     before = {path: path.read_bytes() for path in folder.iterdir()}

@@ -2,10 +2,12 @@
 
 import argparse
 import logging
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from transformer_jax.cli import compilation_cache, process
+from transformer_jax.errors import InputError
 
 if TYPE_CHECKING:
     from transformer_jax.inference.model import Model
@@ -73,6 +75,10 @@ def add_model(parser: argparse.ArgumentParser, computes: bool = True, several: b
 def load_model(args: argparse.Namespace) -> "Model":
     from transformer_jax.api import load
 
+    further_models = args.model[1:] if isinstance(args.model, list) else []
+    for file in filter(os.path.isfile, further_models):  # most likely text, given as other tools take it
+        advice = f"join aligned files with a comma, as in {file},{args.corpus}" if "corpus" in args else "use --input"
+        raise InputError(f"{file} is a file, and not a further model of an ensemble: {advice}")
     return load(args.model, args.dtype, args.mesh, args.tune, base=args.base)
 
 

@@ -103,7 +103,7 @@ def _read(text: Text, role: str, encoding: str) -> tuple[str, list[str]]:
 def _find(name: str) -> File:
     if not URL.match(name):
         path = Path(name).expanduser()
-        if " " in name and not os.path.exists(path):  # Path.exists raises an error for a name that is too long
+        if " " in name and not os.path.exists(path):  # noqa: PTH110, as Path.exists fails on a name that is too long
             raise InputError(
                 f"there is no file {reprlib.repr(name)}. "
                 "In Python, lines go in a list for each system or reference, as in references=[lines]"
