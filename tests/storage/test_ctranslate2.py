@@ -201,6 +201,8 @@ def test_a_banned_token_is_never_chosen(tmp_path):
     ("options", "message"),
     [
         ({"target_prefix": [["▁Die"]]}, "target_prefix cannot be set"),
+        ({"num_hypotheses": 3}, "num_hypotheses cannot be set"),
+        ({"return_scores": True}, "return_scores cannot be set"),
         ({"alpha": 1.0}, "does not take these options: {'alpha': 1.0}"),
         ({"min_decoding_length": 9, "max_decoding_length": 3}, "cannot translate"),
     ],
@@ -218,6 +220,48 @@ def test_bad_words_of_several_tokens_are_banned_as_here(exported):
         generation={"bad_words_ids": model.tokenizer.encode(["die Lampe"])}
     )
     assert "die Lampe" not in model.translate([line])[0]
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+def test_a_token_that_may_not_come_first_still_comes_later(exported, beams):
+    model = tj.CTranslate2Model(exported)
+    lines = ["The girl buys the lamp.", "The woman sees the book."]
+    usual = model.translate(lines, beams)
+    [[first, *_, full_stop]] = model.tokenizer.encode(usual[:1])
+    model.tokenizer = model.tokenizer.with_conventions(generation={"begin_suppress_tokens": [first, full_stop]})
+    changed, unchanged = model.translate(lines, beams)
+    assert model.tokenizer.encode([changed])[0][0] != first and changed.endswith(".")
+    assert unchanged == usual[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["marian", "bart", "mbart"])
+def test_tokens_that_may_not_come_first_give_the_same_text(name, tmp_path):
+    saved = load_model(ROOT / "tests" / "golden" / name)
+    known = saved.tokenizer.languages
+    languages = {"source_language": min(known.ids), "target_language": max(known.ids)} if name == "mbart" else {}
+    lines = [" ".join(line.split()[:3]) for line in SOURCES[:6]]
+    all_but_a_few = [token for token in range(saved.tokenizer.vocab_size) if not 40 <= token < 44]
+    generation = saved.tokenizer.generation | {"begin_suppress_tokens": all_but_a_few}
+    saved = dataclasses.replace(saved, tokenizer=saved.tokenizer.with_conventions(generation=generation))
+    export_model(saved, tmp_path, "ctranslate2")
+    assert_same_translations(tj.Model(saved), tmp_path, lines, **languages)
+
+
+def test_bad_lines_can_be_skipped(exported):
+    lines = ["lamp " * 2000, None, "The girl buys the lamp."]
+    assert tj.CTranslate2Model(exported).translate(lines, skip_bad_lines=True) == [
+        "",
+        "",
+        "Das Mädchen kauft die Lampe.",
+    ]
+
+
+def test_a_wrong_argument_of_the_model_gets_one_message(exported):
+    with pytest.raises(tj.InputError, match="the folder: 3 is not"):
+        tj.CTranslate2Model(3)
+    with pytest.raises(tj.InputError, match=r"does not take these options: .*dtype"):
+        tj.CTranslate2Model(exported, dtype="int8")
 
 
 def test_the_wrong_folder_or_a_missing_library_gets_one_message(exported, tmp_path, command, monkeypatch):
