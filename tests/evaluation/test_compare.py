@@ -6,6 +6,7 @@ import json
 import random
 import subprocess
 import sys
+import unicodedata
 
 import pytest
 import sacrebleu
@@ -126,6 +127,14 @@ def test_other_bad_input_is_refused(folder, command, monkeypatch):
 def test_a_wrong_argument_gets_one_message(folder, arguments, message):
     with pytest.raises(tj.InputError, match=message):
         tj.compare(["a.de"], **arguments)
+
+
+def test_decomposed_accents_that_would_lower_a_score_unseen_get_a_warning(folder, command):
+    lines = ["Ein Buch.", unicodedata.normalize("NFD", "Das Mädchen."), *["Das Mädchen."] * 38]
+    write(folder / "mac.de", lines)
+    for arguments in "mac.de --reference test.de", "a.de --reference mac.de", "a.de --corpus test.en,mac.de":
+        assert "mac.de: 1 line(s) are not in Unicode's NFC" in command("compare", *arguments.split())[2]
+    assert not command("compare", "a.de", "--reference", "test.de")[2]
 
 
 def test_a_system_may_come_through_a_pipe(folder, command, monkeypatch):

@@ -1,8 +1,10 @@
 """A test set's references, and the other texts that have a line for each of its examples."""
 
 import dataclasses
+import logging
 import os
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
@@ -14,6 +16,8 @@ from transformer_jax.data.lines import count_lines, read_lines
 from transformer_jax.data.locations import URL
 from transformer_jax.data.readers import read_aligned
 from transformer_jax.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Text = str | os.PathLike | Iterable[str]  # a file, or its lines
 
@@ -32,12 +36,14 @@ class References:
         name, lines = _read(text, "the first reference", encoding)
         if not any(map(str.strip, lines)):
             raise InputError(f"{name} has no text to score against")
+        _warn_of_decomposed_accents(name, lines)
         return cls(name, (lines,), range(len(lines)), len(lines))
 
     @classmethod
     def of_corpus(cls, corpus: Corpus, pairs: Sequence[Example]) -> Self:
         """The targets of a corpus, whose examples are `pairs`."""
         targets = [pair.texts[1] for pair in pairs]
+        _warn_of_decomposed_accents(corpus.name, targets)
         if not (corpus.location and corpus.options and corpus.location.is_aligned):
             return cls(corpus.name, (targets,), range(len(pairs)), len(pairs))
         encoding = corpus.options.encoding
@@ -66,6 +72,7 @@ class References:
             raise InputError(
                 f"{name} has {len(lines):,} line(s) but {self.name} has {self.line_count:,}: they need the same number"
             )
+        _warn_of_decomposed_accents(name, lines)
         return [lines[number] for number in self.lines]
 
     def as_lines(self, texts: Sequence[str]) -> list[str]:
@@ -98,6 +105,15 @@ def _read(text: Text, role: str, encoding: str) -> tuple[str, list[str]]:
         if not isinstance(line, str):
             raise InputError(f"{role}, line {number}: {reprlib.repr(line)} is not a string")
     return role, lines
+
+
+def _warn_of_decomposed_accents(name: str, texts: Sequence[str]) -> None:
+    """They look like composed ones, and lower a score unseen. To compose them would part the score from sacreBLEU's."""
+    if count := sum(not unicodedata.is_normalized("NFC", text) for text in texts):
+        log.warning(
+            f"{name}: {count:,} line(s) are not in Unicode's NFC, as when an accent is a character of its own. "
+            "BLEU and chrF match a word only where both texts spell it alike."
+        )
 
 
 def _find(name: str) -> File:
