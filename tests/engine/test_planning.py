@@ -39,3 +39,14 @@ def test_prompts_go_by_length_bucket_and_the_oldest_first():
     prompts = dataclasses.replace(SOURCES, runner=KVCacheRunner(tj.DecoderOnly(), 512))
     found = plan([40, 5, 64, 65], prompts)
     assert found.request_ids == [0, 2] and [shape.input_length for shape in found.shapes] == [64]
+
+
+def test_on_a_cpu_a_small_translator_in_int8_gets_small_caches_and_a_large_one_as_many_rows_as_before():
+    def shapes(sizes):
+        return plan([100] * 50 + [30] * 550, dataclasses.replace(SOURCES, sizes=sizes)).shapes
+
+    for shape in shapes(BASE._replace(is_int8=True)):
+        keys_and_values = 2 * shape.rows * (4 * shape.steps + shape.input_length) * BASE.layers * BASE.kv_width
+        assert 128 < 4 * keys_and_values / 2**20 <= 160
+    large = ModelSizes(layers=12, width=1024, ff_width=4096, kv_width=1024, vocab_size=256_000)
+    assert shapes(large._replace(is_int8=True)) == shapes(large)

@@ -25,6 +25,8 @@ SHORTER_LENGTHS = sorted(base << doublings for base in (16, 24) for doublings in
 MEMORY_BOUND_BEAMS = 64
 # A logit takes this many times the memory of a number in the KV cache, as it is float32 and has temporary copies.
 LOGITS_COST = 4
+# On a CPU, an int8 translator's caches may hold this many numbers, however small it is. They take 160 MiB.
+SMALL_CACHE_SIZE = 5 * 2**23
 
 # Nearly every translation is at most 1.25 times as long as its source, plus 4 tokens.
 USUAL_LENGTH_RATIO = 1.25
@@ -41,6 +43,7 @@ class ModelSizes(NamedTuple):
     ff_width: int
     kv_width: int  # of one token's keys in one layer
     vocab_size: int
+    is_int8: bool = False
 
 
 class DeviceBudget(NamedTuple):
@@ -209,9 +212,20 @@ class Planner:
         row_size = (beams * steps + input_length) * token_size
         if self.runner.keeps_all_logits:
             row_size += beams * (input_length + steps) * sizes.vocab_size * LOGITS_COST
+        return max(1, min(self.budget.beams // beams, self._cache_size() // row_size))
+
+    def _cache_size(self) -> int:
+        """The most numbers in the caches of all one device's rows."""
+        sizes = self.sizes
         feed_forward_weights = 2 * sizes.layers * sizes.width * sizes.ff_width
         cache_size = max(self.budget.cache_size, feed_forward_weights)
-        return max(1, min(self.budget.beams // beams, cache_size // row_size))
+        if not (sizes.is_int8 and self.runner.reads_source and jax.default_backend() == "cpu"):
+            return cache_size
+        # Rows share the cost of reading the weights. With a float in the cache for each weight's byte, that is a fifth
+        # of what a step reads, and more rows would gain little for their memory.
+        attention_weights = 6 * sizes.layers * sizes.width**2  # the source's keys and values are not projected again
+        weights_per_step = attention_weights + feed_forward_weights + sizes.vocab_size * sizes.width
+        return min(cache_size, max(SMALL_CACHE_SIZE, weights_per_step))
 
 
 def usual_steps(input_length: int, trailing_steps: int) -> int:

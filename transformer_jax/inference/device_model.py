@@ -96,6 +96,7 @@ class DeviceModel:
             ff_width=config.ff_width,
             kv_width=(config.kv_heads or config.heads) * config.head_size,
             vocab_size=config.vocab_size,
+            is_int8=self._is_int8,
         )
 
     def _fastest_runner(self, start_token: int | None, length: int) -> Runner:
