@@ -64,7 +64,10 @@ def train(
     may_be_large = jax.device_count() > 1
     factory = checked_factory(module)
     saved = _open(workdir, factory, base=None, in_memory=not may_be_large)
-    return _model(saved, draft.values["model.dtype"], None, draft.values["kernels.tune"], factory)
+    dtype = draft.values["model.dtype"]
+    if dtype == "fastest":  # that is for training, and the model should answer as it will once it is loaded
+        dtype = "auto"
+    return _model(saved, dtype, None, draft.values["kernels.tune"], factory)
 
 
 def load(

@@ -141,6 +141,7 @@ CASES = {
     "optimizer.name": Case("muon"),
     "optimizer.schedule": Case("cosine"),
     "optimizer.learning_rate": Case(0.5),
+    "optimizer.embedding_rate": Case(0.5),
     "optimizer.warmup": Case(3),
     "optimizer.beta1": Case(0.5),
     "optimizer.beta2": Case(0.5),
@@ -153,6 +154,7 @@ CASES = {
     "train.batch_tokens": Case(2048),
     "train.accumulate": Case(2, {"mesh.tensor": 2}),
     "train.seed": Case(5),
+    "train.embedding_init": Case("corpus", seen_in="run", kinds=(TRANSLATOR,)),
     "train.init_from": Case(BASE, {"config": "tiny"}, kinds=(TRANSLATOR,)),
     "train.branch_from": Case(f"{PARENT}@1000", BRANCHED, "run", (TRANSLATOR,)),
     "train.lora_rank": Case(2, FINE_TUNED, kinds=(TRANSLATOR,)),
@@ -192,7 +194,7 @@ CASES = {
 
 
 OF_A_RUN = "data.* decode.* train.epochs train.*_every train.bleu_* train.patience train.keep_checkpoints train.average"
-OF_A_RUN += " train.branch_from train.profile train.min_steps"
+OF_A_RUN += " train.branch_from train.profile train.min_steps train.embedding_init"
 REFUSED = {
     "train": [],
     "plan": [*OF_A_RUN.split(), "model.start_token", "model.zero_outputs", "model.attention", "*kernels*"],

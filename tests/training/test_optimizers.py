@@ -27,6 +27,7 @@ def test_other_schedules():
         ]
 
     assert rates("trapezoid") == pytest.approx([0.5, 1, 46 / 70, 1 / 70])
+    assert rates("linear") == pytest.approx([0.5, 81 / 91, 46 / 91, 1 / 91])
     assert rates("cosine") == pytest.approx([0.5, 0.1 + 0.9 * np.cos(np.pi / 18) ** 2, 0.55, 0.1])
     assert rates("constant") == pytest.approx([0.5, 1, 1, 1])
 
@@ -53,6 +54,16 @@ def test_muon_equals_optaxs_on_each_layers_matrix():
         expected = peer.update(gradient, peer.init(gradient))[0] * -0.2 * 24**0.5
         np.testing.assert_allclose(updates["decoder"]["layers"]["feed_forward"][name]["kernel"][1], expected, atol=1e-4)
     np.testing.assert_allclose(updates["embedding"]["tokens"], -np.sign(params["embedding"]["tokens"]), atol=1e-4)
+
+
+def test_the_embedding_rate_scales_only_the_token_tables_and_not_their_decay():
+    params = random_params(small_config(kind="decoder"))
+    settings = {"name": "adamw", "learning_rate": 1, "weight_decay": 0.1, "embedding_rate": 0.25}
+    updates = first_update(params, params, **settings)
+    for (path, update), value in zip(jax.tree.leaves_with_path(updates), jax.tree.leaves(params), strict=True):
+        rate = 0.25 if path[-1].key == "tokens" else 1
+        decay = 0 if path[-1].key in ("scale", "bias") else 0.1
+        np.testing.assert_allclose(update, -rate * np.sign(value) - decay * value, atol=1e-4)
 
 
 def test_clipping_comes_before_the_moments():

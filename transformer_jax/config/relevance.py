@@ -59,7 +59,7 @@ RULES = (
         reason="it is for a translator, whose model.kind is encoder-decoder",
     ),
     Rule(
-        keys=("data.prefix",),
+        keys=("data.prefix", "train.embedding_init"),
         condition=lambda config: len(config.model.stacks) == 2,
         depends_on=_ARCHITECTURE,
         reason="it is for a translator, whose model.kind is encoder-decoder",
@@ -83,6 +83,18 @@ RULES = (
         condition=lambda config: not config.train.init_from,
         depends_on=("train.init_from",),
         reason="the model of train.init_from keeps its own tokenizer",
+    ),
+    Rule(
+        keys=("train.embedding_init",),
+        condition=lambda config: not config.train.init_from,
+        depends_on=("train.init_from",),
+        reason="the model of train.init_from has its embeddings already",
+    ),
+    Rule(
+        keys=("optimizer.embedding_rate",),
+        condition=lambda config: not config.train.lora_rank,
+        depends_on=("train.lora_rank",),
+        reason="LoRA leaves the token tables as they are",
     ),
     Rule(
         keys=("model.vocab_size",),
@@ -264,7 +276,7 @@ _OUTSIDE_THE_STEP = (
     *("train.epochs", "train.min_steps", "train.log_every", "train.eval_every", "train.patience", *_BLEU),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.average", "train.branch_from", "train.profile"),
     *section_keys("decode"),
-    *("model.start_token", "model.zero_outputs"),
+    *("model.start_token", "model.zero_outputs", "train.embedding_init"),
 )
 
 COMMANDS = {

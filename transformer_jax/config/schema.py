@@ -122,8 +122,9 @@ class OptimizerConfig(Settings):
     """The optimizer and its learning-rate schedule."""
 
     name: Literal["adam", "adamw", "muon"] = "adam"
-    schedule: Literal["paper", "trapezoid", "cosine", "constant"] = "paper"
+    schedule: Literal["paper", "trapezoid", "linear", "cosine", "constant"] = "paper"
     learning_rate: Positive | None = None  # the peak; default: the paper's (width * warm-up steps) ** -0.5
+    embedding_rate: Positive = 1.0  # a factor on the token tables' updates, but not on their weight decay
     warmup: NonNegative = 4000  # steps, or below 1 a share of all steps
     beta1: Rate = 0.9
     beta2: Rate = 0.98
@@ -147,6 +148,7 @@ class TrainConfig(Settings):
     batch_tokens: Count = 25_000  # target positions per update over all devices, padding included
     accumulate: Count = 1  # microbatches that an update is split into
     seed: Seed = 0
+    embedding_init: Literal["random", "corpus"] = "random"  # corpus: a translator's, from which tokens occur together
     init_from: str = ""
     branch_from: str = ""  # RUN@STEP: go on from that checkpoint, with its settings, optimizer and place in the data
     lora_rank: Count | None = None  # freezes the model of `init_from`, and trains updates of this rank to its matrices

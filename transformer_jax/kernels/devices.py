@@ -3,12 +3,14 @@
 import functools
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import jax
 
 interpreting = jax.make_user_context(None)  # "gpu" or "tpu" inside `interpret`; unlike a global, in jit's cache key
 
+CPU_INFO = Path("/proc/cpuinfo")
 
 # Merging the q, k and v matmuls costs a GPU more in slices and concatenations than it saves, and only cuBLAS
 # adds a bias as part of its matmul.
@@ -40,6 +42,16 @@ def compute_capability() -> float:
 def prefers_bfloat16() -> bool:
     """Whether this is an accelerator that multiplies in bfloat16. Before Ampere, XLA converts to float32 and back."""
     return jax.default_backend() != "cpu" and not 0 < compute_capability() < 8
+
+
+def multiplies_in_bfloat16() -> bool:
+    """Whether this is such an accelerator, or a CPU with AVX-512 BF16. Only Linux tells of the latter."""
+    return _cpu_has_bfloat16() if jax.default_backend() == "cpu" else prefers_bfloat16()
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    return CPU_INFO.exists() and "avx512_bf16" in CPU_INFO.read_text().split()
 
 
 def compiler_options() -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 
 from transformer_jax.field_types import Count, NonNegative, Positive, Rate, Settings
-from transformer_jax.kernels.devices import prefers_bfloat16
+from transformer_jax.kernels.devices import multiplies_in_bfloat16, prefers_bfloat16
 from transformer_jax.layers.attention import head_size
 from transformer_jax.layers.experts import check_experts
 from transformer_jax.layers.rotary import Rope
@@ -67,7 +67,7 @@ class LayerConfig(Settings):
     attention_dropout: Rate = 0.0
 
     # How the model is computed, not what it is: these may change between runs of one checkpoint.
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "fastest", "float32", "bfloat16"] = "auto"
     attention: Literal["auto", "pallas", "cudnn", "splash", "xla"] = "auto"
     row_kernels: bool = True  # in training on a Hopper GPU, the fused norm and loss are candidates
     remat: Literal["none", "products", "full"] = "none"  # "products" keeps the matmuls' results and recomputes the rest
@@ -96,6 +96,8 @@ class LayerConfig(Settings):
         """The type of the matmuls and of the residual stream."""
         if self.dtype == "auto":
             return jnp.dtype("bfloat16" if prefers_bfloat16() else "float32")
+        if self.dtype == "fastest":
+            return jnp.dtype("bfloat16" if multiplies_in_bfloat16() else "float32")
         return jnp.dtype(self.dtype)
 
     def layer_specs(self, depth: int) -> list[LayerSpec]:

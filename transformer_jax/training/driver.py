@@ -18,6 +18,7 @@ from transformer_jax.training import branch_state, finishing, fit, part_checks, 
 from transformer_jax.training.callbacks import Callback, UserCallbacks
 from transformer_jax.training.causality import check_causal
 from transformer_jax.training.dataset_copies import send_datasets
+from transformer_jax.training.embedding_init import starting_from_corpus
 from transformer_jax.training.job import Job, open_run, prepare
 from transformer_jax.training.loop import TrainingLoop
 from transformer_jax.training.opening import OpenRun
@@ -94,7 +95,7 @@ def _take_remaining_steps(
         status = _agreed_status(job, run)
     else:
         check_causal(job)
-        state = job.lora_base.initial_state(trainer) if job.lora_base else trainer.initial_state(job.initial_params)
+        state = _initial_state(job, trainer)
     if status.has_work_left(job):
         _run_loop(job, run, status, train_step or _compile(job, trainer, run, status), state, callbacks)
     else:
@@ -102,10 +103,17 @@ def _take_remaining_steps(
         hosts.on_leader(lambda: run.update(job.description))
 
 
+def _initial_state(job: Job, trainer: Trainer) -> TrainState:
+    if job.lora_base:
+        return job.lora_base.initial_state(trainer)
+    return starting_from_corpus(trainer, job).initial_state(job.initial_params)
+
+
 def _agreed_status(job: Job, run: RunFolder) -> RunStatus:
     status = read_status(job, run)
     base_digest = job.description.lora.base.digest if job.description.lora else None
-    view = job.config.model, job.config.train, dict(job.mesh.shape), job.description.module, base_digest, status
+    settings = job.config.model, job.config.model.compute_dtype, job.config.train  # `fastest` depends on the CPU
+    view = settings, dict(job.mesh.shape), job.description.module, base_digest, status
     hosts.require_same("settings or view of the run folder", view)
     return status
 

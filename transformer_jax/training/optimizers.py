@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from transformer_jax.config.schema import OptimizerConfig
-from transformer_jax.weights.roles import roles
+from transformer_jax.weights.roles import Use, roles
 
 MUON_MOMENTUM = 0.95
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic
@@ -30,6 +30,8 @@ def make_optimizer(
             optax.stateless(lambda updates, _: _orthogonalize_all(updates, matmul_dtype)),
         )
         direction = optax.partition({"muon": muon, "adam": direction}, _muon_or_adam)
+    if config.embedding_rate != 1:
+        direction = optax.chain(direction, optax.masked(optax.scale(config.embedding_rate), _is_token_table))
     # A part that is switched off keeps its place in the chain, which a checkpoint's optimizer state follows.
     return optax.chain(
         optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
@@ -52,7 +54,7 @@ def may_overflow(config: OptimizerConfig) -> bool:
     finite float32 cannot overflow, and weight decay only shrinks it. Any usual settings are far inside these bounds.
     """
     peak_rate = config.learning_rate or 1.0  # the default is no higher
-    largest_direction = 2.0**64 / config.epsilon
+    largest_direction = 2.0**64 / config.epsilon * max(1.0, config.embedding_rate)
     is_small = largest_direction < 2.0**127 and peak_rate * largest_direction < 2.0**102
     decay_shrinks = max(1.0, peak_rate) * config.weight_decay <= 1
     corrects_bias = max(config.beta1, config.beta2) < 1 - 2.0**-23  # or else float32 divides by 1 - 1
@@ -61,6 +63,10 @@ def may_overflow(config: OptimizerConfig) -> bool:
 
 def _muon_or_adam(params: PyTree) -> PyTree[str]:
     return jax.tree.map(lambda role: "muon" if role.is_layer_matrix else "adam", roles(params))
+
+
+def _is_token_table(params: PyTree) -> PyTree[bool]:
+    return jax.tree.map(lambda role: role.use is Use.TOKEN_TABLE, roles(params))
 
 
 def _decays(params: PyTree) -> PyTree[bool]:

@@ -37,6 +37,8 @@ def schedule(config: OptimizerConfig, width: int, steps: int) -> Callable[[Array
                 return jnp.sqrt(warmup / step)
             case "trapezoid":
                 return (steps + 1 - step) / (TRAPEZOID_DECAY * steps)
+            case "linear":
+                return (steps + 1 - step) / max(steps + 1 - warmup, 1)
             case "cosine":
                 progress = jnp.clip((step - warmup) / max(steps - warmup, 1), 0, 1)
                 return COSINE_FLOOR + (1 - COSINE_FLOOR) * (1 + jnp.cos(jnp.pi * progress)) / 2

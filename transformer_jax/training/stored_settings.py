@@ -25,6 +25,7 @@ FIXED = (
     *section_keys("optimizer"),
     "train.batch_tokens",
     "train.seed",
+    "train.embedding_init",
     "train.init_from",
     "train.branch_from",
     "train.lora_rank",

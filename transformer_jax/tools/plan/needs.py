@@ -39,7 +39,7 @@ class Cluster:
 @functools.cache
 def needs(config: Config, cluster: Cluster) -> dict[str, Any]:
     """Returns the memory, FLOPs and traffic of one training step, and whether it fits the cluster."""
-    dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
+    dtype = "float32" if config.model.dtype == "float32" else "bfloat16"
     # The CPU compiler knows no accelerator's kernels.
     config = with_values(config, {"model.dtype": dtype, "model.attention": "xla"})
     mesh = cluster.mesh(config)
