@@ -95,6 +95,8 @@ def test_a_request_chooses_among_a_models_tags(translator, monkeypatch):
             _, reply = client.ask("/translate", {"q": LINES[:3], "source": "auto", "target": target})
             assert reply["translatedText"] == model.translate(LINES[:3], prefix=f"<2{target}> ")
         assert client.ask("/translate", {"q": "A lamp.", "source": "en", "target": "fr"})[0] == 400
+    with pytest.raises(tj.InputError, match="not '<2fr>'"):
+        serving(model, prefix="<2fr>")
 
 
 def test_a_request_chooses_a_multilingual_models_languages():

@@ -14,6 +14,7 @@ from tests.inference.test_chat import chat_model
 from tests.server.running import answer, serving, wait_until
 from tests.support import compilations
 from transformer_jax.engine.fixed import FixedEngine, shapes
+from transformer_jax.server import completions
 
 PATH = "/v1/completions"
 CHAT_PATH = "/v1/chat/completions"
@@ -113,6 +114,22 @@ def test_the_server_outlives_a_failure_of_the_engine(client, monkeypatch):
         assert client.ask(PATH, SHORT | {"stream": True}) == (200, [reply])
     assert client.ask(PATH, SHORT)[0] == 200
     assert client.metric("requests_total", status="500") == 2
+
+
+def test_the_server_is_unhealthy_while_every_step_fails(client, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(FixedEngine, "step", lambda *_: 1 / 0)
+        statuses = [(client.ask(PATH, SHORT)[0], client.ask("/health")[0]) for _ in range(3)]
+    assert statuses == [(500, 200), (500, 200), (500, 503)]
+    assert client.ask(PATH, SHORT)[0] == client.ask("/health")[0] == 200
+
+
+def test_log_probabilities_are_limited_in_number(client, monkeypatch):
+    monkeypatch.setattr(completions, "MOST_SCORED_TOKENS", 8)
+    assert client.ask(PATH, SHORT | {"n": 5})[0] == client.ask(PATH, SHORT | {"n": 4, "logprobs": 1})[0] == 200
+    for more in {"n": 5}, {"n": 4, "echo": True}:
+        status, reply = client.ask(PATH, SHORT | {"logprobs": 1} | more)
+        assert (status, reply["error"]["param"]) == (400, "logprobs")
 
 
 @pytest.mark.slow

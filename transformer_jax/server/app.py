@@ -45,6 +45,8 @@ def make_app(service: Service, access: Access, queue: int, max_body: int) -> Sta
     description = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "transformer-jax"}
 
     async def health(_: Json, call: Call) -> Json:
+        if not dispatcher.is_healthy:
+            raise ApiError(503, "the engine keeps failing: see the server's log")
         return {"status": "ok"}
 
     async def report_metrics(_: Json, call: Call) -> Response:

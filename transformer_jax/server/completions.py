@@ -21,6 +21,8 @@ from transformer_jax.server.log_probs import CompletionLogProbs, TokenNames, cha
 from transformer_jax.server.service import Service
 from transformer_jax.tasks import LanguageModel
 
+MOST_SCORED_TOKENS = 2**18  # in one request. Each takes up to a few kB of memory until the reply is sent
+
 
 class Completions(Service):
     """Continues prompts as `Model.generate` does, and replies as `Model.chat` does."""
@@ -102,6 +104,7 @@ class Completions(Service):
             [text] = [prompt] if isinstance(prompt, str) else self.model.tokenizer.decode([prompt])
             requests += _draws(request, prompt, asked, repeats)
             writers += [_CompletionWriter(asked, self._names, text, request.tokens[0]) for _ in range(asked.n)]
+        _check_scored_tokens(requests)
         return requests, writers
 
     def _chat_requests(self, asked: fields.Chat) -> tuple[list[Request], Ending]:
@@ -122,7 +125,17 @@ class Completions(Service):
             raise ApiError(400, str(error), "messages", "context_length_exceeded") from None
 
         request = request._replace(top_tokens=(asked.top_logprobs or 0) if asked.logprobs else None)
-        return _draws(request, request.tokens, asked, collections.Counter()), ending
+        requests = _draws(request, request.tokens, asked, collections.Counter())
+        _check_scored_tokens(requests)
+        return requests, ending
+
+
+def _check_scored_tokens(requests: Sequence[Request]) -> None:
+    scored = [request for request in requests if request.top_tokens is not None]
+    tokens = sum(request.max_tokens + len(request.tokens) * request.scores_prompt for request in scored)
+    if tokens > MOST_SCORED_TOKENS:
+        message = f"this asks for logprobs of up to {tokens:,} tokens, and a request may have {MOST_SCORED_TOKENS:,}"
+        raise ApiError(400, message, "logprobs")
 
 
 def _draws(

@@ -18,6 +18,7 @@ from transformer_jax.server.metrics import Metrics
 # Where steps are quick, the device takes several before the host looks: as many as fit in this time.
 SECONDS_BETWEEN_LOOKS = 0.02
 MOST_STEPS_BETWEEN_LOOKS = 16
+FAILURES_UNTIL_UNHEALTHY = 3  # in a row. A lost device fails every new engine too
 
 
 class AnyEngine(Protocol):
@@ -106,8 +107,13 @@ class Dispatcher:
         self._released: list[int] = []  # ids to cancel after this step
         self._has_work = asyncio.Event()
         self._steps_between_looks = 1
+        self._failures = 0  # since the last step that worked
         metrics.running.set_function(lambda: len(self._running))
         metrics.waiting.set_function(self._waiting_texts)
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._failures < FAILURES_UNTIL_UNHEALTHY
 
     @contextlib.contextmanager
     def call(self) -> Iterator[Call]:
@@ -149,7 +155,9 @@ class Dispatcher:
                         await self._has_work.wait()
                     else:
                         self._deliver(await loop.run_in_executor(thread, self._step))
+                        self._failures = 0
                 except Exception as error:
+                    self._failures += 1
                     self._start_afresh(as_api_error(error))
 
     def _waiting_texts(self) -> int:

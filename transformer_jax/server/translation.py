@@ -49,7 +49,7 @@ class Translations(Service):
         super().__init__(model, name, capacity)
         self._task = self.within_context(model.require(Translation, "translating"))
         self._search = options.search
-        self._prefix = options.prefix
+        self._prefixes = Prefixes(options.prefix, model.prefixes)
         self._languages = languages = model.tokenizer.languages
         tags = [] if options.prefix else [TARGET_TAG.fullmatch(prefix.strip()) for prefix in model.prefixes]
         self._tags = {tag[1]: tag[0] for tag in tags if tag}
@@ -110,7 +110,7 @@ class Translations(Service):
         self, task: Translation, target: str, lines_by_text: Sequence[Sequence[str]], most: int
     ) -> tuple[Sources, list[Request]]:
         search = self._search
-        prefixes = Prefixes(self._tags.get(target, self._prefix), self.model.prefixes)
+        prefixes = Prefixes(self._tags[target], self.model.prefixes) if target in self._tags else self._prefixes
         reader = task.reader(prefixes, self.model.decode.split_sentences, search.split_sentences)
         lines = list(itertools.chain.from_iterable(lines_by_text))
         where = _line_names(lines_by_text)
