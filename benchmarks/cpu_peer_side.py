@@ -12,9 +12,9 @@ import numpy as np
 # The `tiny` recipe's shape.
 WIDTH = 128
 HEADS = 4
-FF_WIDTH = 256
-VOCAB_SIZE = 4000
-DROPOUT = 0.05
+FF_WIDTH = 192
+VOCAB_SIZE = 6000
+DROPOUT = 0.07
 
 WARMUP_STEPS = 5
 TIMED_STEPS = 40
@@ -65,7 +65,7 @@ def train(batch_file, mode, dtype):
             self.norms = nn.ModuleList(nn.RMSNorm(WIDTH) for _ in range(2))
             nn.init.normal_(self.embed.weight, std=WIDTH**-0.5)
             self.encoder = nn.ModuleList(nn.ModuleList([Attention(), FeedForward()]) for _ in range(3))
-            self.decoder = nn.ModuleList(nn.ModuleList([Attention(), Attention(), FeedForward()]) for _ in range(2))
+            self.decoder = nn.ModuleList(nn.ModuleList([Attention(), Attention(), FeedForward()]) for _ in range(3))
 
         def forward(self, source, target, labels, same_segment, angles):
             memory, x = (functional.dropout(self.embed(ids) * WIDTH**0.5, DROPOUT) for ids in (source, target))

@@ -38,7 +38,7 @@ def slow(*values):
 def narrow(recipe):
     """The recipe's layers, heads and depth, at a small width."""
     config = load_config(recipe).model
-    return dataclasses.replace(config, width=4 * config.heads, ff_width=24)
+    return dataclasses.replace(config, width=4 * config.heads, ff_width=24, dtype="float32")
 
 
 def random_saved(config):

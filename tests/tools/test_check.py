@@ -28,7 +28,7 @@ def test_the_whole_check_passes_and_reports_every_part(monkeypatch):
     assert {row["kernel"].split()[0] for row in report["kernels"]} == {"pallas", "splash", "xla"}
     assert all(0 < row["error"] < 0.02 for row in report["kernels"] if "needs JAX" not in row["note"])
     assert {row["kernel"] for row in report["attention"]} == {"xla", "jax.nn"}
-    assert report["train"][0]["model"] == "tiny" and report["train"][0]["parameters"] == 1_464_064
+    assert report["train"][0]["model"] == "tiny" and report["train"][0]["parameters"] == 1_802_368
     assert all(0 < row["prefill_ms"] < row["ms"] and row["decode_tokens_per_second"] for row in report["decode"])
     assert report["translator"]["bleu"] > 90 and report["translator"]["path"].startswith("pallas")
 

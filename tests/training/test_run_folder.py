@@ -98,6 +98,7 @@ def test_a_run_outlives_a_change_to_its_recipe_but_not_the_users(command, corpus
 
     assert train("whole", "mine", 6)[0] == train("run", "mine", 3)[0] == 0
     changes = "config.model.width = 32", "config.train.update(seed=9, batch_tokens=1024)", "config.decode.beams = 9"
+    changes += ("config.model.dtype = 'bfloat16'",)
     shutil.copy(config_file(built_in, MICRO, *changes), built_in / "other.py")
     assert_refused(train("run", "other", 6), "model.width was 16 and is now 32")
     assert_refused(train("run", config_file(tmp_path, "mine", "config.train.seed = 9"), 6), "train.seed was 0")

@@ -129,13 +129,13 @@ def _paths() -> dict[str, dict[str, Any]]:
 def _steps() -> Iterator[tuple[Row, Measure]]:
     """Yields a description and a measurement of a training step on each path."""
     recipe = "tiny" if on_cpu() else "base"
-    batch_settings = {}
+    settings: dict[str, Any] = {"model.dtype": "auto"}  # on a CPU, bfloat16 would call for interpreted kernels
     if not on_cpu():
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
         tokens_per_device = 32_768 if memory > 32 * 2**30 else 8192
-        batch_settings["train.batch_tokens"] = tokens_per_device * jax.device_count()
+        settings["train.batch_tokens"] = tokens_per_device * jax.device_count()
     for path, path_settings in _paths().items():
-        config = load_config(recipe, batch_settings | path_settings)
+        config = load_config(recipe, settings | path_settings)
         yield _about(recipe, config, path), functools.partial(train.run, config)
 
 

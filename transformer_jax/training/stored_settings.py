@@ -57,6 +57,8 @@ def for_resume(draft: ConfigDraft, stored: Description, run: RunFolder) -> Confi
     if draft.config_given:
         restated = _restated_by_a_config(draft, stored.run)
         inherited = {key: value for key, value in inherited.items() if key not in restated}
+    if settings.get("model.dtype", "auto") == "auto":  # a recipe may have come to name another since
+        inherited["model.dtype"] = "auto"
     config = draft.without(FIXED).inheriting(inherited).config()
     if stored.run.is_complete:  # or else its first command, whatever that held, must still resume it
         refuse_ignored(draft, config, accepted=settings)
