@@ -18,9 +18,13 @@ from tests.support import (
     tokenizer,
     train_arguments,
 )
+from transformer_jax.config.draft import flatten
+from transformer_jax.config.recipes import load_config, read_draft
 from transformer_jax.config.schema import SETTING_TYPES
 from transformer_jax.data import demo
 from transformer_jax.storage import upgrade
+from transformer_jax.storage.run import RunFolder
+from transformer_jax.training.stored_settings import for_resume
 
 FORMAT_1 = FIXTURES / "format1"
 EXPECTED = json.loads((FORMAT_1 / "translations.json").read_text())
@@ -110,6 +114,32 @@ def test_format_3_resumes_by_its_folder_alone_after_a_move(command, tmp_path, mo
     assert "already trained for 1,000 steps" in command("train", "--workdir", "run")[2]
     assert command("train", "--workdir", "run", "--config.train.steps=1003", "--config.train.log_every=1")[0] == 0
     assert [loss for _, loss in metrics("run")[-3:]] == pytest.approx(expected["next_losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "epochs", "shape"),
+    [
+        ("tiny", 0.007, 7, {"ff_width": 256, "decoder_layers": 2, "vocab_size": 4000, "dropout": 0.05}),
+        ("quick", 0.007, 8, {}),
+        ("small", 0.01, 30, {}),
+    ],
+)
+def test_format_2_resumes_with_its_recipe_as_that_was_then(tmp_path, name, rate, epochs, shape):
+    changed = {f"model.{key}": value for key, value in shape.items()}
+    changed |= {"optimizer.schedule": "trapezoid", "optimizer.learning_rate": rate}
+    began = flatten(load_config(name, changed))
+    record = json.loads((FIXTURES / "format2" / "run" / "model.json").read_text())
+    record["model"] = {key: began[f"model.{key}"] for key in record["model"]}
+    settings = record["run"]["settings"]
+    settings |= {key: began[key] for key in settings if key != "data.train"}
+    (tmp_path / "model.json").write_text(json.dumps(record))
+    run = RunFolder(tmp_path)
+
+    resumed = flatten(for_resume(read_draft(name), run.description(), run))
+    expected = changed | {"optimizer.embedding_rate": 1, "train.epochs": epochs, "model.dtype": "auto"}
+    assert {key: resumed[key] for key in expected} == expected
+    with pytest.raises(tj.InputError, match="schedule was 'trapezoid' and is now 'linear'"):
+        for_resume(read_draft(name, {"optimizer.schedule": "linear"}), run.description(), run)
 
 
 def test_a_finished_older_run_is_left_as_it_is(run, command, corpus):

@@ -19,6 +19,26 @@ NEUTRAL_DECODE = {
     "early_stopping": False,
 }
 
+_FORMER_TRAINING = {
+    "optimizer.schedule": "trapezoid",
+    "optimizer.embedding_rate": 1.0,
+    "train.embedding_init": "random",
+}
+# By recipe, the values that it had under formats 1 and 2 and has no longer. Those formats did not name a run's recipe.
+FORMER_RECIPES: dict[str, dict[str, Any]] = {
+    "small": _FORMER_TRAINING,
+    "quick": {**_FORMER_TRAINING, "optimizer.learning_rate": 0.007},
+    "tiny": {
+        **_FORMER_TRAINING,
+        "model.ff_width": 256,
+        "model.decoder_layers": 2,
+        "model.vocab_size": 4000,
+        "model.dropout": 0.05,
+        "optimizer.learning_rate": 0.007,
+        "train.epochs": 7,
+    },
+}
+
 # A renamed setting's old full name, and its present one in the same section. An old name is never used again.
 RENAMED_SETTINGS: dict[str, str] = {}
 

@@ -14,6 +14,7 @@ from transformer_jax.storage import native
 from transformer_jax.storage.native import Description, RunRecord
 from transformer_jax.storage.run import RunFolder
 from transformer_jax.storage.saved import reading
+from transformer_jax.storage.upgrade import FORMER_RECIPES
 from transformer_jax.training.classifier import with_classifier_head
 from transformer_jax.training.resolve import EXECUTION, model_settings
 
@@ -52,12 +53,14 @@ def for_resume(draft: ConfigDraft, stored: Description, run: RunFolder) -> Confi
     """The config that a run goes on with. A change to a FIXED setting is refused."""
     assert stored.run
     settings = _read_settings(stored, run)
+    if stored.run.legacy:
+        draft = _with_former_recipe(draft, settings)
     _refuse_another_run(with_classifier_head(draft), stored, settings, run)
     inherited = settings | model_settings(stored.model) | flatten(stored.decode, "decode.")
     if draft.config_given:
         restated = _restated_by_a_config(draft, stored.run)
         inherited = {key: value for key, value in inherited.items() if key not in restated}
-    if settings.get("model.dtype", "auto") == "auto":  # a recipe may have come to name another since
+    if settings.get("model.dtype", "auto") == "auto":  # its recipe may name another dtype by now
         inherited["model.dtype"] = "auto"
     config = draft.without(FIXED).inheriting(inherited).config()
     if stored.run.is_complete:  # or else its first command, whatever that held, must still resume it
@@ -81,6 +84,12 @@ def _read_settings(stored: Description, run: RunFolder) -> dict[str, Any]:
         if unknown := [key for key in settings if key not in SETTING_TYPES]:
             raise ValueError(f"there is no setting {unknown[0]}")
     return {key: in_one_form(SETTING_TYPES[key], value) for key, value in settings.items()}
+
+
+def _with_former_recipe(draft: ConfigDraft, settings: Values) -> ConfigDraft:
+    """The draft with the values that its recipe had under formats 1 and 2, but for those that the run contradicts."""
+    former = FORMER_RECIPES.get(draft.recipe, {})
+    return draft.inheriting({key: value for key, value in former.items() if settings.get(key, value) == value})
 
 
 def _restated_by_a_config(draft: ConfigDraft, record: RunRecord) -> set[str]:
