@@ -5,7 +5,6 @@ A short run sees a rare word too seldom to find that place for it.
 
 import dataclasses
 import io
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -22,6 +21,7 @@ from transformer_jax.training.start_row import EMBEDDING
 from transformer_jax.training.step import Trainer
 
 MOST_PAIRS = 30_000  # at the start of the first epoch
+MOST_TOKENS_READ = 4_000_000  # ends the reading sooner where pairs are long, as each token takes memory
 CORPUS_SHARE = 0.8  # of an embedding's variance. The rest stays random, and tells apart words that keep the same company
 
 
@@ -34,7 +34,8 @@ def starting_from_corpus(trainer: Trainer, job: Job) -> Trainer:
         if job.chosen.get("train.embedding_init") == "corpus":
             raise InputError(f"train.embedding_init=corpus needs a module whose token table is at {EMBEDDING}")
         return trainer
-    found = _from_leader(hosts.on_leader(lambda: token_vectors(_first_pairs(job), table.shape[1])))
+    _, width = table.shape
+    found = _from_leader(hosts.on_leader(lambda: token_vectors(_first_pairs(job), width)))
 
     def initialise(key: PRNGKeyArray) -> PyTree:
         params = traverse_util.flatten_dict(trainer.initialise(key), sep="/")
@@ -52,15 +53,24 @@ def _blended(table: Array, found: TokenVectors) -> Array:
 
 
 def _first_pairs(job: Job) -> list[tuple[Ids, Ids]]:
-    def pairs() -> Iterator[tuple[Ids, Ids]]:
-        for step in range(1, math.ceil(len(job.data) / job.rows) + 1):
-            batch = job.batches.batch(step)
-            rows = zip(batch.inputs["source"], batch.labels, *job.task.segment_ids(batch), strict=True)
-            for source, target, source_segments, target_segments in rows:
-                for segment in range(1, target_segments.max() + 1):
-                    yield source[source_segments == segment], target[target_segments == segment]
+    pairs = []
+    tokens = 0
+    for source, target in _first_epoch(job):
+        pairs.append((source, target))
+        tokens += len(source) + len(target)
+        if len(pairs) == MOST_PAIRS or tokens >= MOST_TOKENS_READ:
+            break
+    return pairs
 
-    return list(itertools.islice(pairs(), MOST_PAIRS))
+
+def _first_epoch(job: Job) -> Iterator[tuple[Ids, Ids]]:
+    """Its pairs in the order of training, to the end of its last batch."""
+    for step in range(1, math.ceil(len(job.data) / job.rows) + 1):
+        batch = job.batches.batch(step)
+        rows = zip(batch.inputs["source"], batch.labels, *job.task.segment_ids(batch), strict=True)
+        for source, target, source_segments, target_segments in rows:
+            for segment in range(1, target_segments.max() + 1):
+                yield source[source_segments == segment], target[target_segments == segment]
 
 
 def _from_leader(found: TokenVectors | None) -> TokenVectors:
