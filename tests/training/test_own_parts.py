@@ -233,6 +233,12 @@ def test_the_returned_model_computes_as_the_config_says(own, corpus):
         pytest.param({}, {"optimizer": optax.adam}, r"optax\.adam itself", marks=slow),
         pytest.param({}, {"loss": lambda _, __, batch, ___: batch.weights}, "one number", marks=slow),
         pytest.param({"optimizer_name": "muon"}, {}, "muon would have no effect", marks=slow),
+        pytest.param(
+            {"optimizer_embedding_rate": 0.5},
+            {"trainable": lambda path: path.startswith("logits/")},
+            "embedding_rate=0.5 would have no effect",
+            marks=slow,
+        ),
     ],
 )
 def test_a_wrong_argument_is_refused(corpus, tmp_path, settings, arguments, message):

@@ -124,6 +124,8 @@ def _compile(job: Job, trainer: Trainer, run: RunFolder, status: RunStatus) -> T
     fit.check_fit(job.config, job.mesh, job.rows, row_lengths, resuming=status.step > 0)
     if job.parts.optimizer is None:
         part_checks.check_muon(job.config, job.chosen, trainer.state_shapes.trainable)
+        if not job.lora_base:  # under LoRA, the rules of `config.relevance` have judged it
+            part_checks.check_embedding_rate(job.chosen, trainer.state_shapes.trainable)
     _describe_model(job, trainer.state_shapes)
     _describe_exports(job)
     fit.check_state_fits(trainer.abstract_state)

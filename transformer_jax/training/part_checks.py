@@ -23,7 +23,7 @@ from transformer_jax.storage import modules
 from transformer_jax.storage.native import Description, OptimizerRecord, PartsRecord
 from transformer_jax.training.parts import Parts
 from transformer_jax.training.step import split
-from transformer_jax.weights.roles import roles
+from transformer_jax.weights.roles import Use, roles
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,13 @@ def check_muon(config: Config, chosen: Mapping[str, Any], trainable: PyTree) -> 
     if "optimizer.name" in chosen:
         raise InputError(f"optimizer.name=muon would have no effect: {reason}. Use adamw, or pass optimizer=.")
     log.info(f"The optimizer is AdamW, and not the recipe's Muon: {reason}.")
+
+
+def check_embedding_rate(chosen: Mapping[str, Any], trainable: PyTree) -> None:
+    """Refuses a rate that the user chose for token tables, if none is trained."""
+    rate = chosen.get("optimizer.embedding_rate", 1)
+    if rate != 1 and not any(role.use is Use.TOKEN_TABLE for role in jax.tree.leaves(roles(trainable))):
+        raise InputError(f"optimizer.embedding_rate={rate} would have no effect: no token table is trained")
 
 
 def record_parts(parts: Parts, config: Config) -> PartsRecord:
