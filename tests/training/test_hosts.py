@@ -261,3 +261,26 @@ def test_hosts_with_a_compilation_cache_each_leave_it_unused(corpus, tmp_path, m
         both.append(start(*train_arguments(corpus, tmp_path / "run", train_steps=1), *cluster, host))
     first, _ = (finish(process)[1] for process in both)
     assert "each start compiles anew" in first and not list(tmp_path.glob("home*/*"))
+
+
+UNLIKE_CPUS = """
+import sys
+from transformer_jax.cli import main
+from transformer_jax.kernels import devices
+
+devices._cpu_has_bfloat16 = lambda: sys.argv[-1] == "0"
+sys.exit(main(sys.argv[sys.argv.index("train") :]))
+"""
+
+
+@pytest.mark.slow
+def test_hosts_with_unlike_cpus_need_a_dtype_and_then_share_the_corpus_embeddings(corpus, tmp_path, two_hosts):
+    launcher = sys.executable, "-c", UNLIKE_CPUS
+    settings = {"train_embedding_init": "corpus", "train_steps": 2}
+    command = train_arguments(corpus, tmp_path / "two", mesh_fsdp=2, **settings)
+    for host in two_hosts(*command, "--config.model.dtype=fastest", devices=1, launcher=launcher):
+        assert "set model.dtype to float32 or bfloat16" in finish(host, status=1)[1]
+    for host in two_hosts(*command, "--config.model.dtype=float32", devices=1, launcher=launcher):
+        finish(host)
+    finish(start(*train_arguments(corpus, tmp_path / "one", **settings)))
+    np.testing.assert_allclose(metrics(tmp_path / "two"), metrics(tmp_path / "one"), rtol=1e-4)

@@ -157,11 +157,11 @@ def _run_and_wait(work: Callable[[], T], culprit: str) -> T:
     return future.result()
 
 
-def require_same(what: str, value: object) -> None:
+def require_same(what: str, value: object, advice: str) -> None:
     """Refuses a value that differs among the hosts, which would make them wait for each other for ever."""
     checksums = _from_every_host(np.uint32(zlib.crc32(repr(value).encode())))
     if len(set(checksums)) > 1:
-        raise InputError(f"the hosts differ in their {what}: give all the same command and one shared --workdir")
+        raise InputError(f"the hosts differ in their {what}: {advice}")
 
 
 def total(values: np.ndarray) -> np.ndarray:

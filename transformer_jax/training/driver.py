@@ -112,9 +112,10 @@ def _initial_state(job: Job, trainer: Trainer) -> TrainState:
 def _agreed_status(job: Job, run: RunFolder) -> RunStatus:
     status = read_status(job, run)
     base_digest = job.description.lora.base.digest if job.description.lora else None
-    settings = job.config.model, job.config.model.compute_dtype, job.config.train  # `fastest` depends on the CPU
-    view = settings, dict(job.mesh.shape), job.description.module, base_digest, status
-    hosts.require_same("settings or view of the run folder", view)
+    view = job.config.model, job.config.train, dict(job.mesh.shape), job.description.module, base_digest, status
+    hosts.require_same("settings or view of the run folder", view, "give all the same command and one shared --workdir")
+    # With equal settings, this still depends on each host's processor.
+    hosts.require_same("precision", job.config.model.compute_dtype, "set model.dtype to float32 or bfloat16")
     return status
 
 
