@@ -11,7 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from transformer_jax.config.recipes import ConfigSource, read_draft
-from transformer_jax.config.schema import MeshConfig
+from transformer_jax.config.schema import MeshConfig, inference_dtype
 from transformer_jax.errors import InputError
 from transformer_jax.inference.checks import checked_path
 from transformer_jax.inference.ensemble import Ensemble
@@ -64,9 +64,7 @@ def train(
     may_be_large = jax.device_count() > 1
     factory = checked_factory(module)
     saved = _open(workdir, factory, base=None, in_memory=not may_be_large)
-    dtype = draft.values["model.dtype"]
-    if dtype == "fastest":  # that is for training, and the model should answer as it will once it is loaded
-        dtype = "auto"
+    dtype = inference_dtype(draft.values["model.dtype"])
     return _model(saved, dtype, None, draft.values["kernels.tune"], factory)
 
 

@@ -91,3 +91,12 @@ ENTRY %main (p: f32[4]) -> f32[4] {
   %g = f32[8]{0} all-gather(%w), dimensions={0}
 }"""
     assert collective_bytes(hlo) == {"all-reduce": 5 * (16 + 12), "all-gather": 32}
+
+
+def test_decoding_is_timed_in_the_precision_of_translate(command, monkeypatch):
+    monkeypatch.setattr("transformer_jax.kernels.devices._cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(
+        "transformer_jax.tools.benchmark.decode._measure", lambda model, *_: {"dtype": model.config.dtype}
+    )
+    _, out, _ = command("benchmark", "decode", "--config", "tiny", "--batch", 1, "--json")
+    assert '"auto"' in out

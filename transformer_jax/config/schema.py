@@ -250,3 +250,8 @@ LIMITS = {
     "train.batch_tokens": 2**27,
     "train.lora_rank": 2**12,
 }
+
+
+def inference_dtype(dtype: str) -> str:
+    """A config's `model.dtype` outside training, where `fastest` gives way to the default of `load`."""
+    return "auto" if dtype == "fastest" else dtype

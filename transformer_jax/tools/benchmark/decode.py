@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from transformer_jax.config.schema import Config, MeshConfig
+from transformer_jax.config.draft import with_values
+from transformer_jax.config.schema import Config, MeshConfig, inference_dtype
 from transformer_jax.errors import InputError, memory_advice
 from transformer_jax.inference.model import Model
 from transformer_jax.parallel.mesh import make_mesh
@@ -44,7 +45,7 @@ def workload_for(config: Config) -> Workload:
 def run(config: Config, batches: Sequence[int] = (), profile: str | None = None) -> list[dict[str, Any]]:
     """Returns a row of figures for each batch size. `profile` is a folder for a trace."""
     workload = workload_for(config)
-    model = _random_model(config)
+    model = _random_model(with_values(config, {"model.dtype": inference_dtype(config.model.dtype)}))
     with memory_advice(MEMORY_ADVICE):
         return [_measure(model, workload, batch, profile) for batch in batches or workload.batches]
 
