@@ -52,7 +52,8 @@ def test_one_pair_on_a_mesh_is_read_once_for_a_run_its_resume_and_its_branch(com
     run = tmp_path / "run"
     branch = f"--config.train.branch_from={run}@2", "--config.optimizer.embedding_rate=0.5"
     with mock.patch.object(embedding_init, "token_vectors", wraps=embedding_init.token_vectors) as token_vectors:
-        assert command(*train_arguments(corpus, run, mesh_fsdp=2, mesh_tensor=2, **settings))[0] == 0
+        status, _, err = command(*train_arguments(corpus, run, mesh_fsdp=2, mesh_tensor=2, **settings))
+        assert status == 0 and "embeddings from the corpus" in err
         assert command("train", "--workdir", run, "--config.train.steps=3")[0] == 0
         assert command("train", "--workdir", tmp_path / "branch", *branch)[0] == 0
     assert token_vectors.call_count == 1

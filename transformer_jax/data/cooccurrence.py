@@ -36,6 +36,7 @@ def token_vectors(pairs: Sequence[tuple[Ids, Ids]], width: int) -> TokenVectors:
     counts = np.bincount(np.concatenate([text for pair in pairs for text in pair]))
     by_count = np.argsort(-counts, kind="stable")
     ids = by_count[: min(np.count_nonzero(counts), MOST_TOKENS)]
+    # By rank, the contexts are the first tokens, and a slice picks them.
     rank_of = np.minimum(np.argsort(by_count), len(ids))  # all other tokens share the last rank
     ranked = [(rank_of[source], rank_of[target]) for source, target in pairs]
 

@@ -131,8 +131,10 @@ class Completions(Service):
 
 
 def _check_scored_tokens(requests: Sequence[Request]) -> None:
+    """Refuses requests that ask for too many log-probabilities together."""
     scored = [request for request in requests if request.top_tokens is not None]
-    tokens = sum(request.max_tokens + len(request.tokens) * request.scores_prompt for request in scored)
+    tokens = sum(request.max_tokens for request in scored)
+    tokens += sum(len(request.tokens) for request in scored if request.scores_prompt)
     if tokens > MOST_SCORED_TOKENS:
         message = f"this asks for logprobs of up to {tokens:,} tokens, and a request may have {MOST_SCORED_TOKENS:,}"
         raise ApiError(400, message, "logprobs")

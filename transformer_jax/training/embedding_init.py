@@ -5,6 +5,7 @@ A short run sees a rare word too seldom to find that place for it.
 
 import dataclasses
 import io
+import logging
 import math
 from collections.abc import Iterator
 
@@ -20,9 +21,12 @@ from transformer_jax.training.job import Job
 from transformer_jax.training.start_row import EMBEDDING
 from transformer_jax.training.step import Trainer
 
+log = logging.getLogger(__name__)
+
 MOST_PAIRS = 30_000  # at the start of the first epoch
 MOST_TOKENS_READ = 4_000_000  # ends the reading sooner where pairs are long, as each token takes memory
-CORPUS_SHARE = 0.8  # of an embedding's variance. The rest stays random, and tells apart words that keep the same company
+# Of an embedding's variance. The rest stays random, and tells apart words that keep the same company.
+CORPUS_SHARE = 0.8
 
 
 def starting_from_corpus(trainer: Trainer, job: Job) -> Trainer:
@@ -34,6 +38,7 @@ def starting_from_corpus(trainer: Trainer, job: Job) -> Trainer:
         if job.chosen.get("train.embedding_init") == "corpus":
             raise InputError(f"train.embedding_init=corpus needs a module whose token table is at {EMBEDDING}")
         return trainer
+    log.info("Working out the first embeddings from the corpus.")
     _, width = table.shape
     found = _from_leader(hosts.on_leader(lambda: token_vectors(_first_pairs(job), width)))
 

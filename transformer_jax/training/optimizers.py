@@ -30,7 +30,7 @@ def make_optimizer(
             optax.stateless(lambda updates, _: _orthogonalize_all(updates, matmul_dtype)),
         )
         direction = optax.partition({"muon": muon, "adam": direction}, _muon_or_adam)
-    if config.embedding_rate != 1:
+    if config.embedding_rate != 1:  # a chain gives the state other paths, which would not fit older checkpoints
         direction = optax.chain(direction, optax.masked(optax.scale(config.embedding_rate), _is_token_table))
     # A part that is switched off keeps its place in the chain, which a checkpoint's optimizer state follows.
     return optax.chain(
