@@ -215,7 +215,7 @@ def test_the_returned_model_computes_as_the_config_says(own, corpus):
     config = config_for(corpus, model_dtype="bfloat16", kernels_tune=False)
     with mock.patch.object(api, "Model", wraps=api.Model) as make_model:
         assert tj.train(config, own[0], **PARTS).config.dtype == "bfloat16"
-    _, _, tune, _ = make_model.call_args.args
+    _, _, tune, *_ = make_model.call_args.args
     assert tune is False
 
 
