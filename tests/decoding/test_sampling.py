@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
+from transformer_jax.decoding.candidates import likeliest_token
 from transformer_jax.decoding.sampling import Sampling, probabilities
 
 P = [0.5, 0.3, 0.15, 0.05]
@@ -82,3 +83,10 @@ def test_the_smallest_top_p_is_greedy_and_top_k_may_be_none():
 def test_nonsense_is_refused_whatever_its_type(name, value, number):
     with pytest.raises(tj.InputError, match=f"{name} must be a number"):
         constant(**{name: number(value)})
+
+
+@pytest.mark.parametrize("vocab", [5, 300])
+def test_the_likeliest_token_is_the_first_of_the_largest(vocab):
+    logits = np.random.default_rng(0).integers(-200, -100, size=(50, vocab)).astype(np.float32)  # with ties
+    logits[0] = -np.inf
+    np.testing.assert_array_equal(jax.jit(likeliest_token)(logits), logits.argmax(-1))

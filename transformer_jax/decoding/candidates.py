@@ -12,6 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from transformer_jax.kernels.devices import target
+
 TOP_K_BLOCK = 128  # tokens
 
 
@@ -68,3 +70,15 @@ def best_candidates(
         parents=beam[rows, block_rank],
         tokens=jnp.minimum(block[rows, block_rank] * TOP_K_BLOCK + within_block, vocab - 1),
     )
+
+
+def likeliest_token(logits: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
+    """The argmax. A CPU finds a maximum far faster than its place, so there it first finds the best block."""
+    if target().device_kind != "cpu":
+        return logits.argmax(-1).astype(jnp.int32)
+    batch, vocab = logits.shape
+    padded = jnp.pad(logits, ((0, 0), (0, -vocab % TOP_K_BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(batch, -1, TOP_K_BLOCK)
+    block = blocks.max(-1).argmax(-1)
+    within_block = jnp.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0].argmax(-1)
+    return (block * TOP_K_BLOCK + within_block).astype(jnp.int32)

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from transformer_jax.decoding import explicit_mesh
+from transformer_jax.decoding.candidates import likeliest_token
 from transformer_jax.decoding.constraints import NO_TOKEN, Constraints, forced_token
 from transformer_jax.decoding.loop import Step, advance
 from transformer_jax.errors import InputError
@@ -204,7 +205,7 @@ class Sampler:
         )
 
         def likeliest() -> Array:
-            return logits.argmax(-1).astype(jnp.int32)
+            return likeliest_token(logits)
 
         def draw() -> Array:
             keys = jax.random.wrap_key_data(state.key_data, impl=self.key_impl)
