@@ -16,6 +16,7 @@ from transformer_jax.engine import batch
 from transformer_jax.engine.runners import KVCacheRunner
 from transformer_jax.inference import int8
 from transformer_jax.kernels.int8 import is_int8
+from transformer_jax.layers.stack import Stack
 from transformer_jax.models import build, param_shapes
 from transformer_jax.storage import modules
 from transformer_jax.storage.model_io import export_model
@@ -66,6 +67,22 @@ def test_every_kind_of_model_is_close_to_float32(family):
     assert_rounded(results(model), results(tj.load(GOLDEN / family)))
     for path, weight in weights_on_device(model).items():
         assert is_int8(weight) == path.endswith(("kernel", "tokens", "unembedding")), path
+
+
+@pytest.mark.parametrize("family", ["t5", *map(slow, ["marian", "bart"])])
+def test_a_translator_on_a_cpu_has_an_int8_cache_that_is_close_to_a_float_one(family, monkeypatch):
+    def two_steps(runner, variables):
+        cache = runner.start(variables, np.array([[5, 6, 7, 0]]), np.array([3]), 2, 4).cache
+        _, cache = runner.step(variables, np.array([[8, 9]]), cache)
+        return runner.step(variables, np.array([[10, 11]]), runner.follow(cache, np.array([[1, 0]])))
+
+    with tj.load(GOLDEN / family, dtype="int8").computing() as on_device:
+        runner = KVCacheRunner(on_device.module, 16, 0)
+        logits, cache = jax.jit(functools.partial(two_steps, runner))(on_device.variables)
+        monkeypatch.setattr(Stack, "_translator_cache_dtype", nn.nowrap(lambda _: np.float32))
+        expected, _ = jax.jit(functools.partial(two_steps, runner))(on_device.variables)
+    assert_rounded(np.asarray(logits), np.asarray(expected))
+    assert all(layer.keys.dtype == layer.values.dtype == np.int8 for layer in (*cache.layers, *cache.memory))
 
 
 def test_a_step_neither_widens_nor_copies_a_matrix(tmp_path, monkeypatch):

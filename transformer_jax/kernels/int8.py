@@ -127,6 +127,12 @@ def table_rows(table: Int8, index: Int[Array, "..."], values: Float[Array, "... 
     return rows
 
 
+def rounded(x: Float[Array, "... n"]) -> tuple[Int[Array, "... n"], Float[Array, "... 1"]]:
+    """8-bit integers, and the scale that brings each vector of them closest to x's."""
+    scaled, step = _in_steps(x)
+    return jnp.round(scaled).astype(jnp.int8), step
+
+
 def _for_each_token(vector: Array, x: Array) -> Array:
     return jnp.broadcast_to(vector, x.shape)
 
@@ -144,30 +150,40 @@ def _widened_product(x: Array, values: Array) -> Array:
 
 def _integer_product(x: Array, values: Array, input_bytes: int) -> Array:
     """x @ values^T, in float32, with x rounded to one or two bytes. The second holds what the first has left over."""
+    scaled, step = _in_steps(x)
+    high = jnp.round(scaled)
+    digits = [high] if input_bytes == 1 else [high, jnp.round((scaled - high) * LOW_STEPS)]
+    return _product_of_digits(jnp.stack(digits).astype(jnp.int8), values) * step
+
+
+def _in_steps(x: Array) -> tuple[Array, Array]:
+    """Each vector of x in steps, of which its largest number has 127, and the size of those steps."""
     x = x.astype(jnp.float32)
     peak = jnp.abs(x).max(axis=-1, keepdims=True)
-    scaled = x * (LARGEST / jnp.where(peak == 0, 1, peak))
-    high = jnp.round(scaled)
-    if input_bytes == 1:
-        sums = _integer_sums(high.astype(jnp.int8), values).astype(jnp.float32)
-    else:
-        low = jnp.round((scaled - high) * LOW_STEPS)
-        of_high, of_low = _integer_sums(jnp.stack([high, low]).astype(jnp.int8), values).astype(jnp.float32)
-        sums = of_high + of_low / LOW_STEPS
-    return sums * (peak / LARGEST)
+    return x * (LARGEST / jnp.where(peak == 0, 1, peak)), peak / LARGEST
 
 
-def _integer_sums(integers: Int[Array, "... inputs"], values: Array) -> Int[Array, "... outputs"]:
-    """integers @ values^T, exactly, in the form that XLA runs fastest on a CPU."""
+def _product_of_digits(digits: Int[Array, "bytes ... inputs"], values: Array) -> Float[Array, "... outputs"]:
+    """The inputs that have these bytes, times values^T, in the form that XLA runs fastest on a CPU."""
     dot = functools.partial(jnp.einsum, preferred_element_type=jnp.int32)
-    if mesh_of(integers, values).size > 1:  # a mesh may split several of the leading axes, so they cannot be merged
-        return dot("...n,mn->...m", integers, values)
-    rows = lax.collapse(integers, 0, -1)
-    if len(rows) < FEW_ROWS:
+    if mesh_of(digits, values).size > 1:  # a mesh may split several of the leading axes, so they cannot be merged
+        return _joined(*dot("...n,mn->...m", digits, values))
+    rows = lax.collapse(digits, 0, -1)
+    if len(rows) >= FEW_ROWS:
+        sums = _joined(*jnp.split(dot("tn,mn->tm", rows, values), len(digits)))
+    else:
         # XLA rearranges the right operand at each call, so that is the small one, and the barrier keeps it there.
         # It has no fast kernel for a single row.
         padded = jnp.pad(rows, ((0, int(len(rows) == 1)), (0, 0)))
-        sums = xla_hints.computed_once(dot("mn,tn->mt", values, padded)).T[: len(rows)]
-    else:
-        sums = dot("tn,mn->tm", rows, values)
-    return sums.reshape(*integers.shape[:-1], len(values))
+        by_output = xla_hints.computed_once(dot("mn,tn->mt", values, padded))[:, : len(rows)]
+        by_output = _joined(*jnp.split(by_output, len(digits), axis=1))
+        if len(rows) > len(digits):  # or each reader of several tokens would join them again, a number at a time
+            by_output = xla_hints.computed_once(by_output)
+        sums = by_output.T
+    return sums.reshape(*digits.shape[1:-1], len(values))
+
+
+def _joined(of_high: Array, of_low: Array | None = None) -> Array:
+    """The sums of the inputs' first bytes, with those of any second ones, in float32."""
+    sums = of_high.astype(jnp.float32)
+    return sums if of_low is None else sums + of_low.astype(jnp.float32) / LOW_STEPS

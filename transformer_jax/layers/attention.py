@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from transformer_jax.kernels import xla_hints
 from transformer_jax.kernels.attention import dot_product_attention
+from transformer_jax.kernels.attention.int8 import attend_to_int8
 from transformer_jax.kernels.dropout import Seeds
 from transformer_jax.layers.dense import dense
 from transformer_jax.layers.dropout import seeds_for_call
@@ -114,13 +115,15 @@ class MultiHeadAttention(nn.Module):
         queries = self.project_queries(x)
         if rotation is not None:
             queries = rotation(queries)
-        # `KeyValues` has the heads first, for the cache.
-        keys = keys_values.keys.swapaxes(1, 2)
-        values = keys_values.values.swapaxes(1, 2)
         seeds = seeds_for_call(self, len(x), dropout_seeds, deterministic) if self.dropout_rate else None
         if self.soft_cap:
             visibility.setdefault("soft_cap", self.soft_cap)
-        heads = self.attend(queries, keys, values, seeds, **visibility)
+        if keys_values.is_int8:
+            heads = self._attend_to_int8(queries, keys_values, visibility)
+        else:  # `KeyValues` has the heads first, for the cache
+            keys = keys_values.keys.swapaxes(1, 2)
+            values = keys_values.values.swapaxes(1, 2)
+            heads = self.attend(queries, keys, values, seeds, **visibility)
 
         # Concat(head_1, ..., head_h) W_O
         concatenated = sharding.constrain(heads, sharding.QUERIES).reshape(*x.shape[:2], -1)
@@ -162,6 +165,22 @@ class MultiHeadAttention(nn.Module):
             dropout_seeds=dropout_seeds,
             implementation=self.implementation,
             **visibility,
+        )
+
+    @nn.nowrap
+    def _attend_to_int8(self, queries: Heads, cached: KeyValues, visibility: Visibility) -> Heads:
+        """`attend` for a decoding step, which has only a mask and a bias."""
+        assert cached.key_scales is not None and cached.value_scales is not None
+        return attend_to_int8(
+            queries,
+            cached.keys,
+            cached.values,
+            cached.key_scales,
+            cached.value_scales,
+            mask=visibility.get("mask"),
+            bias=visibility.get("bias"),
+            scale=self.scale,
+            soft_cap=self.soft_cap,
         )
 
     @nn.nowrap

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.kernels import xla_hints
+from transformer_jax.kernels.int8 import rounded
 from transformer_jax.parallel.sharding import split_like
 
 KV_COLLECTION = "kv_cache"  # the Flax collection through which an attention layer gives its keys and values back
@@ -19,15 +21,30 @@ class KeyValues(NamedTuple):
 
     keys: Float[Array, "batch kv_heads length head_dim"]
     values: Float[Array, "batch kv_heads length head_dim"]
+    # With scales, the keys and values are 8-bit integers.
+    key_scales: Float[Array, "batch kv_heads length 1"] | None = None
+    value_scales: Float[Array, "batch kv_heads length 1"] | None = None
+
+    @property
+    def is_int8(self) -> bool:
+        return self.key_scales is not None
+
+    def as_type(self, dtype: DTypeLike) -> "KeyValues":
+        """These floating-point keys and values in another type, which may be int8."""
+        if dtype != jnp.int8:
+            return KeyValues(self.keys.astype(dtype), self.values.astype(dtype))
+        keys, key_scales = rounded(self.keys)
+        values, value_scales = rounded(self.values)
+        return KeyValues(keys, values, key_scales, value_scales)
 
     def write(self, new: "KeyValues", slot: Array | int) -> "KeyValues":
         """These keys and values, with `new` in place of those from `slot` on."""
 
         def write(old: Array, new: Array) -> Array:
             # Each repeat of the write would be made in a copy of the whole cache.
-            return xla_hints.computed_once(_overwrite(old, new.astype(old.dtype), slot, axis=2))
+            return xla_hints.computed_once(_overwrite(old, new, slot, axis=2))
 
-        return jax.tree.map(write, self, new)
+        return jax.tree.map(write, self, new.as_type(self.keys.dtype))
 
     def take(self, places: Int[Array, "batch slots"]) -> "KeyValues":
         """Each row's keys and values at its `places`."""

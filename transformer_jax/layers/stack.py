@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax import traverse_util
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from transformer_jax.kernels import xla_hints
 from transformer_jax.kernels.attention import Ranges, key_ranges
+from transformer_jax.kernels.devices import target
 from transformer_jax.kernels.dropout import Seeds, fold_optional
+from transformer_jax.kernels.int8 import is_int8
 from transformer_jax.layers import layer_runner
 from transformer_jax.layers.attention import Hidden
 from transformer_jax.layers.block import Block
@@ -84,9 +87,10 @@ class Stack(nn.Module):
 
         ring = Ring(visible[:, None], positions, next_slot=jnp.int32(length))
         window_ring, places = ring.newest(self._kept_tokens(ring.slots))
+        dtype = xla_hints.kv_cache_dtype(self.config.compute_dtype)
         stored = []
         for spec, prompt in zip(self.specs, _keys_values(outputs), strict=True):
-            whole = self._empty_like(prompt, ring.slots).write(prompt, 0)
+            whole = _empty_like(prompt.as_type(dtype), ring.slots).write(prompt, 0)
             stored.append(whole.take(places) if spec.window and window_ring.slots < ring.slots else whole)
         return self._final(outputs), KVCache(tuple(stored), ring, _if_smaller(window_ring, ring), lengths)
 
@@ -108,7 +112,7 @@ class Stack(nn.Module):
         for spec, attended, layer in zip(self.specs, rings, _keys_values(outputs), strict=True):
             kept, places = attended.newest(self._kept_tokens(slots) if spec.window else slots)
             window_ring = window_ring or _if_smaller(kept, ring)
-            stored.append(jax.tree.map(lambda x: x.astype(cache.layers[0].keys.dtype), layer.take(places)))
+            stored.append(layer.take(places).as_type(cache.layers[0].keys.dtype))
         position = cache.position + lengths
         x = jnp.where((position > slots)[:, None, None], jnp.nan, self._final(outputs))
         return x, KVCache(tuple(stored), ring, window_ring, position)
@@ -119,17 +123,18 @@ class Stack(nn.Module):
             self.runner.block.apply({"params": params}, memory, method="memory_keys_values")
             for params in layer_runner.unstack(self.layer_params)
         )
+        projected = tuple(layer.as_type(self._translator_cache_dtype()) for layer in projected)
         batch = len(memory)
         ring = Ring.empty(batch, beams, steps)
         window_ring = Ring.empty(batch, beams, self._kept_tokens(steps))
-        empty = self._empty_like(projected[0], ring.slots)
-        empty_window = self._empty_like(projected[0], window_ring.slots)
+        empty = _empty_like(projected[0], ring.slots)
+        empty_window = _empty_like(projected[0], window_ring.slots)
         return KVCache(
             layers=tuple(empty_window if spec.window else empty for spec in self.specs),
             ring=ring,
             window_ring=_if_smaller(window_ring, ring),
             position=jnp.zeros(batch, jnp.int32),
-            memory=jax.tree.map(lambda x: x.astype(empty.keys.dtype), projected),
+            memory=projected,
             memory_visible=memory_visible,
         )
 
@@ -249,10 +254,12 @@ class Stack(nn.Module):
         return {"bias": relative_bias(table, query_positions, key_positions, max_distance, self.causal)}
 
     @nn.nowrap
-    def _empty_like(self, keys_values: KeyValues, slots: int) -> KeyValues:
-        """Zeros for `slots` tokens, with the rows and heads of `keys_values`."""
-        dtype = xla_hints.kv_cache_dtype(self.config.compute_dtype)
-        return jax.tree.map(lambda x: split_like(jnp.zeros((*x.shape[:2], slots, x.shape[3]), dtype), x), keys_values)
+    def _translator_cache_dtype(self) -> DTypeLike:
+        """With int8 weights, a CPU rounds each matmul's inputs, and so attention's too. Only our own block can."""
+        has_int8 = any(map(is_int8, jax.tree.leaves(self.layer_params, is_leaf=is_int8)))
+        if has_int8 and self.block is Block and target().device_kind == "cpu":
+            return jnp.int8
+        return xla_hints.kv_cache_dtype(self.config.compute_dtype)
 
     @nn.nowrap
     def _layer_rngs(self) -> dict[str, Array]:
@@ -284,6 +291,11 @@ def _runner(block: ModuleClass, config: LayerConfig) -> layer_runner.LayerRunner
             "To set a block's fields, give functools.partial(Block, attention=...)"
         )
     return layer_runner.LayerRunner(hashable(block(config)), config.remat, bool(config.scan_layers))
+
+
+def _empty_like(keys_values: KeyValues, slots: int) -> KeyValues:
+    """Zeros for `slots` tokens, with the rows, heads and type of `keys_values`."""
+    return jax.tree.map(lambda x: split_like(jnp.zeros((*x.shape[:2], slots, x.shape[3]), x.dtype), x), keys_values)
 
 
 def _memory_ranges(

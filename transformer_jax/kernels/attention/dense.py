@@ -52,7 +52,10 @@ def scaled_scores(
 ) -> Float[Array, "batch heads queries keys"]:
     """q k^T * scale in float32, kept within plus and minus `soft_cap` if there is one."""
     q = (q.astype(jnp.float32) * scale).astype(q.dtype)
-    scores = dot_products(q, k)
+    return soft_capped(dot_products(q, k), soft_cap)
+
+
+def soft_capped(scores: Float[Array, "..."], soft_cap: float | None) -> Float[Array, "..."]:
     return scores if soft_cap is None else soft_cap * jnp.tanh(scores / soft_cap)
 
 
