@@ -12,6 +12,7 @@ from transformer_jax.engine.strategies import BeamStrategy
 
 BASE = ModelSizes(layers=6, width=512, ff_width=2048, kv_width=512, vocab_size=37_000)
 SOURCES = Planner(KVCacheRunner(tj.EncoderDecoder(), 512, 0), BeamStrategy(BeamSearch(0, 4, 0.6)), BASE, row_shards=1)
+PROMPTS = dataclasses.replace(SOURCES, runner=KVCacheRunner(tj.DecoderOnly(), 512))
 
 
 def plan(lengths, planner=SOURCES, fit_every_output=False):
@@ -35,18 +36,26 @@ def test_only_a_second_batch_has_room_for_every_output():
     assert plan(lengths).shapes[1].steps < 20 + 50 <= plan(lengths, fit_every_output=True).shapes[1].steps
 
 
-def test_prompts_go_by_length_bucket_and_the_oldest_first():
-    prompts = dataclasses.replace(SOURCES, runner=KVCacheRunner(tj.DecoderOnly(), 512))
-    found = plan([40, 5, 64, 65], prompts)
+def test_a_long_job_is_padded_less_than_to_a_power_of_two():
+    assert plan([70] * 2000).shapes[0].input_length == 96
+    assert plan([70] * 2).shapes[0].input_length == 128
+
+
+def test_prompts_go_by_length_bucket_and_the_oldest_first(monkeypatch):
+    set_decoding_budget(monkeypatch, compilation_cost=0)
+    found = plan([40, 5, 64, 65], PROMPTS)
     assert found.request_ids == [0, 2] and [shape.input_length for shape in found.shapes] == [64]
 
 
-def test_on_a_cpu_a_small_translator_in_int8_gets_small_caches_and_a_large_one_as_many_rows_as_before():
-    def shapes(sizes):
-        return plan([100] * 50 + [30] * 550, dataclasses.replace(SOURCES, sizes=sizes)).shapes
+def test_a_few_short_prompts_are_padded_to_join_longer_ones_but_many_are_not():
+    few = plan([5, 40, 65], PROMPTS)
+    assert few.request_ids == [0, 1, 2] and few.shapes[0].input_length == 128
+    many = plan([5] * 1000 + [40, 65], PROMPTS)
+    assert many.request_ids == list(range(1000)) and many.shapes[0].input_length == 32
 
-    for shape in shapes(BASE._replace(is_int8=True)):
+
+def test_on_a_cpu_a_translator_in_int8_keeps_its_caches_under_128_mib():
+    planner = dataclasses.replace(SOURCES, sizes=BASE._replace(is_int8=True))
+    for shape in plan([100] * 500 + [30] * 5000, planner).shapes:
         keys_and_values = 2 * shape.rows * (4 * shape.steps + shape.input_length) * BASE.layers * BASE.kv_width
-        assert 128 < 4 * keys_and_values / 2**20 <= 160
-    large = ModelSizes(layers=12, width=1024, ff_width=4096, kv_width=1024, vocab_size=256_000)
-    assert shapes(large._replace(is_int8=True)) == shapes(large)
+        assert 64 < keys_and_values / 2**20 <= 128

@@ -4,6 +4,7 @@ Each shape costs a compilation, and each step reads all the cache that its shape
 and tight shapes are quick to run.
 """
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -25,8 +26,10 @@ SHORTER_LENGTHS = sorted(base << doublings for base in (16, 24) for doublings in
 MEMORY_BOUND_BEAMS = 64
 # A logit takes this many times the memory of a number in the KV cache, as it is float32 and has temporary copies.
 LOGITS_COST = 4
-# On a CPU, an int8 translator's caches may hold this many numbers, however small it is. They take 160 MiB.
-SMALL_CACHE_SIZE = 5 * 2**23
+# A matmul multiplies by this many weights in the time that attention takes to read one number of a KV cache.
+MULTIPLICATIONS_PER_READ = 64
+# On a CPU, an int8 translator's caches hold at most this many numbers, of a byte each, unless the model is large.
+INT8_CACHE_SIZE = 2**27
 
 # Nearly every translation is at most 1.25 times as long as its source, plus 4 tokens.
 USUAL_LENGTH_RATIO = 1.25
@@ -70,7 +73,7 @@ class DeviceBudget(NamedTuple):
 
 BUDGETS = {
     "cpu": DeviceBudget(
-        beams=512, cache_size=2**28, input_tokens=2**13, requests_per_row=3, refill_groups=16, compilation_cost=4e9
+        beams=256, cache_size=2**28, input_tokens=2**13, requests_per_row=3, refill_groups=16, compilation_cost=4e9
     ),
     "accelerator": DeviceBudget(
         beams=2048, cache_size=2**30, input_tokens=2**16, requests_per_row=1, refill_groups=4, compilation_cost=4e10
@@ -124,7 +127,7 @@ class Planner:
         """
         if self.runner.can_shrink:
             return self._shrinking_plan(requests, fit_every_output)
-        return self._one_bucket_plan(requests)
+        return self._one_length_plan(requests)
 
     def shape_for_arrivals(self, shape: BatchShape, requests: int) -> BatchShape:
         """The shape for a running batch that new requests join: a row for each, and free rows refilled soon."""
@@ -133,13 +136,31 @@ class Planner:
         rows = max(rows, shape.rows // self.row_shards)  # running rows keep their places
         return self._on_all_devices(rows, rows // self.budget.refill_groups, shape.input_length, shape.steps)
 
-    def _one_bucket_plan(self, requests: Mapping[int, Request]) -> Plan:
-        """One shape, for the requests in the length bucket of the oldest."""
+    def _one_length_plan(self, requests: Mapping[int, Request]) -> Plan:
+        """One shape, for the requests that are padded to the same length as the oldest."""
         buckets = {id_: bucket(len(request.tokens), self.runner.max_length) for id_, request in requests.items()}
-        input_length = next(iter(buckets.values()))
-        ids = [id_ for id_ in requests if buckets[id_] == input_length]
+        padded = self._padded_lengths(collections.Counter(buckets.values()), max(map(self.limit, requests.values())))
+        input_length = padded[next(iter(buckets.values()))]
+        ids = [id_ for id_ in requests if padded[buckets[id_]] == input_length]
         steps = bucket(max(self.limit(requests[id_]) for id_ in ids), self.runner.max_length)
         return Plan(ids, [self._shape(len(ids), input_length, steps)])
+
+    def _padded_lengths(self, requests_by_bucket: Mapping[int, int], steps: int) -> dict[int, int]:
+        """Each bucket's length to pad to: a longer one's, if that padding takes less time than a compilation."""
+        sizes = self.sizes
+        weights = sizes.layers * sizes.width * (4 * sizes.width + 2 * sizes.ff_width)
+        cost_per_token = weights / MULTIPLICATIONS_PER_READ + steps * self.strategy.beams * sizes.layers * sizes.width
+        tokens_per_compilation = self.budget.compilation_cost * self.row_shards / cost_per_token
+        if self.runner.keeps_all_logits:  # every step would compute the padding again
+            tokens_per_compilation = 0
+
+        padded = {}
+        longer = max(requests_by_bucket)
+        for length, count in sorted(requests_by_bucket.items(), reverse=True):
+            if count * (longer - length) > tokens_per_compilation:
+                longer = length
+            padded[length] = longer
+        return padded
 
     def _shrinking_plan(self, requests: Mapping[int, Request], fit_every_output: bool) -> Plan:
         """All the sources, longest first, in a batch that moves to a shorter shape as soon as they all fit there.
@@ -183,6 +204,8 @@ class Planner:
             return total
 
         chosen = [bucket(int(lengths.max()), self.runner.max_length)]
+        if reads(chosen) > reads_per_compilation:  # a small job takes a shape that others are likelier to have compiled
+            chosen = [min(length for length in [*chosen, *SHORTER_LENGTHS] if length >= lengths.max())]
         while reads(chosen) > reads_per_compilation:
             best = min(SHORTER_LENGTHS, key=lambda length: reads([*chosen, length]))
             if reads(chosen) - reads([*chosen, best]) <= reads_per_compilation:
@@ -218,14 +241,8 @@ class Planner:
         """The most numbers in the caches of all one device's rows."""
         sizes = self.sizes
         feed_forward_weights = 2 * sizes.layers * sizes.width * sizes.ff_width
-        cache_size = max(self.budget.cache_size, feed_forward_weights)
-        if not (sizes.is_int8 and self.runner.reads_source and jax.default_backend() == "cpu"):
-            return cache_size
-        # Rows share the cost of reading the weights. With a float in the cache for each weight's byte, that is a fifth
-        # of what a step reads, and more rows would gain little for their memory.
-        attention_weights = 6 * sizes.layers * sizes.width**2  # the source's keys and values are not projected again
-        weights_per_step = attention_weights + feed_forward_weights + sizes.vocab_size * sizes.width
-        return min(cache_size, max(SMALL_CACHE_SIZE, weights_per_step))
+        has_int8_cache = sizes.is_int8 and self.runner.reads_source and jax.default_backend() == "cpu"
+        return max(INT8_CACHE_SIZE if has_int8_cache else self.budget.cache_size, feed_forward_weights)
 
 
 def usual_steps(input_length: int, trailing_steps: int) -> int:
