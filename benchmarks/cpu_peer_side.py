@@ -1,6 +1,7 @@
 """The peers' half of cpu_peers.py. It runs under their Python, which has no JAX."""
 
 import ctypes
+import logging
 import os
 import statistics
 import sys
@@ -120,9 +121,16 @@ def translate(name, folder, dtype, input_file, prefix):
         print(tokenizer.decode(result.hypotheses[0]))
 
 
+def quiet_llama_cpp():
+    import llama_cpp
+
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    return llama_cpp
+
+
 def convert_to_gguf(name, path):
     """Writes a Llama in llama.cpp's Q8_0, to be timed only: it has no tokenizer, and its own order of rotary pairs."""
-    import llama_cpp
+    llama_cpp = quiet_llama_cpp()
 
     in_float16 = Path(path).with_name("float16.gguf")
     write_gguf(name, in_float16)
@@ -160,7 +168,7 @@ def write_gguf(name, path):
 
 def generate(path, *work):
     """Prints llama.cpp's tokens per second. It computes each step's logits, and is spared the choice among them."""
-    import llama_cpp
+    llama_cpp = quiet_llama_cpp()
 
     sequences, new_tokens, rounds = map(int, work)
     llama_cpp.llama_backend_init()
