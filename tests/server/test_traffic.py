@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import json
 import random
 import threading
 import time
@@ -11,10 +12,10 @@ import pytest
 
 from tests.golden.chat_styles import turns
 from tests.inference.test_chat import chat_model
-from tests.server.running import answer, serving, wait_until
+from tests.server.running import PATIENCE, answer, serving, wait_until
 from tests.support import compilations
 from transformer_jax.engine.fixed import FixedEngine, shapes
-from transformer_jax.server import completions
+from transformer_jax.server import bodies, completions
 
 PATH = "/v1/completions"
 CHAT_PATH = "/v1/chat/completions"
@@ -89,6 +90,38 @@ def test_a_full_queue_refuses_and_a_closed_connection_frees_its_place(warm_model
             client.wait_for("running_texts", 1)
         assert answer(staying)[0] == 200
         assert client.metric("output_tokens_total") == 2
+
+
+def test_texts_have_their_places_in_the_queue_while_they_are_tokenised(warm_model, monkeypatch):
+    has_begun, may_end = threading.Event(), threading.Event()
+    checked_prompts = completions.checked_prompts
+
+    def slowly_the_first_time(*args):
+        if not has_begun.is_set():
+            has_begun.set()
+            may_end.wait(PATIENCE)
+        return checked_prompts(*args)
+
+    monkeypatch.setattr(completions, "checked_prompts", slowly_the_first_time)
+    with serving(warm_model, queue=4) as client:
+        too_long = client.send(PATH, {"prompt": "a" * 999, "n": 4})
+        has_begun.wait(PATIENCE)
+        statuses = [client.ask(PATH, SHORT | {"n": n})[0] for n in (3, 2)]
+        may_end.set()
+        assert (statuses, answer(too_long)[0]) == ([429, 200], 400)
+        assert client.ask(PATH, SHORT | {"n": 4})[0] == 200
+
+
+def test_large_bodies_share_a_limit_that_does_not_shut_out_small_ones(warm_model, monkeypatch):
+    monkeypatch.setattr(bodies, "LARGEST_BODIES_AT_ONCE", 1)
+    monkeypatch.setattr(bodies, "SMALL_BODY", 100)
+    large = json.dumps(SHORT).ljust(1000)
+    with serving(warm_model, max_body=1000) as client:
+        with contextlib.closing(client.send(PATH, large[:-1], {"Content-Length": "1000"})):
+            assert client.ask(PATH, SHORT)[0] == 200
+            assert client.ask(PATH, large)[0] == 429
+        client.wait_for("requests_total", 1, status="499")
+        assert [client.ask(PATH, large)[0] for _ in range(2)] == [200, 200]
 
 
 def test_a_request_with_many_texts_does_not_hold_up_one_with_few(client, paused, monkeypatch):

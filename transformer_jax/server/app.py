@@ -17,6 +17,7 @@ from starlette.routing import Route
 from transformer_jax.inference.capacity import Capacity
 from transformer_jax.inference.model import Model
 from transformer_jax.server.access import Access
+from transformer_jax.server.bodies import Bodies
 from transformer_jax.server.completions import Completions
 from transformer_jax.server.dispatcher import Call, Dispatcher
 from transformer_jax.server.embeddings import Embeddings
@@ -41,7 +42,8 @@ def make_app(service: Service, access: Access, queue: int, max_body: int) -> Sta
     """The ASGI application. Up to `queue` texts wait for a row, and a body has up to `max_body` bytes."""
     metrics = Metrics()
     dispatcher = Dispatcher(service.new_engine, service.model.computing, service.rows, queue, metrics)
-    endpoint = functools.partial(Endpoint, access=access, dispatcher=dispatcher, metrics=metrics, max_body=max_body)
+    bodies = Bodies(max_body)
+    endpoint = functools.partial(Endpoint, access=access, dispatcher=dispatcher, metrics=metrics, bodies=bodies)
     description = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "transformer-jax"}
 
     async def health(_: Json, call: Call) -> Json:

@@ -43,7 +43,7 @@ class Completions(Service):
     async def complete(self, body: Json, call: Call) -> Answer:
         asked = fields.Completion.of(body)
         self.check_name(asked.model)
-        call.check_room(len(asked.prompt) * asked.n)
+        call.reserve(len(asked.prompt) * asked.n)
         tokenizer = self.model.tokenizer
         ending = Ending(tokenizer.end_ids, stop_strings.checked(asked.stop))
         requests, writers = await asyncio.to_thread(self._completion_requests, asked)
@@ -60,7 +60,7 @@ class Completions(Service):
     async def chat(self, body: Json, call: Call) -> Answer:
         asked = fields.Chat.of(body)
         self.check_name(asked.model)
-        call.check_room(asked.n)
+        call.reserve(asked.n)
         requests, ending = await asyncio.to_thread(self._chat_requests, asked)
         choices = Choices(call, self.model.tokenizer, requests, ending)
         reply = _Reply("chatcmpl", self.name, asked, requests, choices)

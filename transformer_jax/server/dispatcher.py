@@ -45,13 +45,13 @@ class Call:
         self.most_texts = dispatcher.queue
         self._dispatcher = dispatcher
 
-    def check_room(self, texts: int) -> None:
-        """Refuses that many texts if the queue has no room for them. Ask before the work of tokenising them."""
-        self._dispatcher.check_room(texts)
+    def reserve(self, texts: int) -> None:
+        """Keeps places in the queue for that many texts, or refuses them. Ask before the work of tokenising them."""
+        self._dispatcher.reserve(self, texts)
 
     def submit(self, requests: Sequence[Any]) -> None:
         """Queues all the requests, or none if the queue has no room for them."""
-        self.check_room(len(requests))
+        self.reserve(len(requests))
         self.waiting.extend(enumerate(requests))
         self.queued_at = time.monotonic()
         self._dispatcher.enqueue(self)
@@ -102,6 +102,7 @@ class Dispatcher:
         self._rows = rows
         self.queue = queue
         self._metrics = metrics
+        self._reserved: dict[Call, int] = {}  # places in the queue, for texts that are being tokenised
         self._turns = collections.deque[Call]()  # those that have waiting texts
         self._running: dict[int, tuple[Call, int]] = {}  # by the engine's id
         self._released: list[int] = []  # ids to cancel after this step
@@ -122,19 +123,24 @@ class Dispatcher:
         try:
             yield call
         finally:
+            self._reserved.pop(call, None)
             if call.waiting:
                 self._turns.remove(call)
             for index in list(call.running):
                 call.stop(index)
 
-    def check_room(self, texts: int) -> None:
-        """Refuses that many more texts, if they could not all have a row or a place in the queue."""
+    def reserve(self, call: Call, texts: int) -> None:
+        """Keeps a row or a place in the queue for each text, in place of any that the call had. Or it refuses all."""
+        self._reserved.pop(call, None)
         if texts > self.queue:
             raise ApiError(400, f"the request has {texts:,} texts, and this server takes {self.queue:,} at once")
-        if len(self._running) + self._waiting_texts() + texts > self._rows + self.queue:
+        taken = len(self._running) + self._waiting_texts() + sum(self._reserved.values())
+        if taken + texts > self._rows + self.queue:
             raise ApiError(429, "the server's queue is full: try again soon", code="rate_limit_exceeded")
+        self._reserved[call] = texts
 
     def enqueue(self, call: Call) -> None:
+        del self._reserved[call]
         if call.waiting:
             self._turns.append(call)
             self._has_work.set()

@@ -97,7 +97,7 @@ class Embeddings(Service):
         if asked.dimensions not in (None, self._embedding.dimensions):
             message = f"this model's vectors have {self._embedding.dimensions} dimensions, and no other number"
             raise ApiError(400, message, "dimensions")
-        call.check_room(len(asked.input))
+        call.reserve(len(asked.input))
         inputs = await asyncio.to_thread(self._framed, asked.input)
         results = await call.results(inputs)
 

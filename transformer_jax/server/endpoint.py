@@ -13,6 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from transformer_jax.server.access import Access
+from transformer_jax.server.bodies import Bodies
 from transformer_jax.server.dispatcher import Call, Dispatcher
 from transformer_jax.server.errors import ApiError, as_api_error
 from transformer_jax.server.metrics import Metrics
@@ -22,7 +23,6 @@ Json = dict[str, Any]
 Answer = Json | list[Json] | AsyncIterator[Json] | Response  # an iterator's items are sent as events
 Handler = Callable[[Json, Call], Awaitable[Answer]]  # from a POST's body, or from the parameters in a GET's path
 
-BODY_SECONDS = 60
 OTHER_FORM_FIELDS = 16  # that a form may have besides its texts
 CLIENT_CLOSED = 499  # nginx's status for a request that its client gave up. Only the metrics see it.
 
@@ -36,7 +36,7 @@ class Endpoint:
     access: Access
     dispatcher: Dispatcher
     metrics: Metrics
-    max_body: int  # in bytes
+    bodies: Bodies
     needs_key: bool = True
     takes_forms: bool = False  # as LibreTranslate does, which also has the API key among the fields
 
@@ -44,7 +44,7 @@ class Endpoint:
         request = Request(scope, receive)
         start = time.monotonic()
         status = CLIENT_CLOSED
-        with self.dispatcher.call() as call:
+        with self.dispatcher.call() as call, self.bodies.counting(request):
             try:
                 response = await self._response(request, call)
                 await response(scope, receive, send)
@@ -73,7 +73,7 @@ class Endpoint:
         if request.method != "POST":
             return request.path_params
 
-        body = await self._body(request)
+        body = await self.bodies.read(request)
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if media_type == "multipart/form-data":
             raise ApiError(415, "a multipart body is not read here: send JSON")
@@ -82,21 +82,6 @@ class Endpoint:
         if self.takes_forms:
             self.access.check_key(request.headers, fields.pop("api_key", None))
         return fields
-
-    async def _body(self, request: Request) -> bytes:
-        too_large = ApiError(413, f"the body has more than this server's {self.max_body:,} bytes")
-        if int(request.headers.get("content-length", 0)) > self.max_body:
-            raise too_large
-        body = bytearray()
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                async for part in request.stream():
-                    body += part
-                    if len(body) > self.max_body:
-                        raise too_large
-        except TimeoutError:
-            raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} s") from None
-        return bytes(body)
 
 
 class _Events(StreamingResponse):

@@ -86,7 +86,7 @@ class Translations(Service):
         asked = fields.Translate.of(body)
         task = self._task_for(asked.source, asked.target)
         lines_by_text = [text.split("\n") for text in asked.q]
-        call.check_room(sum(map(len, lines_by_text)))
+        call.reserve(sum(map(len, lines_by_text)))
         sources, requests = await asyncio.to_thread(self._requests, task, asked.target, lines_by_text, call.most_texts)
         updates = await call.results(requests)
 
