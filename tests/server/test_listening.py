@@ -1,5 +1,6 @@
 """The socket and its connections, under an application with no model."""
 
+import asyncio
 import contextlib
 import http.client
 import socket
@@ -15,7 +16,14 @@ from transformer_jax.errors import InputError
 from transformer_jax.server import listening
 
 SIZE = 2**25  # more than a socket's buffers hold
-APP = Starlette(routes=[Route("/large", Response(bytes(SIZE))), Route("/small", Response("ok"))])
+
+
+async def late(_):
+    await asyncio.sleep(0.5)
+    return Response("ok")
+
+
+APP = Starlette(routes=[Route("/large", Response(bytes(SIZE))), Route("/small", Response("ok")), Route("/late", late)])
 
 
 def test_a_client_that_never_reads_does_not_keep_the_server_from_ending(monkeypatch):
@@ -35,6 +43,28 @@ def test_a_client_that_has_read_its_reply_keeps_its_connection(monkeypatch):
         time.sleep(2.5)
         connection.request("GET", "/small")
         assert connection.getresponse().read() == b"ok"
+
+
+def test_unfinished_headers_have_a_time_limit_and_a_late_reply_has_none(monkeypatch):
+    monkeypatch.setattr(listening, "HEADER_SECONDS", 0.3)
+    with (
+        serving_app(APP) as client,
+        socket.create_connection(("127.0.0.1", client.port), timeout=10) as silent,
+        contextlib.closing(client.send("/late")) as used,
+    ):
+        assert used.getresponse().read() == b"ok"
+        used.sock.sendall(b"GET /sm")
+        assert silent.recv(1) == used.sock.recv(1) == b""
+
+
+def test_unfinished_headers_do_not_keep_the_server_from_ending():
+    with socket.socket() as stalled:
+        with serving_app(APP) as client:
+            stalled.connect(("127.0.0.1", client.port))
+            stalled.sendall(b"GET /sm")
+            assert client.ask("/small") == (200, "ok")
+            start = time.monotonic()
+        assert time.monotonic() - start < listening.HEADER_SECONDS / 2
 
 
 def test_of_two_servers_that_start_together_on_one_port_the_slower_is_refused():

@@ -15,6 +15,7 @@ from transformer_jax.errors import InputError
 
 log = logging.getLogger(__name__)
 
+HEADER_SECONDS = 60
 REPLY_SECONDS = 60
 
 
@@ -51,16 +52,24 @@ def url_of(bound: socket.socket) -> str:
 
 
 class _Connection(H11Protocol):
-    """A connection that is dropped if its client leaves what is sent to it unread for `REPLY_SECONDS`.
+    """A connection that is dropped if its client stalls. uvicorn has a setting for neither way to do that.
 
-    Such a client would otherwise keep its reply in memory, and the server from ending, for ever.
+    A client has `HEADER_SECONDS` to finish a request's headers, or it could keep a socket for ever.
+    It has `REPLY_SECONDS` to read what is sent to it, or it could keep that in memory, and the server from ending.
     """
 
+    _header_deadline: asyncio.TimerHandle
     _dropping: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # so that writing pauses for as long as any byte is left over
+        self._set_header_deadline()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._header_deadline.cancel()
+        self._set_header_deadline()  # uvicorn's limit on an idle connection ends at the first byte that comes
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -72,7 +81,15 @@ class _Connection(H11Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._header_deadline.cancel()
         self._call_off_dropping()
+
+    def _set_header_deadline(self) -> None:
+        self._header_deadline = self.loop.call_later(HEADER_SECONDS, self._close_unless_answering)
+
+    def _close_unless_answering(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
 
     def _call_off_dropping(self) -> None:
         if self._dropping:
