@@ -1,12 +1,14 @@
 """The texts of a reply, from given tokens."""
 
 import asyncio
+import random
 
 import pytest
 from etils import epath
 
 from tests.golden import chat_styles
 from transformer_jax.engine import Request, Update
+from transformer_jax.inference import continuation
 from transformer_jax.inference.continuation import Ending
 from transformer_jax.server.choices import Choices
 from transformer_jax.tokenizers.conventions import Conventions
@@ -46,6 +48,24 @@ def test_characters_of_several_tokens_come_whole_and_once(style):
     for count in range(1, len(tokens) + 1):  # most of which end within a character
         [whole] = asyncio.run(choices(tokens[:count]).whole())
         assert [whole.text] == tokenizer.decode([tokens[:count]])
+
+
+@pytest.mark.parametrize("style", ["chatml", "mistral"])
+def test_a_long_text_is_not_decoded_whole_for_each_token(style, monkeypatch):
+    monkeypatch.setattr(continuation, "SET_ASIDE_EVERY", 10)
+    tokenizer = PipelineTokenizer(chat_styles.files(style), epath.Path("folder"), Conventions())
+    text = "".join(random.Random(0).choices(["a", " the", "  ", "\n", " .", "é", "日本", "🙂"], k=500))
+    [tokens] = tokenizer.encode([text])
+    decode = tokenizer.decode
+    lengths = []
+    monkeypatch.setattr(tokenizer, "decode", lambda sequences: lengths.extend(map(len, sequences)) or decode(sequences))
+    choices = Choices(ScriptedCall(tokens), tokenizer, [Request([0], 9999)], Ending((), is_reply=True))
+
+    async def streamed():
+        return "".join([part.text async for part in choices.parts()])
+
+    assert [asyncio.run(streamed())] == decode([tokens])
+    assert max(lengths) < len(tokens) / 3
 
 
 @pytest.mark.parametrize("step", [1, 2, 16])

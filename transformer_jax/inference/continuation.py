@@ -10,6 +10,9 @@ from transformer_jax.tokenizers.base import Tokenizer
 
 PARTIAL_CHARACTER = "\ufffd"  # what a character decodes to while it waits for its other bytes
 TAIL_LENGTHS = range(8, 12)  # in tokens. A character has at most four bytes, so one of these starts with a whole one.
+# Each update decodes the text again, so its start is set aside after every so many tokens.
+SET_ASIDE_EVERY = 256
+OPEN_TOKENS = 16  # the newest are not set aside, as later ones may still change their text
 
 
 class Ending(NamedTuple):
@@ -28,9 +31,10 @@ class Continuation:
         self.token_count = 0  # of those taken in, with any end token
         self._tokenizer = tokenizer
         self._ending = ending
-        self._tokens: list[int] = []
+        self._text_set_aside = ""
+        self._tokens: list[int] = []  # those after that text
         self._shown = 0  # characters
-        self._prompt = () if ending.is_reply else _tail(tokenizer, prompt)
+        self._context = () if ending.is_reply else _tail(tokenizer, prompt)  # what comes just before `_tokens`
         # Outside a chat, an end token other than the usual one may be text, such as a full stop.
         self._hidden_ids = ending.end_ids if ending.is_reply else (tokenizer.end_id,)
 
@@ -44,8 +48,10 @@ class Continuation:
             if token in self._ending.end_ids:
                 finish_reason = "end_token"
                 break
+            if self.token_count % SET_ASIDE_EVERY == 0:
+                self._set_start_aside()
 
-        text = self._decoded()
+        text = self._text_set_aside + self._decoded(self._context, self._tokens)
         if not finish_reason:
             text = text.rstrip(PARTIAL_CHARACTER)
         if (stop := stop_strings.find(text, self._ending.stop_strings)) is not None:
@@ -62,10 +68,21 @@ class Continuation:
         self._shown += len(new)
         return new
 
-    def _decoded(self) -> str:
-        """The new tokens are decoded after the prompt, as some tokenizers drop a text's first space."""
-        before, whole = self._tokenizer.decode([self._prompt, [*self._prompt, *self._tokens]])
-        return whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode([self._tokens])[0]
+    def _set_start_aside(self) -> None:
+        """Keeps only the text of all but the newest tokens, unless the cut would fall within a character."""
+        open_tokens = self._tokens[-OPEN_TOKENS:]
+        context = _tail(self._tokenizer, [*self._context, *self._tokens[:-OPEN_TOKENS]])
+        text = self._decoded(self._context, self._tokens)
+        open_text = self._decoded(context, open_tokens)
+        if text.endswith(open_text) and PARTIAL_CHARACTER not in open_text:
+            self._text_set_aside += text.removesuffix(open_text)
+            self._context = context
+            self._tokens = open_tokens
+
+    def _decoded(self, context: Sequence[int], tokens: Sequence[int]) -> str:
+        """The text of tokens that follow a context. Without that, some tokenizers would drop their first space."""
+        before, whole = self._tokenizer.decode([context, [*context, *tokens]])
+        return whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode([tokens])[0]
 
 
 def _tail(tokenizer: Tokenizer, prompt: Sequence[int]) -> Sequence[int]:

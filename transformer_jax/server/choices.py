@@ -77,7 +77,7 @@ class Choices:
         if self._is_empty:
             return Part(index, "", (), update.scored_prompt, "length" if update.finish_reason else None)
         continuation = self._texts[index]
-        # Each addition decodes the whole text. But the tokens that came with a stop string's last must not be counted.
+        # One addition is quicker. But the tokens that came with a stop string's last must not be counted.
         for addition in _token_by_token(update) if self._has_stop_strings else [update]:
             continuation.add(addition)
             if continuation.output.finish_reason:
