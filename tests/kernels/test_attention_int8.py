@@ -29,3 +29,17 @@ def test_it_is_equation_1_up_to_rounding(kv_heads, scale, soft_cap):
 
     error = np.abs(attend(q, KeyValues(keys, values)) - expected).max()
     assert 1e-4 < error / np.abs(expected).max() < 0.015
+
+
+def test_many_small_weights_beside_a_large_one_are_not_rounded_away():
+    """As when a summariser rests half its attention on its source's first token."""
+    values = np.random.default_rng(0).normal(loc=1, size=(2, 1, 512, 16))
+    weights = np.array([0.5] + [0.5 / 511] * 511)
+    bias = np.log(weights).reshape(1, 1, 1, -1)
+
+    @jax.jit
+    def attend(q, cache):
+        return attend_to_int8(q, *cache.as_type(np.int8), mask=None, bias=bias, scale=None, soft_cap=None)
+
+    found = attend(np.zeros((2, 3, 1, 16)), KeyValues(np.zeros_like(values), values))
+    np.testing.assert_allclose(found, (weights @ values)[:, None].repeat(3, axis=1), atol=0.02)

@@ -10,6 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer_jax.kernels.attention import dense
 from transformer_jax.kernels.int8 import rounded
 
+# Rounding to one byte drops each weight below 1 / 254 of the largest. Among this many keys, those can add up to much.
+MANY_KEYS = 512
+
 Integers = Int[Array, "batch kv_heads keys dim"]
 Scales = Float[Array, "batch kv_heads keys 1"]
 
@@ -34,8 +37,21 @@ def attend_to_int8(
     products = _integer_einsum("bnqd,bnkd->bnqk", dense.grouped(dense.heads_first(q), kv_heads), keys)
     scores = (products * key_scales.mT * scale).reshape(batch, heads, queries, -1)
     weights = dense.softmax(dense.masked(dense.soft_capped(scores, soft_cap), None, mask, bias))
-    out = _integer_einsum("bnqk,bnkd->bnqd", dense.grouped(weights, kv_heads) * value_scales.mT, values)
+    out = _weighted_sum(dense.grouped(weights, kv_heads) * value_scales.mT, values)
     return out.reshape(batch, heads, queries, dim).astype(q.dtype).swapaxes(1, 2)
+
+
+def _weighted_sum(
+    weights: Float[Array, "batch kv_heads queries keys"], values: Integers
+) -> Float[Array, "batch kv_heads queries dim"]:
+    """weights values in float32. With many keys, what rounding takes from the weights gets a second byte."""
+    if values.shape[2] < MANY_KEYS:
+        return _integer_einsum("bnqk,bnkd->bnqd", weights, values)
+    integers, scales = rounded(weights)
+    coarse = integers * scales
+    both = jnp.concatenate([coarse, weights - coarse], axis=2)  # as more queries, so that the values are read once
+    of_coarse, of_rest = jnp.split(_integer_einsum("bnqk,bnkd->bnqd", both, values), 2, axis=2)
+    return of_coarse + of_rest
 
 
 def _integer_einsum(formula: str, x: Array, integers: Array) -> Array:
