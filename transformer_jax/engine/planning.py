@@ -28,7 +28,8 @@ MEMORY_BOUND_BEAMS = 64
 LOGITS_COST = 4
 # A matmul multiplies by this many weights in the time that attention takes to read one number of a KV cache.
 MULTIPLICATIONS_PER_READ = 64
-# On a CPU, an int8 translator's caches hold at most this many numbers, of a byte each, unless the model is large.
+# On a CPU, an int8 translator's caches hold at most this many numbers, unless the model is large.
+# Each takes a byte. Under a user's block they stay floats, and so take half the memory that they would without int8.
 INT8_CACHE_SIZE = 2**27
 
 # Nearly every translation is at most 1.25 times as long as its source, plus 4 tokens.
@@ -139,7 +140,8 @@ class Planner:
     def _one_length_plan(self, requests: Mapping[int, Request]) -> Plan:
         """One shape, for the requests that are padded to the same length as the oldest."""
         buckets = {id_: bucket(len(request.tokens), self.runner.max_length) for id_, request in requests.items()}
-        padded = self._padded_lengths(collections.Counter(buckets.values()), max(map(self.limit, requests.values())))
+        most_steps = max(map(self.limit, requests.values()))
+        padded = self._padded_lengths(collections.Counter(buckets.values()), most_steps)
         input_length = padded[next(iter(buckets.values()))]
         ids = [id_ for id_ in requests if padded[buckets[id_]] == input_length]
         steps = bucket(max(self.limit(requests[id_]) for id_ in ids), self.runner.max_length)
@@ -149,8 +151,10 @@ class Planner:
         """Each bucket's length to pad to: a longer one's, if that padding takes less time than a compilation."""
         sizes = self.sizes
         weights = sizes.layers * sizes.width * (4 * sizes.width + 2 * sizes.ff_width)
-        cost_per_token = weights / MULTIPLICATIONS_PER_READ + steps * self.strategy.beams * sizes.layers * sizes.width
-        tokens_per_compilation = self.budget.compilation_cost * self.row_shards / cost_per_token
+        # A token of padding is multiplied by the weights once, and then its slot in the cache is read at every step.
+        prefill_cost = weights / MULTIPLICATIONS_PER_READ
+        attention_cost = steps * self.strategy.beams * sizes.layers * sizes.width
+        tokens_per_compilation = self.budget.compilation_cost * self.row_shards / (prefill_cost + attention_cost)
         if self.runner.keeps_all_logits:  # every step would compute the padding again
             tokens_per_compilation = 0
 
@@ -204,7 +208,8 @@ class Planner:
             return total
 
         chosen = [bucket(int(lengths.max()), self.runner.max_length)]
-        if reads(chosen) > reads_per_compilation:  # a small job takes a shape that others are likelier to have compiled
+        # A small job keeps that bucket, which other jobs are likelier to have compiled. A large one is padded less.
+        if reads(chosen) > reads_per_compilation:
             chosen = [min(length for length in [*chosen, *SHORTER_LENGTHS] if length >= lengths.max())]
         while reads(chosen) > reads_per_compilation:
             best = min(SHORTER_LENGTHS, key=lambda length: reads([*chosen, length]))
@@ -241,8 +246,9 @@ class Planner:
         """The most numbers in the caches of all one device's rows."""
         sizes = self.sizes
         feed_forward_weights = 2 * sizes.layers * sizes.width * sizes.ff_width
-        has_int8_cache = sizes.is_int8 and self.runner.reads_source and jax.default_backend() == "cpu"
-        return max(INT8_CACHE_SIZE if has_int8_cache else self.budget.cache_size, feed_forward_weights)
+        is_int8_translator_on_cpu = sizes.is_int8 and self.runner.reads_source and jax.default_backend() == "cpu"
+        cache_size = INT8_CACHE_SIZE if is_int8_translator_on_cpu else self.budget.cache_size
+        return max(cache_size, feed_forward_weights)
 
 
 def usual_steps(input_length: int, trailing_steps: int) -> int:

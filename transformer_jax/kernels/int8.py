@@ -128,7 +128,7 @@ def table_rows(table: Int8, index: Int[Array, "..."], values: Float[Array, "... 
 
 
 def rounded(x: Float[Array, "... n"]) -> tuple[Int[Array, "... n"], Float[Array, "... 1"]]:
-    """8-bit integers, and the scale that brings each vector of them closest to x's."""
+    """x as 8-bit integers times a scale for each vector, whose largest number becomes 127."""
     scaled, step = _in_steps(x)
     return jnp.round(scaled).astype(jnp.int8), step
 

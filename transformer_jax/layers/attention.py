@@ -169,7 +169,7 @@ class MultiHeadAttention(nn.Module):
 
     @nn.nowrap
     def _attend_to_int8(self, queries: Heads, cached: KeyValues, visibility: Visibility) -> Heads:
-        """`attend` for a decoding step, which has only a mask and a bias."""
+        """`attend` over an int8 cache. Only a decoding step has one, so its visibility is a mask and a bias."""
         assert cached.key_scales is not None and cached.value_scales is not None
         return attend_to_int8(
             queries,

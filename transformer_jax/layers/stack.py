@@ -255,7 +255,8 @@ class Stack(nn.Module):
 
     @nn.nowrap
     def _translator_cache_dtype(self) -> DTypeLike:
-        """With int8 weights, a CPU rounds each matmul's inputs, and so attention's too. Only our own block can."""
+        """The type of a translator's KV cache: int8 if its weights are, on a CPU."""
+        # A user's block may have its own `attend`, which an int8 cache would bypass.
         has_int8 = any(map(is_int8, jax.tree.leaves(self.layer_params, is_leaf=is_int8)))
         if has_int8 and self.block is Block and target().device_kind == "cpu":
             return jnp.int8

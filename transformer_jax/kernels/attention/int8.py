@@ -1,7 +1,7 @@
 """Attention to keys and values that are kept in 8-bit integers, each vector with a scale of its own.
 
-A CPU's decoding step waits for the KV cache to arrive from memory, and this is a quarter of it. The scales stay outside
-both matmuls: a key's multiplies its scores, and a value's its weights.
+A CPU's decoding step waits for the KV cache to arrive from memory, and int8 is a quarter of float32.
+The scales stay outside both matmuls: a key's multiplies its scores, and a value's its weights.
 """
 
 import jax.numpy as jnp
