@@ -2,12 +2,13 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 CHARACTER_COVERAGE = 0.9999  # the commonest characters that make up this share of the text get tokens of their own
-LARGE_ALPHABET = 0.25  # an alphabet that takes more of a vocabulary leaves too little room for merges
+MERGE_SHARE = 0.5  # of a recipe's size is kept from the alphabet. More merges would be rare in a small corpus
 SIZE_MULTIPLE = 128  # a size that has grown is a multiple of this, so that the usual meshes divide it
 BLOCK_LINES = 1000  # are counted at a time
 
@@ -21,13 +22,13 @@ class VocabularyPlan:
     symbols: tuple[str, ...] = ()  # each is one token, wherever a text spells it
 
     def size_for(self, lines: Sequence[str]) -> int:
-        """The size for this sample. A large alphabet, such as Chinese, comes on top of a size that may grow."""
+        """The size for this sample. One that may grow keeps room for merges beside a large alphabet, as Chinese has."""
         if not self.may_grow:
             return self.size
-        characters = alphabet_size(lines)
-        if characters <= LARGE_ALPHABET * self.size:
+        needed = alphabet_size(lines) + MERGE_SHARE * self.size
+        if needed <= self.size:
             return self.size
-        return -(-(self.size + characters) // SIZE_MULTIPLE) * SIZE_MULTIPLE
+        return math.ceil(needed / SIZE_MULTIPLE) * SIZE_MULTIPLE
 
 
 def alphabet_size(lines: Sequence[str]) -> int:
