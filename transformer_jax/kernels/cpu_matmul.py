@@ -1,4 +1,4 @@
-"""A matmul in the form that XLA runs fastest on a CPU."""
+"""Matmuls in the forms that XLA runs fastest on a CPU."""
 
 import functools
 
@@ -33,3 +33,27 @@ def _matmul_jvp(dtype: DTypeLike, primals: tuple[Array, ...], tangents: tuple[Ar
     times = functools.partial(jnp.matmul, preferred_element_type=dtype)
     # XLA would otherwise fuse the gradient's elementwise work into a transpose that runs a scalar at a time.
     return _matmul(x, matrix, dtype), lax.optimization_barrier(times(d_x, matrix) + times(x, d_matrix))
+
+
+def cpu_einsum(formula: str, x: Float[Array, "batch heads _ _"], y: Float[Array, "batch heads _ _"]) -> Array:
+    """An einsum of a bfloat16 matrix by another for each head, with the result in float32."""
+    return _einsum(formula, _stored(x), _stored(y))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _einsum(formula: str, x: Array, y: Array) -> Array:
+    return jnp.einsum(formula, x, y, preferred_element_type=jnp.float32)
+
+
+@_einsum.defjvp
+def _einsum_jvp(formula: str, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    x, y = primals
+    d_x, d_y = tangents
+    # The result's gradient is rounded to bfloat16, as in the fused kernels. In float32 it would widen x and y too.
+    d_result = _stored(jnp.einsum(formula, d_x, y) + jnp.einsum(formula, x, d_y))
+    return _einsum(formula, x, y), d_result.astype(jnp.float32)
+
+
+def _stored(x: Array) -> Array:
+    """The same array, from a reshape. If it came from a transpose, XLA would widen both sides of its matmul."""
+    return lax.optimization_barrier(x.reshape(*x.shape[:2], -1)).reshape(x.shape)

@@ -8,10 +8,10 @@ Every other implementation in this package computes the same function without st
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, UInt32
 
 from transformer_jax.kernels.attention.ranges import Span
+from transformer_jax.kernels.cpu_matmul import cpu_einsum
 from transformer_jax.kernels.dropout import dropout
 
 LOWEST = float(jnp.finfo(jnp.float32).min)  # the maximum of no scores: finite, so that subtracting it gives no NaN
@@ -108,12 +108,11 @@ def weighted_sum(
     return float32_einsum("bnqk,bnkd->bnqd", stacked, v).reshape(*weights.shape[:3], -1)
 
 
-def float32_einsum(formula: str, *operands: Array) -> Array:
+def float32_einsum(formula: str, x: Array, y: Array) -> Array:
     """An einsum of two `[batch, heads, rows, columns]` arrays that accumulates in float32."""
-    if jax.default_backend() == "cpu" and operands[0].dtype == jnp.bfloat16:
-        # XLA would first convert both sides, a whole KV cache included, if one comes from a transpose, not a reshape.
-        operands = tuple(lax.optimization_barrier(x.reshape(*x.shape[:2], -1)).reshape(x.shape) for x in operands)
-    return jnp.einsum(formula, *operands, preferred_element_type=jnp.float32)
+    if jax.default_backend() == "cpu" and x.dtype == jnp.bfloat16:
+        return cpu_einsum(formula, x, y)
+    return jnp.einsum(formula, x, y, preferred_element_type=jnp.float32)
 
 
 def grouped(x: Float[Array, "batch heads queries n"], kv_heads: int) -> Float[Array, "batch kv_heads stacked n"]:
