@@ -10,5 +10,5 @@ def get_config() -> ConfigDict:
     config.model.update(width=128, ff_width=192, encoder_layers=3, decoder_layers=3, vocab_size=6000, dropout=0.07)
     config.data.max_length = 128
     config.optimizer.update(learning_rate=0.011, embedding_rate=0.35, weight_decay=0.1)
-    config.train.update(epochs=8, batch_tokens=2048, rdrop=0.0, eval_every=1000)
+    config.train.update(epochs=7, batch_tokens=2048, rdrop=0.0, eval_every=1000)
     return config

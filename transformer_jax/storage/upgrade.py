@@ -35,7 +35,6 @@ FORMER_RECIPES: dict[str, dict[str, Any]] = {
         "model.vocab_size": 4000,
         "model.dropout": 0.05,
         "optimizer.learning_rate": 0.007,
-        "train.epochs": 7,
     },
 }
 
