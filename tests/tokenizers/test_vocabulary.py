@@ -67,7 +67,9 @@ def test_symbols_are_given_as_a_list_or_as_text():
 
 def test_only_a_recipes_size_grows_and_only_for_a_large_alphabet():
     chinese = ["".join(map(chr, range(0x4E00, 0x4E00 + 3350)))]
-    assert VocabularyPlan(4000, may_grow=True).size_for(chinese) == 5376  # 3,350 + 2,000, rounded up
+    assert VocabularyPlan(4000, may_grow=True).size_for(chinese) == 5504  # 256 + 3,350 + 1,872, rounded up
+    assert VocabularyPlan(6956, may_grow=True).size_for(chinese) == 6956  # 3,350 merges, so just enough
+    assert VocabularyPlan(6954, may_grow=True).size_for(chinese) == 7040
     assert VocabularyPlan(8000, may_grow=True).size_for(chinese) == 8000
     assert VocabularyPlan(4000, may_grow=False).size_for(chinese) == 4000
     assert VocabularyPlan(37_000, may_grow=True).size_for(chinese) == 37_000

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 CHARACTER_COVERAGE = 0.9999  # the commonest characters that make up this share of the text get tokens of their own
-MERGE_SHARE = 0.5  # of a recipe's size is kept from the alphabet. More merges would be rare in a small corpus
+BYTE_TOKENS = 256
+# Merges get at least this share of the room that the bytes leave in a recipe's size. More are rare in a small corpus.
+MERGE_SHARE = 0.5
 SIZE_MULTIPLE = 128  # a size that has grown is a multiple of this, so that the usual meshes divide it
 BLOCK_LINES = 1000  # are counted at a time
 
@@ -25,7 +27,7 @@ class VocabularyPlan:
         """The size for this sample. One that may grow keeps room for merges beside a large alphabet, as Chinese has."""
         if not self.may_grow:
             return self.size
-        needed = alphabet_size(lines) + MERGE_SHARE * self.size
+        needed = BYTE_TOKENS + alphabet_size(lines) + MERGE_SHARE * (self.size - BYTE_TOKENS)
         if needed <= self.size:
             return self.size
         return math.ceil(needed / SIZE_MULTIPLE) * SIZE_MULTIPLE
