@@ -1,6 +1,7 @@
 """Every implementation against the NumPy reference. On a GPU or a TPU these run on the hardware."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -225,6 +226,15 @@ def test_decoding_with_a_dense_mask_builds_no_ranges_loop_or_kernel():
         program = str(jax.make_jaxpr(lambda mask: dot_product_attention(q, k, v, mask=mask))(np.ones(100_000, bool)))
     assert "dot_general" in program
     assert not any(word in program for word in ("iota", "while", "scan", "pallas_call"))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="other devices have their own kernels for this")
+def test_a_cpu_multiplies_in_bfloat16_in_the_backward_pass_too():
+    q, k, v, _ = (jnp.asarray(x, jnp.bfloat16) for x in random_arrays(2, 16, 16))
+    gradient = jax.grad(lambda *qkv: dot_product_attention(*qkv).astype(jnp.float32).sum(), (0, 1, 2))
+    matmuls = re.findall(r"dot_general.*: \((.*)\) ->", jax.jit(gradient).lower(q, k, v).as_text())
+    assert len(matmuls) >= 5
+    assert all(operands.count("xbf16>") == 2 for operands in matmuls)
 
 
 def zeros(*shape, dtype=np.float32):
