@@ -81,7 +81,7 @@ def test_when_step_0_wins_the_log_says_so_and_patience_ends_the_run(command, tmp
     text = write_foreign(tmp_path)
     status, _, err = command(*fine_tune(TRANSLATOR, tmp_path / "run", text, optimizer_learning_rate=0.05, **settings))
     losses = dict(metrics(tmp_path / "run", "val_loss"))
-    assert status == 0 and list(losses) == [0, 2, 4, 6, 8, 10] and min(losses, key=losses.get) == 0
+    assert status == 0 and list(losses) == list(range(0, 21, 2)) and min(losses, key=losses.get) == 0
     best = min(list(losses)[1:], key=losses.get)
     assert "Fine-tuning did not help: step 0" in err and f"step {best}, the best" in err
     assert_same_weights(tmp_path / "run", f"{tmp_path}/run@{best}")

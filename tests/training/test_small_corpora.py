@@ -66,8 +66,7 @@ def test_fine_tuning_stops_on_the_share_that_it_held_out_and_the_same_command_fi
     train = "train", "--config", "finetune", "--workdir", tmp_path, *(f"--config.{k}={v}" for k, v in settings.items())
     status, _, log = command(*train)
     assert status == 0 and "10% of it is held out" in log and "Stopping early" in log
-    assert [step for step, _ in metrics(tmp_path, "val_loss")] == [n * MIN_STEPS // 20 for n in range(6)]
-    assert not metrics(tmp_path, "val_chrf")
+    assert [step for step, _ in metrics(tmp_path, "val_chrf")] == [n * MIN_STEPS // 20 for n in range(11)]
     assert json.loads((tmp_path / "model.json").read_text())["run"]["settings"]["data.val"] == 0.1
     for again in train, ("train", "--workdir", tmp_path):
         status, _, log = command(*again)

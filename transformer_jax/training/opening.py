@@ -8,7 +8,7 @@ from typing import Any
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from transformer_jax.config.draft import ConfigDraft, flatten
+from transformer_jax.config.draft import ConfigDraft, flatten, with_values
 from transformer_jax.config.schema import Config, MeshConfig
 from transformer_jax.errors import InputError
 from transformer_jax.parallel.mesh import make_mesh
@@ -59,7 +59,7 @@ def begin_run(draft: ConfigDraft, run: RunFolder, parts: Parts, stored: Descript
     config, mesh = _with_mesh(config, draft)
     config, corpora = open_like_base(config, base, restarted, draft.chosen)
     if share := small_corpora.share_to_hold_out(config, corpora, draft.chosen):
-        config = small_corpora.holding_out(config, share, draft.chosen)
+        config = with_values(config, {"data.val": share})
         config, corpora = open_like_base(config, base, restarted, draft.chosen)
     if not base or base.decode.split_sentences is not None:  # T5's is None: each call's prefix decides
         config = with_sentence_splitting(config, corpora.sample)

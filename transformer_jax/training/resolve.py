@@ -75,7 +75,7 @@ def _settings_of_base(base: SavedModel) -> dict[str, Any]:
 
 def _fine_tuning_rate(draft: ConfigDraft, base: ModelConfig) -> float:
     """The recipe's rate suits the usual pretrained models. A narrow one would hardly move at it."""
-    factor = max(1, USUAL_WIDTH / base.width) ** 2
+    factor = max(1, USUAL_WIDTH / base.width)
     return draft.defaults["optimizer.learning_rate"] * min(factor, MOST_RATE_FACTOR)
 
 

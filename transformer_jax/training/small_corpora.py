@@ -40,13 +40,6 @@ def share_to_hold_out(config: Config, corpora: Corpora, chosen: Collection[str])
     return share
 
 
-def holding_out(config: Config, share: float, chosen: Collection[str]) -> Config:
-    """The config that validates on that share by its loss. On so few sentences, chrF's noise would stop the run."""
-    if "train.bleu_sentences" not in chosen:
-        config = with_values(config, {"train.bleu_sentences": 0})
-    return with_values(config, {"data.val": share})
-
-
 def _estimated_batches(config: Config, corpus: Corpus, limit: float) -> float:
     """About how many batches the corpus fills. It is read only as far as `limit` of them."""
     first_counted = 1 if task_class(config.model).translates else 0  # sources have rows of their own
