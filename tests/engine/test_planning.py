@@ -36,6 +36,11 @@ def test_only_a_second_batch_has_room_for_every_output():
     assert plan(lengths).shapes[1].steps < 20 + 50 <= plan(lengths, fit_every_output=True).shapes[1].steps
 
 
+def test_on_a_cpu_a_hundred_sources_get_fewer_rows_than_as_many_prompts():
+    assert plan([20] * 100).shapes[0].rows == 32
+    assert plan([20] * 100, PROMPTS).shapes[0].rows == 64
+
+
 def test_a_long_job_is_padded_less_than_to_a_power_of_two():
     assert plan([70] * 2000).shapes[0].input_length == 96
     assert plan([70] * 2).shapes[0].input_length == 128

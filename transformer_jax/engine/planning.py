@@ -57,8 +57,10 @@ class DeviceBudget(NamedTuple):
         beams: The most beams in all rows together. That many keep the matmuls efficient.
         cache_size: The most numbers in all rows' caches. A large model may have about half as many as it has weights.
         input_tokens: The most tokens of sources or prompts that are read at once.
-        requests_per_row: How many requests a row should serve, one after another. A CPU pays for each idle row, so it
+        prompts_per_row: How many prompts a row should serve, one after another. A CPU pays for each idle row, so it
             does best with few rows. An accelerator pays for each step, so it does best with many.
+        sources_per_row: The same for a translator. Its longest output is several times the mean, and a row that has
+            served fewer stands idle until that one ends.
         refill_groups: A batch takes new requests as soon as 1 / `refill_groups` of its rows are free.
         compilation_cost: The time that one compilation takes, counted in the numbers of a KV cache that attention
             could read in that time.
@@ -67,17 +69,30 @@ class DeviceBudget(NamedTuple):
     beams: int
     cache_size: int
     input_tokens: int
-    requests_per_row: int
+    prompts_per_row: int
+    sources_per_row: int
     refill_groups: int
     compilation_cost: float
 
 
 BUDGETS = {
     "cpu": DeviceBudget(
-        beams=256, cache_size=2**28, input_tokens=2**13, requests_per_row=3, refill_groups=16, compilation_cost=4e9
+        beams=256,
+        cache_size=2**28,
+        input_tokens=2**13,
+        prompts_per_row=3,
+        sources_per_row=6,
+        refill_groups=16,
+        compilation_cost=4e9,
     ),
     "accelerator": DeviceBudget(
-        beams=2048, cache_size=2**30, input_tokens=2**16, requests_per_row=1, refill_groups=4, compilation_cost=4e10
+        beams=2048,
+        cache_size=2**30,
+        input_tokens=2**16,
+        prompts_per_row=1,
+        sources_per_row=1,
+        refill_groups=4,
+        compilation_cost=4e10,
     ),
 }
 
@@ -222,7 +237,8 @@ class Planner:
         """The shape for a batch that has this many requests to get through."""
         per_device = math.ceil(requests / self.row_shards)
         nearly_free_rows = min(per_device, MEMORY_BOUND_BEAMS // self.strategy.beams)
-        wanted_rows = max(1, nearly_free_rows, math.ceil(per_device / self.budget.requests_per_row))
+        requests_per_row = self.budget.sources_per_row if self.runner.reads_source else self.budget.prompts_per_row
+        wanted_rows = max(1, nearly_free_rows, math.ceil(per_device / requests_per_row))
         rows = min(_power_of_two(wanted_rows), self._most_rows(input_length, steps))
         refill_rows = rows if per_device <= rows else rows // self.budget.refill_groups
         return self._on_all_devices(rows, refill_rows, input_length, steps)
