@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import math
 import os
 import statistics
 import sys
@@ -20,6 +21,7 @@ DROPOUT = 0.07
 WARMUP_STEPS = 5
 TIMED_STEPS = 40
 CORES = len(os.sched_getaffinity(0))
+FASTEST_BATCH_SIZE = {"float32": 64, "int8": 32}  # CTranslate2's, of 8, 16, 32 and 64 sentences
 
 
 def train(batch_file, mode, dtype):
@@ -116,8 +118,10 @@ def translate(name, folder, dtype, input_file, prefix):
     tokenizer = sentencepiece.SentencePieceProcessor(huggingface_hub.hf_hub_download(name, "spiece.model"))
     lines = Path(input_file).read_text(encoding="utf-8").split("\n")[:-1]
     sources = [[*tokenizer.encode(prefix + line, out_type=str), "</s>"] for line in lines]
-    translator = ctranslate2.Translator(folder, compute_type=dtype, intra_threads=CORES)
-    for result in translator.translate_batch(sources, max_batch_size=32, beam_size=4):
+    # A batch on each core is about 1.5 times as fast as all cores on one batch. A short file gives each core two.
+    translator = ctranslate2.Translator(folder, compute_type=dtype, inter_threads=CORES, intra_threads=1)
+    batch_size = min(FASTEST_BATCH_SIZE[dtype], math.ceil(len(sources) / (2 * CORES)))
+    for result in translator.translate_batch(sources, max_batch_size=batch_size, beam_size=4):
         print(tokenizer.decode(result.hypotheses[0]))
 
 
