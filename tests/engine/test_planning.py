@@ -31,6 +31,13 @@ def test_a_shape_is_added_only_where_it_saves_more_than_its_compilation(monkeypa
     assert [shape.input_length for shape in plan([500] + [45] * 300 + [20] * 2000 + [10] * 10).shapes] == lengths
 
 
+def test_a_shallow_decoder_compiles_sooner_and_so_gets_as_many_shapes_as_a_deep_one():
+    lengths = [45] * 100 + [20] * 600
+    shallow = dataclasses.replace(SOURCES, sizes=BASE._replace(layers=1))
+    assert [shape.input_length for shape in plan(lengths, shallow).shapes] == [48, 24]
+    assert [shape.input_length for shape in plan(lengths).shapes] == [48, 24]
+
+
 def test_only_a_second_batch_has_room_for_every_output():
     lengths = [500] + [20] * 15
     assert plan(lengths).shapes[1].steps < 20 + 50 <= plan(lengths, fit_every_output=True).shapes[1].steps

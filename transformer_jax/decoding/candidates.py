@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from transformer_jax.kernels import xla_hints
 from transformer_jax.kernels.devices import target
 
 TOP_K_BLOCK = 128  # tokens
@@ -40,6 +41,8 @@ def best_candidates(
     batch, beams, vocab = logits.shape
     padding = -vocab % TOP_K_BLOCK
     blocks = jnp.pad(logits, ((0, 0), (0, 0), (0, padding))).reshape(batch, beams, -1, TOP_K_BLOCK)
+    if padding and target().device_kind == "cpu":  # or each reader would pad the logits again, a number at a time
+        blocks = xla_hints.computed_once(blocks)
     blocks_per_beam = blocks.shape[2]
 
     # Each reader of the logits masks them in a different way, so that XLA writes no masked copy for them to share.

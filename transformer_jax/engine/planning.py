@@ -28,6 +28,8 @@ MEMORY_BOUND_BEAMS = 64
 LOGITS_COST = 4
 # A matmul multiplies by this many weights in the time that attention takes to read one number of a KV cache.
 MULTIPLICATIONS_PER_READ = 64
+# A budget's `compilation_cost` is that of a translator with this many decoder layers. A shallower one compiles sooner.
+USUAL_LAYERS = 6
 # On a CPU, an int8 translator's caches hold at most this many numbers, unless the model is large.
 # Each takes a byte. Under a user's block they stay floats, and so take half the memory that they would without int8.
 INT8_CACHE_SIZE = 2**27
@@ -208,7 +210,8 @@ class Planner:
         """
         beams = self.strategy.beams
         numbers_per_read = beams * self.sizes.layers * self.sizes.width
-        reads_per_compilation = self.budget.compilation_cost * self.row_shards / numbers_per_read
+        compilation_cost = self.budget.compilation_cost * self.sizes.layers / USUAL_LAYERS
+        reads_per_compilation = compilation_cost * self.row_shards / numbers_per_read
 
         def reads(input_lengths: list[int]) -> int:
             """What all the sources take, if each goes into the shortest of these lengths that fits it."""
