@@ -12,5 +12,5 @@ def get_config() -> ConfigDict:
     config.model.dtype = "auto"
     config.optimizer.update(schedule="trapezoid", learning_rate=0.01, embedding_rate=1.0)
     config.train.update(steps=300, batch_tokens=1024, embedding_init="random", eval_every=150, checkpoint_every=150)
-    config.decode.update(beams=4, alpha=0.6)
+    config.decode.update(beams=4, alpha=0.6, lookahead=10)
     return config

@@ -11,4 +11,5 @@ def get_config() -> ConfigDict:
     config.data.max_length = 128
     config.optimizer.update(learning_rate=0.011, embedding_rate=0.35, weight_decay=0.1)
     config.train.update(epochs=7, batch_tokens=2048, rdrop=0.0, eval_every=1000)
+    config.decode.lookahead = 3
     return config
