@@ -142,6 +142,20 @@ def test_format_2_resumes_with_its_recipe_as_that_was_then(tmp_path, name, rate,
         for_resume(read_draft(name, {"optimizer.schedule": "linear"}), run.description(), run)
 
 
+def test_a_fine_tuning_of_format_2_resumes_without_early_stopping(tmp_path):
+    began = flatten(load_config("finetune"))
+    record = json.loads((FIXTURES / "format2" / "run" / "model.json").read_text())
+    settings = record["run"]["settings"]
+    settings |= {key: began[key] for key in settings if key != "data.train"}
+    settings["train.init_from"] = "base"
+    (tmp_path / "model.json").write_text(json.dumps(record))
+    run = RunFolder(tmp_path)
+
+    given = {"train.init_from": "base", "data.val": "demo:val"}
+    resumed = for_resume(read_draft("finetune", given), run.description(), run).train
+    assert (resumed.patience, resumed.min_steps) == (None, 0)
+
+
 def test_a_finished_older_run_is_left_as_it_is(run, command, corpus):
     before = contents(run)
     assert_refused(command("train", "--workdir", run, "--config", "base"), "model.width was 32 and is now 512")

@@ -15,6 +15,8 @@ from tests.support import (
     on_message,
     write_foreign,
 )
+from transformer_jax.config.recipes import read_draft
+from transformer_jax.training import resolve
 
 TRANSLATOR = FIXTURES / "format2" / "run"  # dropout 0.1; 2 beams, extra_length 8 and lookahead 10
 LLAMA = ROOT / "tests" / "golden" / "llama-tied"  # no dropout
@@ -49,6 +51,12 @@ def test_a_narrow_model_gets_a_higher_rate_unless_the_user_sets_one(command, tmp
 
     assert rate() == pytest.approx(1e-3)
     assert rate(optimizer_learning_rate=1e-4) == 1e-4
+
+
+@pytest.mark.parametrize(("width", "rate"), [(128, 3e-4), (384, 1e-4), (1024, 1e-4)])
+def test_the_rate_rises_as_the_width_falls_below_the_usual(width, rate):
+    base = tj.ModelConfig(width=width)
+    assert resolve._fine_tuning_rate(read_draft("finetune"), base) == pytest.approx(rate)
 
 
 def test_dropout_and_decode_settings_are_the_models_own_unless_the_user_sets_them(command, tmp_path):
@@ -101,6 +109,8 @@ def test_a_fine_tuning_with_no_checkpoint_restarts_as_it_was_asked_for(command, 
     assert command("train", "--workdir", "tuned")[0] == 0
     model = tj.load("tuned")
     assert (model.config.dropout, model.decode.beams) == (0.3, 3)
+    settings = json.loads((tmp_path / "tuned" / "model.json").read_text())["run"]["settings"]
+    assert settings["optimizer.learning_rate"] == pytest.approx(1e-3)
 
 
 def test_t5_still_leaves_sentence_splitting_to_the_prefix(command, tmp_path):

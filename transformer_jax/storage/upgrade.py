@@ -26,6 +26,7 @@ _FORMER_TRAINING = {
 }
 # By recipe, the values that it had under formats 1 and 2 and has no longer. Those formats did not name a run's recipe.
 FORMER_RECIPES: dict[str, dict[str, Any]] = {
+    "finetune": {"train.patience": None},
     "small": _FORMER_TRAINING,
     "quick": {**_FORMER_TRAINING, "optimizer.learning_rate": 0.007},
     "tiny": {

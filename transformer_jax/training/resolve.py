@@ -40,7 +40,8 @@ def for_new_run(
         base = open_model(locate_base(init_from, restarted), module=module)
         _refuse_another_shape(draft, base.config, init_from)
         draft = draft.without(SHAPE).inheriting(_settings_of_base(base))
-        if draft.recipe == "finetune" and not draft.values["train.lora_rank"]:
+        # A restarted run's stored rate has been scaled already.
+        if draft.recipe == "finetune" and not draft.values["train.lora_rank"] and not restarted:
             draft = draft.inheriting({"optimizer.learning_rate": _fine_tuning_rate(draft, base.config)})
         if restarted:
             draft = draft.inheriting({key: restarted.settings[key] for key in restarted.chosen if key not in SHAPE})
