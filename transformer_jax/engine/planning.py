@@ -28,7 +28,7 @@ MEMORY_BOUND_BEAMS = 64
 LOGITS_COST = 4
 # A matmul multiplies by this many weights in the time that attention takes to read one number of a KV cache.
 MULTIPLICATIONS_PER_READ = 64
-# A budget's `compilation_cost` is that of a translator with this many decoder layers. A shallower one compiles sooner.
+# A translator with fewer decoder layers than this compiles in less than a budget's `compilation_cost`.
 USUAL_LAYERS = 6
 # On a CPU, an int8 translator's caches hold at most this many numbers, unless the model is large.
 # Each takes a byte. Under a user's block they stay floats, and so take half the memory that they would without int8.
@@ -210,7 +210,7 @@ class Planner:
         """
         beams = self.strategy.beams
         numbers_per_read = beams * self.sizes.layers * self.sizes.width
-        compilation_cost = self.budget.compilation_cost * self.sizes.layers / USUAL_LAYERS
+        compilation_cost = self.budget.compilation_cost * min(self.sizes.layers / USUAL_LAYERS, 1)
         reads_per_compilation = compilation_cost * self.row_shards / numbers_per_read
 
         def reads(input_lengths: list[int]) -> int:
