@@ -94,14 +94,14 @@ def train(folder):
             print(f"{dtype:9}{name:38}{speed:7,.0f} target tokens/s ({spread})  {speed / best:.2f}x", flush=True)
 
 
-def translate(folder, source, reference, lines, skip, dtypes):
+def translate(folder, source, reference, lines, skip, dtypes, rounds):
     """Times whole commands, start-up and compilation included, with beam 4."""
     sources, references = (path.read_text(encoding="utf-8").split("\n")[skip:-1] for path in (source, reference))
     dtypes = on_this_chip(dtypes)
     for peer_dtype in dict.fromkeys(map(peer_dtype_for, dtypes)):
         run([*PEER, "convert", TRANSLATOR, folder / peer_dtype, peer_dtype])
     for count in lines or [len(sources)]:
-        compare_translations(folder, sources[:count], references[:count], dtypes)
+        compare_translations(folder, sources[:count], references[:count], dtypes, rounds)
 
 
 def peer_dtype_for(dtype):
@@ -109,29 +109,32 @@ def peer_dtype_for(dtype):
     return "int8" if dtype == "int8" else "float32"
 
 
-def compare_translations(folder, sources, references, dtypes):
+def compare_translations(folder, sources, references, dtypes, rounds):
     print(f"{len(sources):,} lines")
     input_file = folder / "input"
     input_file.write_text("".join(line + "\n" for line in sources), encoding="utf-8")
 
-    def report(name, finished, peer):
-        bleu = sacrebleu.corpus_bleu(finished.output.split("\n")[:-1], [references]).score
-        speed = f"{finished.seconds:7.1f} s  {peer.seconds / finished.seconds:.2f}x"
-        print(f"{name:43}{speed}  {finished.peak_gb:.2f} GB  sacreBLEU {bleu:.2f}", flush=True)
-
-    peers = {}
-    for dtype in dtypes:
-        peer_dtype = peer_dtype_for(dtype)
-        if peer_dtype not in peers:
-            command = [*PEER, "translate", TRANSLATOR, folder / peer_dtype, peer_dtype, input_file, PREFIX]
-            runs = {where: run(command, environment) for where, environment in PEER_ENVIRONMENTS.items()}
-            peers[peer_dtype] = min(runs.values(), key=lambda finished: finished.seconds)
-            for where, finished in runs.items():
-                report(f"CTranslate2, {peer_dtype}, {where}", finished, peers[peer_dtype])
+    def run_ours(dtype):
         options = "--input", input_file, "--prefix", PREFIX, "--beam", 4, "--dtype", dtype
         no_cache = {"JAX_COMPILATION_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
-        ours = run([*OURS, "translate", f"hf:{TRANSLATOR}", *options], OUR_ALLOCATOR | no_cache)
-        report(f"ours, {dtype}", ours, peers[peer_dtype])
+        return run([*OURS, "translate", f"hf:{TRANSLATOR}", *options], OUR_ALLOCATOR | no_cache)
+
+    for peer_dtype in dict.fromkeys(map(peer_dtype_for, dtypes)):
+        command = [*PEER, "translate", TRANSLATOR, folder / peer_dtype, peer_dtype, input_file, PREFIX]
+        peers, ours = collections.defaultdict(list), collections.defaultdict(list)
+        for _ in range(rounds):  # the contenders take turns
+            for where, environment in PEER_ENVIRONMENTS.items():
+                peers[f"CTranslate2, {peer_dtype}, {where}"].append(run(command, environment))
+            for dtype in dtypes:
+                if peer_dtype_for(dtype) == peer_dtype:
+                    ours[f"ours, {dtype}"].append(run_ours(dtype))
+        best = min(np.median([finished.seconds for finished in runs]) for runs in peers.values())
+        for name, runs in (peers | ours).items():
+            times = [finished.seconds for finished in runs]
+            speed = f"{np.median(times):7.1f} s ({min(times):.1f} to {max(times):.1f})  {best / np.median(times):.2f}x"
+            bleu = sacrebleu.corpus_bleu(runs[0].output.split("\n")[:-1], [references]).score
+            peak_gb = max(finished.peak_gb for finished in runs)
+            print(f"{name:43}{speed}  {peak_gb:.2f} GB  sacreBLEU {bleu:.2f}", flush=True)
 
 
 def generate(folder):
@@ -177,6 +180,7 @@ def main():
     translating.add_argument("reference", type=Path)
     translating.add_argument("--lines", type=int, nargs="+", metavar="N", help="only the first N; several are compared")
     translating.add_argument("--skip", type=int, default=0, metavar="N", help="start after N lines")
+    translating.add_argument("--rounds", type=int, default=ROUNDS, metavar="N", help="the median of N counts")
     dtypes = ["float32", "bfloat16", "int8"]
     translating.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes, help="ours (default: all)")
     arguments = vars(parser.parse_args())
