@@ -11,7 +11,10 @@ from transformer_jax.errors import InputError
 
 MAX_LINE_CHARACTERS = 16 * 2**20
 BLOCK_BYTES = 2**20
-ENCODING_ADVICE = "name its encoding, such as utf-16, cp1252 or shift_jis, with data.encoding or --encoding"
+ENCODING_ADVICE = (
+    "save it as UTF-8, or for a corpus or an input name its encoding, such as utf-16, cp1252 or shift_jis, "
+    "with data.encoding or --encoding"
+)
 
 
 def check_encoding(encoding: str) -> str:

@@ -73,7 +73,10 @@ def choose_direction(tokenizer: Tokenizer, source: str = "", target: str = "") -
     languages = tokenizer.languages
     if languages is None:
         if source or target:
-            raise InputError(f"this model has no language tokens, so it cannot be told {source or target!r}")
+            raise InputError(
+                f"this model has no language tokens, so it cannot be told {source or target!r}: "
+                "leave out the source and target language"
+            )
         return Direction()
 
     trained = tokenizer.conventions or Conventions()
