@@ -71,7 +71,6 @@ def _service(args: argparse.Namespace) -> "Service":
     """The model's routes, with all that they run compiled."""
     from transformer_jax.inference.capacity import Capacity
     from transformer_jax.inference.search import Search
-    from transformer_jax.inference.search_options import chosen
     from transformer_jax.server.app import service_for
     from transformer_jax.server.translation import TranslationOptions
     from transformer_jax.tasks import Translation
@@ -81,8 +80,6 @@ def _service(args: argparse.Namespace) -> "Service":
         model.require(Translation, "a prefix or a language")
     search_options = options.search_options(args)
     beams = search_options.pop("beams")
-    if beams is not None or chosen(search_options):  # type: ignore[arg-type]
-        model.require(Translation, "an option of the search, such as --beam,")
     search = Search.of(model.decode, beams, search_options)  # type: ignore[arg-type]
     translation = TranslationOptions(search, args.prefix, args.source_language, args.target_language)
     capacity = Capacity.of(model.config.max_length, args.rows, args.context)

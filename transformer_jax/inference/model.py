@@ -151,7 +151,7 @@ class Model:
         2,048 or the model's limit. A call with a longer one works as it did before.
         """
         if beams is not None or chosen(options):
-            self.require(Translation, "an option of the search")
+            self.require(Translation, "an option of the search, such as the number of beams,")
         search = Search.of(self.decode, beams, options)
         capacity = Capacity.of(self.config.max_length, rows, context)
         with self.computing() as model:
